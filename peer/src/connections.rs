@@ -1,0 +1,141 @@
+//! QUIC connections between peers. One carries the links of any number of broadcasts.
+
+use std::{net::SocketAddr, sync::Arc, time::Duration};
+
+use dashmap::DashMap;
+use quinn::{RecvStream, SendStream};
+use strew_protocol::{
+    endpoint::{Endpoint, IDLE_TIMEOUT, Service},
+    frame::FrameReader,
+    keys::Role,
+    link::{BlockHeader, FRAME_BYTES_MAX, Open},
+};
+use tokio::{
+    sync::{OnceCell, Semaphore, mpsc},
+    time,
+};
+use tracing::debug;
+
+use crate::link::Intake;
+
+/// A connection without links stays about this long, for the next broadcast.
+const LINGER: Duration = Duration::from_secs(20);
+/// Connections that others may have open to one peer.
+const ACCEPTED_MAX: usize = 16_384;
+
+#[derive(Clone)]
+pub struct Connections {
+    endpoint: Endpoint,
+    dialled: Arc<DashMap<SocketAddr, Arc<OnceCell<Arc<Connection>>>>>,
+}
+
+pub struct Connection {
+    pub quic: quinn::Connection,
+    /// Where blocks go, by the id of their link's own stream.
+    pub intakes: DashMap<u64, Arc<Intake>>,
+}
+
+/// A link's own stream.
+pub struct Channel {
+    pub connection: Arc<Connection>,
+    pub writer: SendStream,
+    pub reader: FrameReader<RecvStream>,
+}
+
+/// A link that the other end has opened.
+pub struct Incoming {
+    pub open: Open,
+    pub channel: Channel,
+}
+
+impl Connections {
+    pub fn new(endpoint: Endpoint) -> Self {
+        Self { endpoint, dialled: Arc::default() }
+    }
+
+    pub async fn open(&self, address: SocketAddr) -> Option<Channel> {
+        let cell = self.dialled.entry(address).or_default().clone();
+        let connection = cell.get_or_try_init(|| self.dial(address)).await.ok()?.clone();
+        let (writer, reader) = connection.quic.open_bi().await.ok()?;
+        Some(Channel { connection, writer, reader: FrameReader::new(reader, FRAME_BYTES_MAX) })
+    }
+
+    async fn dial(&self, address: SocketAddr) -> Result<Arc<Connection>, ()> {
+        let failed = |error: &dyn std::fmt::Display| debug!("cannot reach {address}: {error}");
+        let connecting = self.endpoint.dial(address, Service::Peer).map_err(|error| failed(&error))?;
+        let connection = Connection::new(connecting.await.map_err(|error| failed(&error))?);
+        let (dialled, kept) = (self.dialled.clone(), connection.clone());
+        tokio::spawn(async move {
+            let unused = async {
+                // The table and this task hold the two references that are not a link's.
+                while {
+                    time::sleep(LINGER).await;
+                    Arc::strong_count(&kept) > 2
+                } {}
+            };
+            tokio::select! {
+                () = kept.receive_blocks() => {}
+                () = unused => {}
+            }
+            dialled.remove(&address);
+            kept.quic.close(0u8.into(), b"");
+        });
+        Ok(connection)
+    }
+
+    /// Hands over each link that a peer or an origin opens, until the endpoint closes.
+    pub async fn accept(self, links: mpsc::Sender<Incoming>) {
+        let room = Arc::new(Semaphore::new(ACCEPTED_MAX));
+        while let Some(incoming) = self.endpoint.accept().await {
+            let Ok(permit) = room.clone().try_acquire_owned() else {
+                incoming.refuse();
+                continue;
+            };
+            let links = links.clone();
+            tokio::spawn(async move {
+                let Ok(quic) = incoming.await else { return };
+                if matches!(Role::of_remote(&quic), Some(Role::Peer | Role::Admin)) {
+                    let connection = Connection::new(quic);
+                    tokio::join!(connection.receive_blocks(), connection.receive_links(links));
+                }
+                drop(permit);
+            });
+        }
+    }
+}
+
+impl Connection {
+    fn new(quic: quinn::Connection) -> Arc<Self> {
+        Arc::new(Self { quic, intakes: DashMap::with_shard_amount(2) })
+    }
+
+    async fn receive_links(self: &Arc<Self>, links: mpsc::Sender<Incoming>) {
+        while let Ok((writer, reader)) = self.quic.accept_bi().await {
+            let (connection, links) = (self.clone(), links.clone());
+            tokio::spawn(async move {
+                let mut reader = FrameReader::new(reader, FRAME_BYTES_MAX);
+                match time::timeout(IDLE_TIMEOUT, reader.next()).await {
+                    Ok(Ok(open)) => drop(
+                        links.send(Incoming { open, channel: Channel { connection, writer, reader } }).await,
+                    ),
+                    Ok(Err(error)) => connection.quic.close(0u8.into(), error.to_string().as_bytes()),
+                    Err(_) => {}
+                }
+            });
+        }
+    }
+
+    async fn receive_blocks(self: &Arc<Self>) {
+        while let Ok(mut stream) = self.quic.accept_uni().await {
+            let connection = self.clone();
+            tokio::spawn(async move {
+                let mut header = [0; BlockHeader::BYTES];
+                stream.read_exact(&mut header).await.ok()?;
+                let BlockHeader { link, block } = BlockHeader::from_bytes(header);
+                let intake = connection.intakes.get(&link)?.clone();
+                intake.receive(block, stream).await;
+                Some(())
+            });
+        }
+    }
+}

@@ -1,0 +1,291 @@
+//! The peer daemon: it stays joined to the tracker, and runs a transfer for each order.
+
+mod gets;
+mod orders;
+
+use std::{
+    collections::{HashMap, VecDeque},
+    net::{Ipv4Addr, SocketAddr},
+    path::PathBuf,
+    sync::{Arc, Mutex},
+    time::{Duration, Instant},
+};
+
+use strew_protocol::{
+    Invalid,
+    control::{Hold, Holding, Join, Order, Profile, Report},
+    database::Database,
+    endpoint::{Endpoint, Listen, Service},
+    keys::{Key, Role},
+    session::{News, SessionError, Standing, Trackers},
+    signing::Signer,
+    spec::BroadcastId,
+};
+use tokio::{sync::mpsc, task::JoinSet, time};
+use tracing::{info, warn};
+
+use self::gets::Waiter;
+use crate::{
+    blocking,
+    connections::{Connections, Incoming},
+    driver::{Handle, Host, Notice},
+    local::{self, Request},
+    lock,
+    store::Store,
+    transfer::Event,
+};
+
+const HOUSEKEEPING_INTERVAL: Duration = Duration::from_millis(500);
+/// A leecher may hear of a broadcast before we do. Its link waits this long, among this many.
+const EARLY_LINK_PATIENCE: Duration = Duration::from_secs(3);
+const EARLY_LINKS_MAX: usize = 4096;
+/// New links, and new requests from programs, that wait for the daemon.
+const INBOX: usize = 256;
+
+pub struct Config {
+    pub key: Key,
+    pub trackers: Trackers,
+    pub listen: Listen,
+    /// By default, the address that the tracker sees.
+    pub advertise: Option<SocketAddr>,
+    pub profile: Profile,
+    pub data_dir: PathBuf,
+    pub dest_root: PathBuf,
+    pub mode: Mode,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Mode {
+    /// This node's daemon, which its programs find by themselves.
+    Node,
+    /// One of several on a machine. Programs must name its data folder.
+    Unlisted,
+    /// Fetches for one command. It is no target.
+    Temporary,
+}
+
+pub struct Daemon {
+    endpoint: Endpoint,
+    address: SocketAddr,
+    profile: Profile,
+    mode: Mode,
+    host: Host,
+    tracker: Standing,
+    contact: Contact,
+    store: Arc<Mutex<Store>>,
+    transfers: HashMap<BroadcastId, Running>,
+    early_links: VecDeque<(Instant, Incoming)>,
+    waiters: Vec<Waiter>,
+    requests_made: u64,
+    requests: mpsc::Sender<Request>,
+    inboxes: Option<Inboxes>,
+    tasks: JoinSet<()>,
+}
+
+struct Inboxes {
+    links: mpsc::Receiver<Incoming>,
+    notices: mpsc::UnboundedReceiver<(BroadcastId, Notice)>,
+    requests: mpsc::Receiver<Request>,
+}
+
+/// How things stand with the tracker.
+struct Contact {
+    has_ever_joined: bool,
+    /// Since when, and why, we are not joined.
+    lost: Option<(Instant, String)>,
+}
+
+struct Running {
+    handle: Handle,
+    /// `None` once the content is whole, and only served.
+    fetch: Option<Fetch>,
+}
+
+struct Fetch {
+    hold: Hold,
+    /// False for a `get`, which leaves the dest alone.
+    delivers: bool,
+}
+
+impl Daemon {
+    pub fn open(config: Config) -> Result<Self, Invalid> {
+        let Config { key, trackers, listen, advertise, profile, data_dir, dest_root, mode } = config;
+        key.require(&[Role::Peer, Role::Admin], "join as a peer")?;
+        let database = Database::open(&data_dir, "peer")?;
+        let secret = database.secret()?;
+        let endpoint = Endpoint::server(&key, listen, Service::Peer, &secret)?;
+        let store = Arc::new(Mutex::new(Store::open(database, &dest_root)?));
+        let mut address = advertise.unwrap_or((Ipv4Addr::UNSPECIFIED, 0).into());
+        if address.port() == 0 {
+            address.set_port(endpoint.address().port());
+        }
+        let ((new_links, links), (requests, asked)) = (mpsc::channel(INBOX), mpsc::channel(INBOX));
+        let (notify, notices) = mpsc::unbounded_channel();
+        let signer = Arc::new(Signer::from_seed(&blake3::derive_key("strew 1 node key", &secret)));
+        let host = Host { signer, connections: Connections::new(endpoint.clone()), notices: notify };
+        let mut tasks = JoinSet::new();
+        tasks.spawn(host.connections.clone().accept(new_links));
+        if mode != Mode::Temporary {
+            tasks.spawn(
+                local::Server::bind(&data_dir, key.cluster, mode == Mode::Node)?.run(requests.clone()),
+            );
+        }
+        let lost = Some((Instant::now(), format!("no tracker answers at {trackers}")));
+        Ok(Self {
+            tracker: Standing::new(endpoint.clone(), trackers),
+            endpoint,
+            address,
+            profile,
+            mode,
+            host,
+            contact: Contact { has_ever_joined: false, lost },
+            store,
+            transfers: HashMap::new(),
+            early_links: VecDeque::new(),
+            waiters: Vec::new(),
+            requests_made: 0,
+            requests,
+            inboxes: Some(Inboxes { links, notices, requests: asked }),
+            tasks,
+        })
+    }
+
+    /// The way in for a `get` from this process.
+    pub fn requests(&self) -> mpsc::Sender<Request> {
+        self.requests.clone()
+    }
+
+    /// Serves until `stop`, or until it is clear that the tracker will never take this node.
+    pub async fn run(mut self, stop: impl Future<Output = ()>) -> Result<(), Invalid> {
+        info!("peer {} listening on {}", self.profile.name, self.endpoint.address());
+        let result = tokio::select! {
+            result = self.serve() => result,
+            () = stop => Ok(()),
+        };
+        self.transfers.clear();
+        self.tasks.shutdown().await;
+        self.endpoint.close().await;
+        result
+    }
+
+    async fn serve(&mut self) -> Result<(), Invalid> {
+        let Some(Inboxes { mut links, mut notices, mut requests }) = self.inboxes.take() else {
+            return Ok(());
+        };
+        let mut housekeeping = time::interval(HOUSEKEEPING_INTERVAL);
+        housekeeping.set_missed_tick_behavior(time::MissedTickBehavior::Delay);
+        loop {
+            tokio::select! {
+                news = self.tracker.next() => self.hear(news).await?,
+                Some(incoming) = links.recv() => self.route(incoming).await,
+                Some((broadcast, notice)) = notices.recv() => self.notice(broadcast, notice).await,
+                Some(request) = requests.recv() => self.start_get(request).await,
+                _ = housekeeping.tick() => {
+                    self.early_links.retain(|(since, _)| since.elapsed() < EARLY_LINK_PATIENCE);
+                    self.review_gets();
+                }
+            }
+        }
+    }
+
+    async fn hear(&mut self, news: News) -> Result<(), Invalid> {
+        match news {
+            News::Connected(connection) => self.join(&connection).await,
+            News::Order(Order::Joined) => {
+                info!("joined the tracker as {}", self.profile.name);
+                self.contact = Contact { has_ever_joined: true, lost: None };
+                self.tell_all(Event::Tracker { connected: true }).await;
+                self.review_gets();
+            }
+            News::Order(Order::Hold(hold)) => self.hold(*hold, true).await,
+            News::Order(Order::Sources { broadcast, sources, spares }) => {
+                if let Some(running) = self.transfers.get(&broadcast) {
+                    running.handle.tell(Event::Sources { sources, spares }).await;
+                }
+            }
+            News::Order(Order::Abandon { broadcast }) => self.abandon(broadcast).await,
+            News::Order(Order::Found { request, answer }) => self.found(request, answer).await,
+            News::Order(Order::Refused(why)) | News::Lost(SessionError::Rejected(why))
+                if !self.contact.has_ever_joined =>
+            {
+                return Err(Invalid(why));
+            }
+            News::Order(Order::Refused(why)) => {
+                self.tracker.restart();
+                self.lose_tracker(why).await;
+            }
+            News::Lost(error) => self.lose_tracker(error.to_string()).await,
+            News::Order(_) => {}
+        }
+        Ok(())
+    }
+
+    async fn join(&mut self, connection: &quinn::Connection) {
+        let mut holdings = self.with_store(|store| store.holdings()).await;
+        holdings.extend(self.transfers.iter().filter_map(|(&broadcast, running)| {
+            Some((
+                broadcast,
+                if running.fetch.as_ref()?.delivers { Holding::Fetching } else { Holding::Getting },
+            ))
+        }));
+        self.tracker.send(&Report::Join(Box::new(Join {
+            key: self.host.signer.public(),
+            proof: self.host.signer.prove(connection),
+            profile: self.profile.clone(),
+            address: self.address,
+            temporary: self.mode == Mode::Temporary,
+            holdings,
+        })));
+    }
+
+    async fn lose_tracker(&mut self, why: String) {
+        let (since, said) = self.contact.lost.take().unwrap_or((Instant::now(), String::new()));
+        if said != why && self.mode != Mode::Temporary {
+            warn!("{why}; still trying");
+        }
+        self.contact.lost = Some((since, why));
+        self.tell_all(Event::Tracker { connected: false }).await;
+    }
+
+    async fn tell_all(&self, event: Event) {
+        for running in self.transfers.values() {
+            running.handle.tell(event.clone()).await;
+        }
+    }
+
+    /// Hands a link to its transfer, which starts if the content is in the store.
+    async fn route(&mut self, incoming: Incoming) {
+        let broadcast = incoming.open.broadcast;
+        if !self.transfers.contains_key(&broadcast)
+            && let Some((manifest, file)) = self.with_store(move |store| store.load(broadcast)).await
+        {
+            let handle = Handle::spawn(self.host.clone(), crate::content::Content::new(manifest, Some(file)));
+            self.transfers.insert(broadcast, Running { handle, fetch: None });
+        }
+        match self.transfers.get(&broadcast) {
+            Some(running) => running.handle.accept(incoming).await,
+            None if self.early_links.len() < EARLY_LINKS_MAX => {
+                self.early_links.push_back((Instant::now(), incoming))
+            }
+            None => {}
+        }
+    }
+
+    /// Whatever the store has dropped on the way is no longer served, and the tracker hears of it.
+    async fn with_store<T: Send + 'static>(
+        &mut self,
+        work: impl FnOnce(&mut Store) -> T + Send + 'static,
+    ) -> T {
+        let store = self.store.clone();
+        let (value, dropped) = blocking(move || {
+            let mut store = lock(&store);
+            (work(&mut store), store.take_dropped())
+        })
+        .await;
+        for broadcast in dropped {
+            self.transfers.remove(&broadcast);
+            self.tracker.send(&Report::Dropped { broadcast, error: None });
+        }
+        value
+    }
+}

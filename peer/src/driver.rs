@@ -1,0 +1,279 @@
+//! The task that drives one [`Transfer`]: it turns its actions into I/O, and I/O into its events.
+
+use std::{collections::HashMap, io, sync::Arc, time::Duration};
+
+use strew_protocol::{
+    Clock, Seconds,
+    control::{Complaint, Contact, Summary},
+    link::{Dialler, Open},
+    manifest::{Kind, SignedPage},
+    signing::{self, Signer},
+    spec::{BroadcastId, Spec},
+};
+use tokio::{
+    sync::mpsc,
+    task::AbortHandle,
+    time::{self, MissedTickBehavior},
+};
+use tracing::warn;
+
+use crate::{
+    blocking,
+    connections::{Connections, Incoming},
+    content::Content,
+    link::{Link, Outgoing, Side},
+    transfer::{Action, Event, LinkId, Transfer},
+};
+
+/// Inputs that wait for the driver. When it is full, QUIC holds the other ends back.
+const INBOX: usize = 1024;
+const PROGRESS_INTERVAL: Duration = Duration::from_secs(1);
+/// A peer that has everything frees its memory after this long without leechers.
+const LINGER: Seconds = 2.0;
+
+pub enum Input {
+    Event(Event),
+    Incoming(Box<Incoming>),
+    Page { link: LinkId, index: u32, page: Box<SignedPage> },
+    DiskFailed(io::Error),
+}
+
+/// What a driver tells its owner.
+pub enum Notice {
+    Complain(Complaint),
+    Progress(Summary),
+    /// The whole file is durable.
+    Complete(Summary),
+    Failed(io::Error),
+    /// Content that was whole no longer matches its hashes.
+    Damaged,
+    /// It is whole, and nobody is fetching it.
+    Idle,
+}
+
+/// What all of a process's transfers share.
+#[derive(Clone)]
+pub struct Host {
+    pub signer: Arc<Signer>,
+    pub connections: Connections,
+    /// Unbounded, but a driver adds only a few each second.
+    pub notices: mpsc::UnboundedSender<(BroadcastId, Notice)>,
+}
+
+/// Dropping it ends the transfer.
+pub struct Handle {
+    pub content: Arc<Content>,
+    inputs: mpsc::Sender<Input>,
+    task: AbortHandle,
+}
+
+struct Driver {
+    host: Host,
+    spec: Spec,
+    content: Arc<Content>,
+    transfer: Transfer,
+    is_origin: bool,
+    is_whole: bool,
+    links: HashMap<LinkId, Link>,
+    inputs: mpsc::Sender<Input>,
+    clock: Clock,
+    leeched_at: Seconds,
+}
+
+impl Handle {
+    /// The host is the origin if the manifest says so, and a holder if the manifest is sealed.
+    pub fn spawn(host: Host, content: Arc<Content>) -> Self {
+        let (clock, manifest) = (Clock::start(), content.manifest());
+        let (spec, now) = (manifest.spec().clone(), clock.now());
+        let (is_origin, is_sealed) = (spec.origin == host.signer.public(), manifest.seal().is_some());
+        let transfer = if is_origin {
+            Transfer::origin(spec.plan, now)
+        } else if is_sealed {
+            let ends = manifest.pages().iter().scan(0, |end, signed| {
+                *end += signed.page.hashes.len() as u32;
+                Some(*end)
+            });
+            Transfer::holder(spec.plan, ends.collect(), now)
+        } else {
+            Transfer::leecher(spec.plan, spec.origin.node(), u64::from_le_bytes(signing::random()), now)
+        };
+        drop(manifest);
+        let (inputs, inbox) = mpsc::channel(INBOX);
+        let driver = Driver {
+            host,
+            spec,
+            content: content.clone(),
+            transfer,
+            is_origin,
+            is_whole: is_origin || is_sealed,
+            links: HashMap::new(),
+            inputs: inputs.clone(),
+            clock,
+            leeched_at: now,
+        };
+        Self { content, inputs, task: tokio::spawn(driver.run(inbox)).abort_handle() }
+    }
+
+    pub async fn tell(&self, event: Event) {
+        let _ = self.inputs.send(Input::Event(event)).await;
+    }
+
+    pub async fn accept(&self, incoming: Incoming) {
+        let _ = self.inputs.send(Input::Incoming(incoming.into())).await;
+    }
+}
+
+impl Drop for Handle {
+    fn drop(&mut self) {
+        self.task.abort();
+        self.content.close();
+    }
+}
+
+impl Driver {
+    async fn run(mut self, mut inbox: mpsc::Receiver<Input>) {
+        let mut batch = Vec::new();
+        let mut progress = time::interval_at(time::Instant::now() + PROGRESS_INTERVAL, PROGRESS_INTERVAL);
+        progress.set_missed_tick_behavior(MissedTickBehavior::Delay);
+        let mut wake_at = self.transfer.next_wake();
+        let mut timer = std::pin::pin!(time::sleep_until(self.clock.instant(wake_at)));
+        loop {
+            tokio::select! {
+                _ = inbox.recv_many(&mut batch, INBOX) => {
+                    let now = self.clock.now();
+                    batch.drain(..).for_each(|input| self.handle(input, now));
+                }
+                () = &mut timer => {
+                    // A timer may fire a rounding error early.
+                    let now = self.clock.now();
+                    self.transfer.tick(if wake_at - now < 1e-3 { now.max(wake_at) } else { now });
+                    wake_at = Seconds::NAN;
+                }
+                _ = progress.tick() => self.report(),
+            }
+            while let Some(action) = self.transfer.poll_action() {
+                self.perform(action);
+            }
+            if wake_at != self.transfer.next_wake() {
+                wake_at = self.transfer.next_wake();
+                timer.as_mut().reset(self.clock.instant(wake_at));
+            }
+        }
+    }
+
+    fn handle(&mut self, input: Input, now: Seconds) {
+        match input {
+            // A stream's blocks leave the spool by design.
+            Input::Event(event @ Event::Withdrawn(..))
+                if self.is_whole && !(self.is_origin && self.spec.plan.spooled) =>
+            {
+                self.notify(Notice::Damaged);
+                self.transfer.handle(event, now);
+            }
+            Input::Event(event) => self.transfer.handle(event, now),
+            Input::Incoming(incoming) => self.accept(*incoming, now),
+            Input::Page { link, index, page } => self.accept_page(link, index, *page, now),
+            Input::DiskFailed(error) => self.notify(Notice::Failed(error)),
+        }
+    }
+
+    fn accept(&mut self, Incoming { open, channel }: Incoming, now: Seconds) {
+        let (id, side) = match open.dialler {
+            Dialler::Leecher { node, spare } => {
+                (self.transfer.accept_leecher(node, open.share, spare, now), Side::Source)
+            }
+            Dialler::Origin { proof } => {
+                let is_origin = self.spec.origin.is_proven(&channel.connection.quic, &proof);
+                (is_origin.then(|| self.transfer.accept_origin(open.share, now)), Side::Leecher)
+            }
+        };
+        if let Some(id) = id {
+            let link = Link::spawn(id, side, self.content.clone(), self.inputs.clone(), async {
+                Some((channel, None))
+            });
+            self.links.insert(id, link);
+        }
+    }
+
+    fn accept_page(&mut self, link: LinkId, index: u32, page: SignedPage, now: Seconds) {
+        let mut manifest = self.content.manifest();
+        if index as usize != manifest.pages().len() {
+            return;
+        }
+        let event = match manifest.accept(page) {
+            Ok(()) => {
+                Event::Page { blocks: manifest.hashes().len() as u32, sealed: manifest.seal().is_some() }
+            }
+            Err(error) => {
+                warn!("broadcast {}: {error}", self.spec.broadcast);
+                Event::Corrupt(link)
+            }
+        };
+        self.transfer.handle(event, now);
+    }
+
+    fn perform(&mut self, action: Action) {
+        let send = |id: LinkId, message| (id, self.links.get(&id).is_none_or(|link| link.send(message)));
+        let (id, keeps_up) = match action {
+            Action::ToSource(id, message) => send(id, Outgoing::ToSource(message)),
+            Action::ToLeecher(id, message) => send(id, Outgoing::ToLeecher(message)),
+            Action::SendPages { link, first, count } => send(link, Outgoing::Pages { first, count }),
+            Action::Upload(id, block) => (id, self.links.get(&id).is_none_or(|link| link.upload(block))),
+            Action::Dial { link, contact, spare } => return self.dial(link, contact, spare),
+            Action::Close(id) => return drop(self.links.remove(&id)),
+            Action::Release(block) => return self.content.release(block),
+            Action::Complain(complaint) => return self.notify(Notice::Complain(complaint)),
+            Action::Complete => return self.finish(),
+        };
+        if !keeps_up {
+            self.transfer.handle(Event::Closed(id), self.clock.now());
+        }
+    }
+
+    fn dial(&mut self, id: LinkId, Contact { address, share, .. }: Contact, spare: bool) {
+        let Host { signer, connections, .. } = self.host.clone();
+        let (broadcast, is_origin) = (self.spec.broadcast, self.is_origin);
+        let connect = async move {
+            let channel = connections.open(address).await?;
+            let dialler = match is_origin {
+                true => Dialler::Origin { proof: signer.prove(&channel.connection.quic) },
+                false => Dialler::Leecher { node: signer.public().node(), spare },
+            };
+            Some((channel, Some(Open { broadcast, share, dialler })))
+        };
+        let side = if is_origin { Side::Source } else { Side::Leecher };
+        self.links.insert(id, Link::spawn(id, side, self.content.clone(), self.inputs.clone(), connect));
+    }
+
+    /// Serving goes on while the file is synced.
+    fn finish(&mut self) {
+        self.is_whole = true;
+        let Some(Kind::File { mode }) = self.content.manifest().seal().map(|seal| seal.kind) else { return };
+        let (content, notices, broadcast) =
+            (self.content.clone(), self.host.notices.clone(), self.spec.broadcast);
+        let (blocks, idle_seconds) = (self.transfer.held().len(), self.transfer.idle_seconds());
+        tokio::spawn(blocking(move || {
+            let notice = content
+                .finish(mode)
+                .map_or_else(Notice::Failed, |()| Notice::Complete(content.summary(blocks, idle_seconds)));
+            notices.send((broadcast, notice)).is_ok()
+        }));
+    }
+
+    fn report(&mut self) {
+        if self.is_origin || self.transfer.leecher_count() > 0 {
+            self.leeched_at = self.clock.now();
+        }
+        if !self.is_whole {
+            self.notify(Notice::Progress(
+                self.content.summary(self.transfer.held().len(), self.transfer.idle_seconds()),
+            ));
+        } else if self.clock.now() - self.leeched_at > LINGER {
+            self.notify(Notice::Idle);
+        }
+    }
+
+    fn notify(&self, notice: Notice) {
+        let _ = self.host.notices.send((self.spec.broadcast, notice));
+    }
+}

@@ -1,0 +1,30 @@
+//! Fetches, verifies, stores and serves blocks.
+//!
+//! [`transfer`] decides and does no I/O. [`daemon`] and [`origin`] drive it over QUIC. Internal to
+//! strew.
+
+mod buffers;
+mod connections;
+mod content;
+pub mod daemon;
+mod driver;
+mod link;
+pub mod local;
+pub mod origin;
+mod store;
+pub mod transfer;
+
+/// Runs hashing or disk work off the threads that drive QUIC.
+async fn blocking<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> T {
+    match tokio::task::spawn_blocking(work).await {
+        Ok(value) => value,
+        Err(error) if error.is_panic() => std::panic::resume_unwind(error.into_panic()),
+        // The runtime is shutting down, and drops this task next.
+        Err(_) => std::future::pending().await,
+    }
+}
+
+/// A panic ends the process, so no lock is ever seen poisoned.
+fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
+}

@@ -1,0 +1,289 @@
+//! `send`: registers a broadcast, feeds it from the input, and follows its targets to the end.
+
+mod input;
+mod pages;
+
+use std::{
+    sync::{Arc, atomic::Ordering::Relaxed},
+    time::Duration,
+};
+
+use strew_protocol::{
+    Invalid,
+    control::{Change, Order, Register, Report, Summary, Target, TargetState},
+    endpoint::Endpoint,
+    invalid,
+    keys::{Key, Role},
+    manifest::{Kind, Manifest, Seal},
+    name::Name,
+    session::{News, SessionError, Standing, Trackers},
+    signing::{self, Signer},
+    spec::{BroadcastId, Plan, Spec},
+};
+use tokio::{
+    sync::mpsc,
+    time::{self, Instant},
+};
+use tracing::warn;
+
+use self::{input::Hashed, pages::Pager};
+pub use self::{input::Input, pages::page_blocks};
+use crate::{
+    connections::Connections,
+    content::Content,
+    driver::{Handle, Host, Notice},
+    transfer::Event,
+};
+
+const TICK: Duration = Duration::from_millis(100);
+/// A hash waits at most this long for others to share its page.
+const PAGE_DELAY: Duration = Duration::from_millis(5);
+/// How long a send that is under way waits for a tracker that has gone.
+const TRACKER_PATIENCE: Duration = Duration::from_secs(60);
+/// Without the tracker's answer, the origin's lease ends the broadcast.
+const UNREGISTER_PATIENCE: Duration = Duration::from_secs(1);
+
+pub struct Config {
+    pub key: Key,
+    pub trackers: Trackers,
+    pub zone: Option<Name>,
+    pub change: Change,
+    pub plan: Plan,
+}
+
+/// How far a send is.
+#[derive(Debug, Clone, Default)]
+pub struct State {
+    /// Empty until the tracker has accepted the send.
+    pub targets: Vec<(Name, Target)>,
+    pub read_bytes: u64,
+    pub sent_bytes: u64,
+    pub seal: Option<Seal>,
+    pub version: Option<u64>,
+    /// From the start of the broadcast.
+    pub seconds: f64,
+    /// When the origin had sent as many bytes as it has read.
+    pub first_copy_seconds: f64,
+    /// The time for which the input was being read, with room in the spool.
+    pub reading_seconds: f64,
+}
+
+struct Send {
+    config: Config,
+    input: Arc<Input>,
+    host: Host,
+    tracker: Standing,
+    connection: Option<quinn::Connection>,
+    lost_at: Option<Instant>,
+    flow: Option<Flow>,
+    state: State,
+}
+
+/// The part that exists once the broadcast is registered.
+struct Flow {
+    spec: Spec,
+    handle: Handle,
+    hashed: mpsc::UnboundedReceiver<Result<Hashed, Invalid>>,
+    pager: Pager,
+    page_due: Option<Instant>,
+    started: Instant,
+    paused: Duration,
+}
+
+/// Returns when every target has the content, has failed or is down, or when `stop` ends.
+pub async fn send(
+    config: Config,
+    input: Input,
+    show: impl FnMut(&State),
+    stop: impl Future<Output = ()>,
+) -> Result<State, Invalid> {
+    config.key.require(&[Role::Admin], "send")?;
+    let endpoint = Endpoint::client(&config.key)?;
+    let (notify, notices) = mpsc::unbounded_channel();
+    let signer = Arc::new(Signer::from_seed(&signing::random()));
+    let host = Host { signer, connections: Connections::new(endpoint.clone()), notices: notify };
+    let tracker = Standing::new(endpoint.clone(), config.trackers.clone());
+    let (input, state) = (input.into(), State::default());
+    let mut send = Send { config, input, host, tracker, connection: None, lost_at: None, flow: None, state };
+    let result = tokio::select! {
+        result = send.run(notices, show) => result,
+        () = stop => Ok(()),
+    };
+    send.measure();
+    if send.flow.is_some() {
+        let _ = time::timeout(UNREGISTER_PATIENCE, send.unregister()).await;
+    }
+    endpoint.close().await;
+    result.map(|()| send.state)
+}
+
+impl Send {
+    async fn run(
+        &mut self,
+        mut notices: mpsc::UnboundedReceiver<(BroadcastId, Notice)>,
+        mut show: impl FnMut(&State),
+    ) -> Result<(), Invalid> {
+        let mut ticks = time::interval(TICK);
+        ticks.set_missed_tick_behavior(time::MissedTickBehavior::Delay);
+        let (mut ask_again, mut reported_bytes, mut reported_at) = (false, 0, Instant::now());
+        loop {
+            let page_due = self.flow.as_ref().and_then(|flow| flow.page_due);
+            let hashed = async { self.flow.as_mut()?.hashed.recv().await };
+            tokio::select! {
+                news = self.tracker.next() => {
+                    ask_again |= matches!(news, News::Order(Order::NotYet));
+                    if self.hear(news).await? {
+                        return Ok(());
+                    }
+                }
+                Some(hashed) = hashed => self.add_pages(Some(hashed?)).await?,
+                () = time::sleep_until(page_due.unwrap_or_else(Instant::now)), if page_due.is_some() => self.add_pages(None).await?,
+                Some((broadcast, notice)) = notices.recv() => match notice {
+                    Notice::Complain(complaint) => self.tracker.send(&Report::Complain { broadcast, complaint }),
+                    // Once there is a version, the peers can do without us.
+                    Notice::Damaged if self.state.version.is_none() => return Err(self.input.changed()),
+                    _ => {}
+                },
+                _ = ticks.tick() => {
+                    if std::mem::take(&mut ask_again) {
+                        self.introduce();
+                    }
+                    if reported_bytes != self.state.read_bytes && reported_at.elapsed() >= Duration::from_secs(1) {
+                        (reported_bytes, reported_at) = (self.state.read_bytes, Instant::now());
+                        self.report_reading();
+                    }
+                    self.measure();
+                    show(&self.state);
+                }
+            }
+        }
+    }
+
+    /// Returns true when there is nothing left to wait for.
+    async fn hear(&mut self, news: News) -> Result<bool, Invalid> {
+        match news {
+            News::Connected(connection) => {
+                (self.connection, self.lost_at) = (Some(connection), None);
+                self.introduce();
+            }
+            News::Lost(SessionError::Lost(why)) if self.connection.is_some() => {
+                if self.lost_at.is_none() {
+                    warn!("{why}; still trying");
+                }
+                if self.flow.is_none() && self.lost_at.is_some()
+                    || self.lost_at.get_or_insert_with(Instant::now).elapsed() > TRACKER_PATIENCE
+                {
+                    invalid!("{why}");
+                }
+            }
+            News::Lost(error) => invalid!("{error}"),
+            News::Order(Order::Refused(why)) => invalid!("{why}"),
+            News::Order(Order::Registered { spec, targets }) if self.flow.is_none() => {
+                self.begin(spec, targets)?
+            }
+            News::Order(Order::Leechers { leechers, copies }) => {
+                if let Some(flow) = &self.flow {
+                    flow.handle.tell(Event::Leechers { leechers, copies }).await;
+                }
+            }
+            News::Order(Order::Targets { version, changed }) => {
+                self.state.version = version;
+                for (position, target) in changed {
+                    // A tracker that has restarted knows less than we do.
+                    let is_open = |known: &&mut (Name, Target)| known.1.state != TargetState::Delivered;
+                    self.state
+                        .targets
+                        .get_mut(position as usize)
+                        .filter(is_open)
+                        .into_iter()
+                        .for_each(|known| known.1 = target.clone());
+                }
+                return Ok(self.state.targets.iter().all(|(_, target)| target.state.is_settled()));
+            }
+            News::Order(_) => {}
+        }
+        Ok(false)
+    }
+
+    fn introduce(&mut self) {
+        let Some(connection) = &self.connection else { return };
+        let (key, proof) = (self.host.signer.public(), self.host.signer.prove(connection));
+        let Config { zone, plan, change, .. } = &self.config;
+        self.tracker.send(&match &self.flow {
+            Some(flow) => Report::Resume { broadcast: flow.spec.broadcast, key, proof },
+            None => Report::Register(
+                Register { key, proof, zone: zone.clone(), plan: *plan, change: change.clone() }.into(),
+            ),
+        });
+        self.report_reading();
+        self.state.seal.into_iter().for_each(|seal| self.tracker.send(&Report::Seal(seal)));
+    }
+
+    fn report_reading(&mut self) {
+        if let Some(flow) = &self.flow {
+            let summary = Summary { held_bytes: self.state.read_bytes, ..Summary::default() };
+            self.tracker.send(&Report::Progress { broadcast: flow.spec.broadcast, summary });
+        }
+    }
+
+    /// Only now is the input read: a pipe's bytes would be lost to a send that is refused.
+    fn begin(&mut self, spec: Spec, targets: Vec<Name>) -> Result<(), Invalid> {
+        let waiting = Target { state: TargetState::Fetching, seconds: 0.0, summary: Summary::default() };
+        self.state.targets = targets.into_iter().map(|name| (name, waiting.clone())).collect();
+        let content = Content::new(Manifest::new(spec.clone()), self.input.reopen()?);
+        self.flow = Some(Flow {
+            spec,
+            hashed: self.input.start(&content),
+            handle: Handle::spawn(self.host.clone(), content),
+            pager: Pager::default(),
+            page_due: None,
+            started: Instant::now(),
+            paused: Duration::ZERO,
+        });
+        Ok(())
+    }
+
+    /// Without a new hash, those that are waiting have waited long enough.
+    async fn add_pages(&mut self, hashed: Option<Hashed>) -> Result<(), Invalid> {
+        let Some(flow) = &mut self.flow else { return Ok(()) };
+        let (hurry, kind) = (hashed.is_none(), Kind::File { mode: self.input.mode() });
+        if let Some(hashed) = hashed {
+            flow.paused += hashed.paused;
+            flow.pager.add(hashed);
+        }
+        loop {
+            let (blocks, seal) = {
+                let mut manifest = flow.handle.content.manifest();
+                let Some(page) = flow.pager.cut(manifest.hashes(), kind, hurry) else { break };
+                manifest.sign(page, &self.host.signer)?;
+                (manifest.hashes().len() as u32, manifest.seal())
+            };
+            flow.page_due = None;
+            self.state.read_bytes = seal.map_or(flow.spec.plan.block_size.offset(blocks), |seal| seal.size);
+            self.state.reading_seconds = flow.started.elapsed().saturating_sub(flow.paused).as_secs_f64();
+            self.state.seal = seal;
+            seal.into_iter().for_each(|seal| self.tracker.send(&Report::Seal(seal)));
+            flow.handle.tell(Event::Page { blocks, sealed: seal.is_some() }).await;
+        }
+        flow.page_due =
+            flow.pager.has_pending().then(|| flow.page_due.unwrap_or(Instant::now() + PAGE_DELAY));
+        Ok(())
+    }
+
+    fn measure(&mut self) {
+        let (Some(flow), state) = (&self.flow, &mut self.state) else { return };
+        state.seconds = flow.started.elapsed().as_secs_f64();
+        if state.seal.is_none_or(|seal| state.sent_bytes < seal.size) {
+            state.first_copy_seconds = state.seconds;
+        }
+        state.sent_bytes = flow.handle.content.sent_bytes.load(Relaxed);
+    }
+
+    async fn unregister(&mut self) {
+        self.tracker.send(&Report::Unregister);
+        while !matches!(
+            self.tracker.next().await,
+            News::Order(Order::Unregistered) | News::Lost(_) | News::Connected(_)
+        ) {}
+    }
+}

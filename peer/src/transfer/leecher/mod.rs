@@ -1,0 +1,326 @@
+//! The fetching half of a transfer: which sources it has, and what they have told it.
+
+mod requests;
+
+use rand::SeedableRng;
+use rand_chacha::ChaCha8Rng;
+use strew_protocol::{
+    Seconds,
+    control::{Complaint, Contact},
+    link::{Run, ToLeecher, ToSource},
+    spec::{BLOCKS_MAX, Block, NodeId, Share, Strategy},
+};
+
+use super::{
+    Action, LinkId, Shared,
+    blocks::{BlockSet, Counts},
+    pipe::{LinkLatency, Pipe, Start},
+};
+
+const WINDOW_FLOOR: f64 = 4.0;
+const REVIEW_INTERVAL: Seconds = 1.0;
+/// A source that owes an answer speaks twice a second, so this much silence means that it is gone.
+const SILENCE_MIN: Seconds = 2.5;
+/// A source that speaks but does not deliver gets at least this long.
+const STUCK_MIN: Seconds = 10.0;
+/// A source is slow once it takes this many times the usual latency.
+const SLOW_FACTOR: f64 = 12.0;
+const STARVED_AFTER: Seconds = 2.0;
+
+pub struct Leecher {
+    origin: NodeId,
+    links: Vec<Link>,
+    assigned: Vec<Contact>,
+    spares: Vec<Contact>,
+    has_tracker: bool,
+    /// Blocks that are held, or requested and not overdue.
+    claimed: BlockSet,
+    /// How many of the sources have each block.
+    holders: Counts,
+    /// Blocks that some leecher of ours has got.
+    passed: BlockSet,
+    page_request: Option<PageRequest>,
+    pipe: Pipe,
+    rng: ChaCha8Rng,
+    review_at: Seconds,
+    progress_at: Seconds,
+    idle_since: Option<Seconds>,
+    idle_seconds: Seconds,
+}
+
+struct Link {
+    id: LinkId,
+    node: NodeId,
+    share: Share,
+    has: BlockSet,
+    pages: u32,
+    /// No unclaimed block of `has` lies before this one. `None` if there is nothing to ask for.
+    cursor: Option<Block>,
+    /// Offered by the origin, and waiting for their hashes.
+    offers: Vec<Block>,
+    /// Oldest first.
+    requests: Vec<Request>,
+    latency: LinkLatency,
+    /// Its part of the recent blocks.
+    weight: f64,
+    opened_at: Seconds,
+    heard_at: Option<Seconds>,
+    called_slow: bool,
+}
+
+struct Request {
+    block: Block,
+    start: Start,
+    /// Another source may be asked too.
+    overdue: bool,
+}
+
+struct PageRequest {
+    link: LinkId,
+    end: u32,
+    at: Seconds,
+}
+
+impl Leecher {
+    pub(super) fn new(shared: &Shared, origin: NodeId, seed: u64) -> Self {
+        Self {
+            origin,
+            links: Vec::new(),
+            assigned: Vec::new(),
+            spares: Vec::new(),
+            has_tracker: true,
+            claimed: BlockSet::default(),
+            holders: Counts::default(),
+            passed: BlockSet::default(),
+            page_request: None,
+            pipe: Pipe::new(shared.plan.block_size, WINDOW_FLOOR),
+            rng: ChaCha8Rng::seed_from_u64(seed),
+            review_at: shared.now + REVIEW_INTERVAL,
+            progress_at: shared.now,
+            idle_since: Some(shared.now),
+            idle_seconds: 0.0,
+        }
+    }
+
+    pub fn idle_seconds(&self) -> Seconds {
+        self.idle_seconds
+    }
+
+    pub fn set_tracker(&mut self, connected: bool) {
+        self.has_tracker = connected;
+    }
+
+    /// The link from the origin is the origin's to open and close.
+    pub(super) fn assign(&mut self, shared: &mut Shared, sources: Vec<Contact>, spares: Vec<Contact>) {
+        let origin = self.origin;
+        let stays = |link: &Link| {
+            link.node == origin || sources.iter().any(|s| (s.node, s.share) == (link.node, link.share))
+        };
+        while let Some(index) = self.links.iter().position(|link| !stays(link)) {
+            self.close(shared, index);
+        }
+        sources.iter().for_each(|&contact| self.dial(shared, contact, false));
+        (self.assigned, self.spares) = (sources, spares);
+    }
+
+    fn dial(&mut self, shared: &mut Shared, contact: Contact, spare: bool) {
+        if self.links.iter().all(|link| link.node != contact.node) {
+            let link = self.add_link(shared, contact.node, contact.share);
+            shared.act(Action::Dial { link, contact, spare });
+        }
+    }
+
+    pub(super) fn accept_origin(&mut self, shared: &mut Shared, share: Share) -> LinkId {
+        if let Some(old) = self.links.iter().position(|link| link.node == self.origin) {
+            self.close(shared, old);
+        }
+        self.add_link(shared, self.origin, share)
+    }
+
+    fn add_link(&mut self, shared: &mut Shared, node: NodeId, share: Share) -> LinkId {
+        let id = shared.new_link();
+        let weights: f64 = self.links.iter().map(|link| link.weight).sum();
+        self.links.push(Link {
+            id,
+            node,
+            share,
+            has: BlockSet::default(),
+            pages: 0,
+            cursor: None,
+            offers: Vec::new(),
+            requests: Vec::new(),
+            latency: LinkLatency::default(),
+            weight: if self.links.is_empty() { 0.1 } else { weights / self.links.len() as f64 },
+            opened_at: shared.now,
+            heard_at: None,
+            called_slow: false,
+        });
+        id
+    }
+
+    fn index(&self, link: LinkId) -> Option<usize> {
+        self.links.iter().position(|other| other.id == link)
+    }
+
+    /// Closes a link that has failed, and tells the tracker why.
+    pub(super) fn lose(&mut self, shared: &mut Shared, link: LinkId, why: fn(NodeId) -> Complaint) {
+        let Some(index) = self.index(link) else { return };
+        let node = self.links[index].node;
+        self.close(shared, index);
+        if why(node) == Complaint::Corrupt(node) {
+            self.assigned.retain(|contact| contact.node != node);
+            self.spares.retain(|contact| contact.node != node);
+        }
+        shared.act(Action::Complain(why(node)));
+    }
+
+    fn close(&mut self, shared: &mut Shared, index: usize) {
+        let link = self.links.remove(index);
+        shared.act(Action::Close(link.id));
+        link.has.iter().for_each(|block| self.holders.add(block, -1));
+        link.requests.iter().for_each(|request| self.unclaim(shared, request));
+        self.page_request.take_if(|request| request.link == link.id);
+    }
+
+    pub(super) fn finish(&mut self, shared: &mut Shared) {
+        for link in self.links.extract_if(.., |link| link.node != self.origin) {
+            shared.act(Action::Close(link.id));
+        }
+    }
+
+    pub(super) fn receive(&mut self, shared: &mut Shared, link: LinkId, message: ToLeecher) {
+        let Some(index) = self.index(link) else { return };
+        self.links[index].heard_at = Some(shared.now);
+        let is_valid = match message {
+            ToLeecher::Have { pages, runs } => self.learn(shared, index, pages, &runs),
+            ToLeecher::Offer { pages, block } => {
+                let is_valid = self.learn(shared, index, pages, &[Run { first: block, count: 1 }]);
+                let link = &mut self.links[index];
+                link.offers.push(block);
+                is_valid && link.node == self.origin && link.offers.len() <= 2 * self.pipe.window_max()
+            }
+            ToLeecher::Refused { block, gone } => {
+                let link = &mut self.links[index];
+                link.offers.retain(|&offer| offer != block);
+                if gone && link.has.remove(block) {
+                    self.holders.add(block, -1);
+                }
+                if link.node == self.origin && shared.held.contains(block) {
+                    shared.act(Action::ToSource(link.id, ToSource::Got(block)));
+                }
+                if let Some(request) = link.take_request(block) {
+                    self.unclaim(shared, &request);
+                }
+                true
+            }
+        };
+        if !is_valid {
+            self.lose(shared, link, Complaint::Corrupt);
+        }
+    }
+
+    /// Returns false if the runs name more blocks than any content has.
+    fn learn(&mut self, shared: &mut Shared, index: usize, pages: u32, runs: &[Run]) -> bool {
+        let total: u64 = runs.iter().map(|run| u64::from(run.count)).sum();
+        if total > BLOCKS_MAX.into()
+            || runs.iter().any(|run| run.first.saturating_add(run.count) > BLOCKS_MAX)
+        {
+            return false;
+        }
+        let link = &mut self.links[index];
+        link.pages = link.pages.max(pages);
+        for block in runs.iter().flat_map(|run| run.first..run.first + run.count) {
+            if link.has.insert(block) {
+                self.holders.add(block, 1);
+            }
+            if !self.claimed.contains(block) {
+                link.rewind(block);
+            } else if link.node == self.origin && shared.held.contains(block) {
+                // The origin keeps a block in its spool until it hears of its holders.
+                shared.act(Action::ToSource(link.id, ToSource::Got(block)));
+                if self.passed.contains(block) {
+                    shared.act(Action::ToSource(link.id, ToSource::Passed(block)));
+                }
+            }
+        }
+        true
+    }
+
+    pub(super) fn note_page(&mut self, shared: &Shared) {
+        self.progress_at = shared.now;
+        self.page_request.take_if(|request| request.end <= shared.pages());
+        self.page_request.iter_mut().for_each(|request| request.at = shared.now);
+        let first = shared.page_ends.iter().nth_back(1).copied().unwrap_or(0);
+        self.links.iter_mut().for_each(|link| link.rewind(first));
+    }
+
+    pub(super) fn note_passed(&mut self, shared: &mut Shared, block: Block) {
+        if shared.plan.spooled && self.passed.insert(block) {
+            let origin = self.links.iter().find(|link| link.node == self.origin && link.has.contains(block));
+            origin
+                .into_iter()
+                .for_each(|link| shared.act(Action::ToSource(link.id, ToSource::Passed(block))));
+        }
+    }
+
+    pub(super) fn tick(&mut self, shared: &mut Shared) {
+        self.mark_overdue(shared);
+        if self.review_at <= shared.now {
+            self.review_at = shared.now + REVIEW_INTERVAL;
+            self.review(shared);
+        }
+        shared.wake(self.review_at);
+    }
+
+    /// Looks for sources that are dead, frozen or slow, on a time scale taken from the others.
+    fn review(&mut self, shared: &mut Shared) {
+        let (now, usual) = (shared.now, self.pipe.latency());
+        let mut silent = Vec::new();
+        for link in &mut self.links {
+            let pages_since =
+                self.page_request.as_ref().filter(|request| request.link == link.id).map(|r| r.at);
+            let owed_since = link.requests.first().map(|request| request.start.at).or(pages_since);
+            let silent_since = match link.heard_at {
+                Some(heard_at) => owed_since.map(|since| since.max(heard_at)),
+                None => Some(link.opened_at),
+            };
+            if silent_since.is_some_and(|since| now - since > SILENCE_MIN.max(4.0 * usual)) {
+                silent.push(link.id);
+            }
+            let is_stuck = owed_since.is_some_and(|since| now - since > STUCK_MIN.max(SLOW_FACTOR * usual));
+            let is_slow = shared.plan.strategy == Strategy::Swarm
+                && now - link.opened_at > STUCK_MIN
+                && link.latency.mean.is_some_and(|mean| mean > SLOW_FACTOR * usual.max(0.01));
+            if (is_stuck || is_slow) && !std::mem::replace(&mut link.called_slow, true) {
+                shared.act(Action::Complain(Complaint::Slow(link.node)));
+            }
+        }
+        silent.into_iter().for_each(|link| self.lose(shared, link, Complaint::Broken));
+
+        let is_starved = self.idle_since.is_some() && now - self.progress_at > STARVED_AFTER.max(4.0 * usual);
+        if is_starved && shared.plan.spooled {
+            self.progress_at = now;
+            shared.act(Action::Complain(Complaint::Starved));
+        }
+        if !self.has_tracker && (is_starved || self.links.len() < self.assigned.len().max(1)) {
+            for contact in [self.assigned.clone(), self.spares.clone()].concat() {
+                self.dial(shared, contact, true);
+            }
+        }
+    }
+}
+
+impl Link {
+    fn rewind(&mut self, block: Block) {
+        self.cursor = Some(self.cursor.map_or(block, |cursor| cursor.min(block)));
+    }
+
+    fn take_request(&mut self, block: Block) -> Option<Request> {
+        let index = self.requests.iter().position(|request| request.block == block)?;
+        Some(self.requests.remove(index))
+    }
+
+    fn is_asked_for(&self, block: Block) -> bool {
+        self.requests.iter().any(|request| request.block == block)
+    }
+}

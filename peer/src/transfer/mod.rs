@@ -1,0 +1,270 @@
+//! One node's decisions in one broadcast: events and `now` go in, actions come out.
+//!
+//! The daemon and the simulator both drive [`Transfer`]. It sees block numbers, never bytes.
+
+mod blocks;
+mod leecher;
+mod pipe;
+mod source;
+#[cfg(test)]
+mod tests;
+
+use std::collections::VecDeque;
+
+use strew_protocol::{
+    Seconds,
+    control::{Complaint, Contact},
+    link::{ToLeecher, ToSource},
+    spec::{Block, NodeId, Plan, Share},
+};
+
+pub use self::blocks::BlockSet;
+use self::{leecher::Leecher, source::Source};
+
+/// Never used twice in one transfer, so a late event cannot reach the wrong link.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct LinkId(pub u32);
+
+#[derive(Debug, Clone, PartialEq)]
+pub enum Event {
+    Sources {
+        sources: Vec<Contact>,
+        spares: Vec<Contact>,
+    },
+    /// For the origin only.
+    Leechers {
+        leechers: Vec<Contact>,
+        copies: u8,
+    },
+    Tracker {
+        connected: bool,
+    },
+    /// A link that we dialled is ready.
+    Opened(LinkId),
+    Closed(LinkId),
+    FromSource(LinkId, ToLeecher),
+    FromLeecher(LinkId, ToSource),
+    /// The manifest has one more page, and now this many blocks. The origin also holds them.
+    Page {
+        blocks: u32,
+        sealed: bool,
+    },
+    /// A requested block has been verified and written.
+    Stored(LinkId, Block),
+    /// The source has sent a block or a page that is not what it must be.
+    Corrupt(LinkId),
+    /// An `Upload` found that our own copy no longer matches its hash.
+    Withdrawn(LinkId, Block),
+}
+
+#[derive(Debug, Clone, PartialEq)]
+pub enum Action {
+    /// The origin dials leechers; any other node dials sources.
+    Dial {
+        link: LinkId,
+        contact: Contact,
+        spare: bool,
+    },
+    Close(LinkId),
+    ToSource(LinkId, ToSource),
+    ToLeecher(LinkId, ToLeecher),
+    /// Blocks on one link must leave in the order of these actions.
+    Upload(LinkId, Block),
+    SendPages {
+        link: LinkId,
+        first: u32,
+        count: u32,
+    },
+    /// The origin no longer needs this block in its spool.
+    Release(Block),
+    Complain(Complaint),
+    /// Every block is stored, and the manifest is sealed.
+    Complete,
+}
+
+pub struct Transfer {
+    shared: Shared,
+    leecher: Leecher,
+    source: Source,
+    is_complete: bool,
+}
+
+/// What the leecher half and the source half both use.
+struct Shared {
+    plan: Plan,
+    held: BlockSet,
+    /// For each page, the number of blocks up to its end.
+    page_ends: Vec<u32>,
+    sealed: bool,
+    now: Seconds,
+    wake_at: Seconds,
+    links_made: u32,
+    actions: VecDeque<Action>,
+}
+
+impl Shared {
+    fn known(&self) -> u32 {
+        self.page_ends.last().copied().unwrap_or(0)
+    }
+
+    fn pages(&self) -> u32 {
+        self.page_ends.len() as u32
+    }
+
+    fn act(&mut self, action: Action) {
+        self.actions.push_back(action);
+    }
+
+    fn wake(&mut self, at: Seconds) {
+        self.wake_at = self.wake_at.min(at);
+    }
+
+    fn new_link(&mut self) -> LinkId {
+        self.links_made += 1;
+        LinkId(self.links_made)
+    }
+}
+
+impl Transfer {
+    /// A peer that has nothing yet.
+    pub fn leecher(plan: Plan, origin: NodeId, seed: u64, now: Seconds) -> Self {
+        let shared = Shared {
+            plan,
+            held: BlockSet::default(),
+            page_ends: Vec::new(),
+            sealed: false,
+            now,
+            wake_at: now,
+            links_made: 0,
+            actions: VecDeque::new(),
+        };
+        Self {
+            leecher: Leecher::new(&shared, origin, seed),
+            source: Source::new(&plan, false),
+            shared,
+            is_complete: false,
+        }
+    }
+
+    pub fn origin(plan: Plan, now: Seconds) -> Self {
+        Self { source: Source::new(&plan, true), is_complete: true, ..Self::leecher(plan, NodeId(0), 0, now) }
+    }
+
+    /// A peer that has everything.
+    pub fn holder(plan: Plan, page_ends: Vec<u32>, now: Seconds) -> Self {
+        let mut transfer = Self { is_complete: true, ..Self::leecher(plan, NodeId(0), 0, now) };
+        let shared = &mut transfer.shared;
+        (shared.page_ends, shared.sealed) = (page_ends, true);
+        for block in 0..shared.known() {
+            shared.held.insert(block);
+        }
+        transfer
+    }
+
+    /// A leecher has dialled us. `None` turns it away.
+    pub fn accept_leecher(
+        &mut self,
+        node: NodeId,
+        share: Share,
+        spare: bool,
+        now: Seconds,
+    ) -> Option<LinkId> {
+        self.shared.now = now;
+        self.source.accept(&mut self.shared, node, share, spare)
+    }
+
+    /// The origin has dialled us, and has proved who it is.
+    pub fn accept_origin(&mut self, share: Share, now: Seconds) -> LinkId {
+        self.shared.now = now;
+        self.leecher.accept_origin(&mut self.shared, share)
+    }
+
+    pub fn handle(&mut self, event: Event, now: Seconds) {
+        let Self { shared, leecher, source, .. } = self;
+        shared.now = now;
+        match event {
+            Event::Sources { .. } if self.is_complete => {}
+            Event::Sources { sources, spares } => leecher.assign(shared, sources, spares),
+            Event::Leechers { leechers, copies } => source.assign(shared, leechers, copies),
+            Event::Tracker { connected } => leecher.set_tracker(connected),
+            Event::Opened(link) => source.opened(shared, link),
+            Event::Closed(link) => {
+                leecher.lose(shared, link, Complaint::Broken);
+                source.lose(shared, link);
+            }
+            Event::FromSource(link, message) => leecher.receive(shared, link, message),
+            Event::FromLeecher(link, message) => {
+                if let Some(passed) = source.receive(shared, link, message) {
+                    leecher.note_passed(shared, passed);
+                }
+            }
+            Event::Page { blocks, sealed } => {
+                let first = shared.known();
+                shared.page_ends.push(blocks);
+                shared.sealed = sealed;
+                leecher.note_page(shared);
+                source.note_page(shared, first..blocks);
+            }
+            Event::Stored(link, block) => {
+                let is_new = shared.held.insert(block);
+                leecher.stored(shared, link, block);
+                if is_new {
+                    source.gain(shared, block);
+                }
+            }
+            Event::Corrupt(link) => leecher.lose(shared, link, Complaint::Corrupt),
+            Event::Withdrawn(link, block) => {
+                source.abort_upload(shared, link, block);
+                if shared.held.remove(block) {
+                    leecher.want_again(block);
+                }
+            }
+        }
+        self.advance();
+    }
+
+    /// When [`Self::tick`] may have work next. Any other call may move it closer.
+    pub fn next_wake(&self) -> Seconds {
+        self.shared.wake_at
+    }
+
+    pub fn tick(&mut self, now: Seconds) {
+        (self.shared.now, self.shared.wake_at) = (now, Seconds::INFINITY);
+        if !self.is_complete {
+            self.leecher.tick(&mut self.shared);
+        }
+        self.source.tick(&mut self.shared);
+        self.advance();
+    }
+
+    pub fn poll_action(&mut self) -> Option<Action> {
+        self.shared.actions.pop_front()
+    }
+
+    pub fn held(&self) -> &BlockSet {
+        &self.shared.held
+    }
+
+    pub fn leecher_count(&self) -> usize {
+        self.source.link_count()
+    }
+
+    /// The time so far with nothing to ask any source for.
+    pub fn idle_seconds(&self) -> Seconds {
+        self.leecher.idle_seconds()
+    }
+
+    fn advance(&mut self) {
+        let shared = &mut self.shared;
+        if !self.is_complete && shared.sealed && shared.held.len() == shared.known() {
+            self.is_complete = true;
+            self.leecher.finish(shared);
+            self.source.announce_all(shared);
+            shared.act(Action::Complete);
+        }
+        if !self.is_complete {
+            self.leecher.schedule(shared);
+        }
+        self.source.schedule(shared);
+    }
+}

@@ -1,0 +1,74 @@
+//! Measures how many blocks must be on their way to keep a direction of the node's link busy.
+
+use strew_protocol::{Seconds, link::REQUESTS_MAX, spec::BlockSize};
+
+/// Caps the memory that blocks on their way can take.
+const WINDOW_BYTES_MAX: usize = 32 << 20;
+/// How far one sample moves an average.
+const GAIN: f64 = 1.0 / 8.0;
+
+pub struct Pipe {
+    delivered: u64,
+    /// The bandwidth-delay product, in blocks.
+    product: f64,
+    /// Follows the median, so that a few slow links do not move it.
+    latency: Option<Seconds>,
+    floor: f64,
+    window_max: f64,
+}
+
+/// When a block set out.
+#[derive(Debug, Clone, Copy)]
+pub struct Start {
+    pub at: Seconds,
+    delivered: u64,
+}
+
+/// What one link has shown.
+#[derive(Debug, Clone, Copy, Default)]
+pub struct LinkLatency {
+    pub mean: Option<Seconds>,
+    min: Option<Seconds>,
+}
+
+impl Pipe {
+    /// `floor` covers the queues on the way, which the product leaves out.
+    pub fn new(block_size: BlockSize, floor: f64) -> Self {
+        let window_max = (WINDOW_BYTES_MAX / block_size.bytes()).min(REQUESTS_MAX / 2) as f64;
+        Self { delivered: 0, product: 0.0, latency: None, floor, window_max }
+    }
+
+    pub fn start(&self, now: Seconds) -> Start {
+        Start { at: now, delivered: self.delivered }
+    }
+
+    pub fn finish(&mut self, start: Start, link: &mut LinkLatency, now: Seconds) {
+        self.delivered += 1;
+        let sample = (now - start.at).max(1e-6);
+        let min = link.min.map_or(sample, |min| min.min(sample));
+        *link = LinkLatency {
+            min: Some(min),
+            mean: Some(link.mean.map_or(sample, |mean| mean + (sample - mean) / 4.0)),
+        };
+        // The least latency includes one block's own time on the wire, which is no delay.
+        let rate = (self.delivered - start.delivered) as f64 / sample;
+        self.product += GAIN * ((rate * min - 1.0).max(0.0) - self.product);
+        // Early samples count for more: the first ones often come in a burst.
+        let step = 1.0 + GAIN.max(4.0 / self.delivered as f64);
+        self.latency = Some(self.latency.map_or(sample, |median| sample.clamp(median / step, median * step)));
+    }
+
+    /// Twice the product, so that a window which is the limit grows.
+    pub fn window(&self) -> f64 {
+        (self.floor + 2.0 * self.product).min(self.window_max)
+    }
+
+    pub fn window_max(&self) -> usize {
+        self.window_max as usize
+    }
+
+    /// The usual time from start to finish, or a guess before the first block.
+    pub fn latency(&self) -> Seconds {
+        self.latency.unwrap_or(0.25)
+    }
+}

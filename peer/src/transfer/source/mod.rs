@@ -1,0 +1,388 @@
+//! The serving half of a transfer: its leechers, what they are told, and the upload slots.
+
+mod origin;
+
+use std::{
+    cmp::Reverse,
+    collections::{BTreeMap, BinaryHeap, VecDeque},
+};
+
+use strew_protocol::{
+    Seconds,
+    link::{PAGES_ASKED_MAX, REQUESTS_MAX, RUNS_MAX, Run, ToLeecher, ToSource},
+    spec::{Block, NodeId, Plan, Share, Strategy},
+};
+
+use self::origin::Origin;
+use super::{
+    Action, LinkId, Shared,
+    blocks::{self, BlockSet, Counts},
+    pipe::{LinkLatency, Pipe, Start},
+};
+
+const WINDOW_FLOOR: f64 = 4.0;
+/// A leecher that waits for a block hears from us this often.
+const HEARTBEAT: Seconds = 0.5;
+/// In a swarm, this many leechers hear of a new block at once, in turn. That is enough for its
+/// copies to multiply, and telling them all would take several percent of a link.
+const TOLD_AT_ONCE: usize = 2;
+/// The others hear with the next blocks, or after a pause of at most this long.
+const ANNOUNCE_DELAY_MAX: Seconds = 0.1;
+
+pub struct Source {
+    links: BTreeMap<LinkId, Link>,
+    /// Blocks in the order in which we gained them.
+    log: Vec<Block>,
+    gained_at: Seconds,
+    gain_interval: Seconds,
+    announce_at: Option<Seconds>,
+    /// Waiting requests, by their turn. A cancelled one stays until it comes up.
+    queue: BinaryHeap<Reverse<(u64, LinkId, Block)>>,
+    /// How often each block has been requested.
+    requested: Counts,
+    /// The jobs that count against the window, oldest first.
+    slots: VecDeque<(Seconds, LinkId, Block)>,
+    /// All jobs, those that have lost their slot too.
+    job_count: usize,
+    pipe: Pipe,
+    heartbeat_at: Seconds,
+    origin: Option<Box<Origin>>,
+}
+
+struct Link {
+    node: NodeId,
+    share: Share,
+    is_open: bool,
+    /// It learns of blocks through offers alone.
+    is_rationed: bool,
+    /// How much of the log, and how many pages, it knows of.
+    told: usize,
+    pages_told: u32,
+    waiting: Vec<Block>,
+    jobs: Vec<Job>,
+    /// Kept by a spooling origin only.
+    got: BlockSet,
+    latency: LinkLatency,
+    heard_at: Seconds,
+    spoke_at: Seconds,
+    offered_at: Seconds,
+}
+
+/// A block between its offer or upload and the leecher's `Got`.
+struct Job {
+    block: Block,
+    start: Start,
+    is_sent: bool,
+    has_slot: bool,
+}
+
+impl Source {
+    pub fn new(plan: &Plan, is_origin: bool) -> Self {
+        Self {
+            links: BTreeMap::new(),
+            log: Vec::new(),
+            gained_at: 0.0,
+            gain_interval: 0.002,
+            announce_at: None,
+            queue: BinaryHeap::new(),
+            requested: Counts::default(),
+            slots: VecDeque::new(),
+            job_count: 0,
+            pipe: Pipe::new(plan.block_size, WINDOW_FLOOR),
+            heartbeat_at: 0.0,
+            origin: is_origin.then(|| Origin::new(plan).into()),
+        }
+    }
+
+    pub fn link_count(&self) -> usize {
+        self.links.len()
+    }
+
+    /// The tracker never assigns more than the max degree. So when an assigned leecher finds us
+    /// full, one of the old links is stale, and the one that has been silent longest goes.
+    pub(super) fn accept(
+        &mut self,
+        shared: &mut Shared,
+        node: NodeId,
+        share: Share,
+        spare: bool,
+    ) -> Option<LinkId> {
+        let mut stale = self.links.iter().find(|(_, link)| link.node == node);
+        if stale.is_none() && self.links.len() >= shared.plan.max_degree as usize {
+            if spare {
+                return None;
+            }
+            stale = self.links.iter().min_by(|(_, a), (_, b)| a.heard_at.total_cmp(&b.heard_at));
+        }
+        if let Some((&stale, _)) = stale {
+            self.close(shared, stale);
+        }
+        let id = self.add_link(shared, node, share);
+        self.opened(shared, id);
+        Some(id)
+    }
+
+    fn add_link(&mut self, shared: &mut Shared, node: NodeId, share: Share) -> LinkId {
+        let id = shared.new_link();
+        let link = Link {
+            node,
+            share,
+            is_open: false,
+            is_rationed: share == Share::ALL
+                && self.origin.as_ref().is_some_and(|origin| origin.is_rationing),
+            told: 0,
+            pages_told: 0,
+            waiting: Vec::new(),
+            jobs: Vec::new(),
+            got: BlockSet::default(),
+            latency: LinkLatency::default(),
+            heard_at: shared.now,
+            spoke_at: shared.now,
+            offered_at: 0.0,
+        };
+        self.links.insert(id, link);
+        id
+    }
+
+    pub(super) fn opened(&mut self, shared: &mut Shared, id: LinkId) {
+        let Some(link) = self.links.get_mut(&id) else { return };
+        (link.is_open, link.told) = (true, self.log.len());
+        let runs = match link.is_rationed {
+            true => Vec::new(),
+            false => blocks::runs(shared.held.iter().filter(|&block| link.share.contains(block))),
+        };
+        link.tell(shared, id, runs);
+        self.share_pages(shared);
+    }
+
+    fn close(&mut self, shared: &mut Shared, id: LinkId) -> Option<Link> {
+        let link = self.links.remove(&id)?;
+        shared.act(Action::Close(id));
+        self.slots.retain(|&(_, other, _)| other != id);
+        self.job_count -= link.jobs.len();
+        self.take_back(shared, &link);
+        Some(link)
+    }
+
+    pub(super) fn lose(&mut self, shared: &mut Shared, id: LinkId) {
+        if let Some(link) = self.close(shared, id) {
+            self.note_broken(shared, link.node);
+        }
+    }
+
+    /// Returns the block, if the leecher says that it has got one.
+    pub(super) fn receive(&mut self, shared: &mut Shared, id: LinkId, message: ToSource) -> Option<Block> {
+        let link = self.links.get_mut(&id)?;
+        link.heard_at = shared.now;
+        match message {
+            ToSource::WantPages { first, count } => {
+                let count = count.min(PAGES_ASKED_MAX).min(shared.pages().saturating_sub(first));
+                shared.act(Action::SendPages { link: id, first, count });
+            }
+            ToSource::Request(_) if link.waiting.len() + link.jobs.len() >= REQUESTS_MAX => {
+                self.lose(shared, id)
+            }
+            ToSource::Request(block) => self.request(shared, id, block),
+            ToSource::Cancel(block) => {
+                if link.stop_waiting(block) {
+                    shared.act(Action::ToLeecher(id, ToLeecher::Refused { block, gone: false }));
+                }
+            }
+            ToSource::Got(block) if block < shared.known() => {
+                if let Some(job) = self.end_job(id, block).filter(|job| job.is_sent) {
+                    self.pipe.finish(job.start, &mut self.links.get_mut(&id)?.latency, shared.now);
+                }
+                self.note_got(shared, id, block);
+                return Some(block);
+            }
+            ToSource::Got(_) => self.lose(shared, id),
+            ToSource::Passed(block) => self.note_passed(shared, block),
+        }
+        None
+    }
+
+    fn request(&mut self, shared: &mut Shared, id: LinkId, block: Block) {
+        let Some(link) = self.links.get_mut(&id) else { return };
+        if !shared.held.contains(block) {
+            return self.abort_upload(shared, id, block);
+        }
+        // A block that we have not passed on yet goes ahead of those that others can get elsewhere,
+        // and so does one that the leecher can get from nobody else. Waiting outweighs both in time.
+        let repeats =
+            if link.share == Share::ALL { f64::from(self.requested.get(block).min(4)) } else { -1.0 };
+        let head_start = if shared.plan.strategy == Strategy::Swarm { self.pipe.latency() } else { 0.0 };
+        self.requested.add(block, 1);
+        match link.jobs.iter_mut().find(|job| job.block == block && !job.is_sent) {
+            Some(offer) => {
+                offer.is_sent = true;
+                shared.act(Action::Upload(id, block));
+            }
+            None => {
+                link.waiting.push(block);
+                let turn = (shared.now + (repeats + 1.0) * head_start).to_bits();
+                self.queue.push(Reverse((turn, id, block)));
+            }
+        }
+        shared.wake(self.heartbeat_at);
+    }
+
+    pub(super) fn abort_upload(&mut self, shared: &mut Shared, id: LinkId, block: Block) {
+        if self.links.contains_key(&id) {
+            self.end_job(id, block);
+            shared.act(Action::ToLeecher(id, ToLeecher::Refused { block, gone: true }));
+        }
+    }
+
+    pub(super) fn schedule(&mut self, shared: &mut Shared) {
+        while self.has_free_slot(shared) {
+            let Some(Reverse((_, id, block))) = self.queue.pop() else {
+                if self.offer(shared) {
+                    continue;
+                }
+                return;
+            };
+            let Some(link) = self.links.get_mut(&id) else { continue };
+            if !link.stop_waiting(block) {
+                continue;
+            }
+            if !shared.held.contains(block) {
+                self.abort_upload(shared, id, block);
+                continue;
+            }
+            // It shares a packet with the block.
+            link.announce(shared, id, &self.log);
+            self.start_job(shared, id, block, true);
+            shared.act(Action::Upload(id, block));
+        }
+    }
+
+    /// A job that takes much longer than usual is held up at its leecher, and not by our uplink,
+    /// so it gives up its slot.
+    fn has_free_slot(&mut self, shared: &mut Shared) -> bool {
+        let patience = 2.5 * self.pipe.latency() + 0.002;
+        while let Some(&(at, id, block)) =
+            self.slots.front().filter(|_| self.slots.len() as f64 + 0.5 > self.pipe.window())
+        {
+            if shared.now < at + patience {
+                if !self.queue.is_empty() || self.origin.is_some() {
+                    shared.wake(at + patience);
+                }
+                return false;
+            }
+            self.slots.pop_front();
+            let jobs = self.links.get_mut(&id).into_iter().flat_map(|link| &mut link.jobs);
+            jobs.filter(|job| job.block == block).for_each(|job| job.has_slot = false);
+        }
+        self.job_count < 2 * self.pipe.window_max()
+    }
+
+    fn start_job(&mut self, shared: &mut Shared, id: LinkId, block: Block, is_sent: bool) {
+        let Some(link) = self.links.get_mut(&id) else { return };
+        link.jobs.push(Job { block, start: self.pipe.start(shared.now), is_sent, has_slot: true });
+        self.slots.push_back((shared.now, id, block));
+        self.job_count += 1;
+        shared.wake(self.heartbeat_at);
+    }
+
+    fn end_job(&mut self, id: LinkId, block: Block) -> Option<Job> {
+        let jobs = &mut self.links.get_mut(&id)?.jobs;
+        let job = jobs.remove(jobs.iter().position(|job| job.block == block)?);
+        self.job_count -= 1;
+        if let Some(slot) = self.slots.iter().position(|slot| (slot.1, slot.2) == (id, block)) {
+            self.slots.remove(slot);
+        }
+        Some(job)
+    }
+
+    pub(super) fn gain(&mut self, shared: &mut Shared, block: Block) {
+        self.log.push(block);
+        let interval =
+            (shared.now - std::mem::replace(&mut self.gained_at, shared.now)).min(ANNOUNCE_DELAY_MAX);
+        self.gain_interval += (interval - self.gain_interval) / 8.0 * f64::from(self.log.len() > 1);
+        self.announce(shared);
+    }
+
+    pub(super) fn note_page(&mut self, shared: &mut Shared, blocks: std::ops::Range<Block>) {
+        match self.origin {
+            Some(_) => self.produce(shared, blocks),
+            None => self.announce(shared),
+        }
+    }
+
+    fn announce(&mut self, shared: &mut Shared) {
+        if shared.plan.strategy != Strategy::Swarm || self.links.len() <= TOLD_AT_ONCE {
+            return self.announce_all(shared);
+        }
+        for (&id, link) in self.links.iter_mut().filter(|(_, link)| link.share != Share::ALL) {
+            link.announce(shared, id, &self.log);
+        }
+        for _ in 0..TOLD_AT_ONCE {
+            if let Some((&id, link)) =
+                self.links.iter_mut().min_by_key(|(_, link)| (link.told, link.pages_told))
+            {
+                link.announce(shared, id, &self.log);
+            }
+        }
+        let at = shared.now + (2.0 * self.gain_interval).min(ANNOUNCE_DELAY_MAX);
+        self.announce_at = Some(at);
+        shared.wake(at);
+    }
+
+    pub(super) fn announce_all(&mut self, shared: &mut Shared) {
+        self.announce_at = None;
+        self.links.iter_mut().for_each(|(&id, link)| link.announce(shared, id, &self.log));
+    }
+
+    pub(super) fn tick(&mut self, shared: &mut Shared) {
+        match self.announce_at {
+            Some(at) if at <= shared.now => self.announce_all(shared),
+            Some(at) => shared.wake(at),
+            None => {}
+        }
+        if self.heartbeat_at <= shared.now {
+            self.heartbeat_at = shared.now + HEARTBEAT;
+            for (&id, link) in &mut self.links {
+                if !(link.waiting.is_empty() && link.jobs.is_empty())
+                    && link.spoke_at + HEARTBEAT <= shared.now
+                {
+                    link.tell(shared, id, Vec::new());
+                }
+            }
+            self.review_leechers(shared);
+        }
+        if self.job_count > 0 || self.origin.is_some() {
+            shared.wake(self.heartbeat_at);
+        }
+    }
+}
+
+impl Link {
+    /// Sends the news, if there is any.
+    fn announce(&mut self, shared: &mut Shared, id: LinkId, log: &[Block]) {
+        if !self.is_open || self.is_rationed {
+            return;
+        }
+        let news = log[std::mem::replace(&mut self.told, log.len())..].iter().copied();
+        let runs = blocks::runs(news.filter(|&block| self.share.contains(block)));
+        if !runs.is_empty() || self.pages_told < shared.pages() {
+            self.tell(shared, id, runs);
+        }
+    }
+
+    fn tell(&mut self, shared: &mut Shared, id: LinkId, mut runs: Vec<Run>) {
+        if !self.is_rationed {
+            self.pages_told = shared.pages();
+        }
+        self.spoke_at = shared.now;
+        while runs.len() > RUNS_MAX {
+            let runs = runs.split_off(runs.len() - RUNS_MAX);
+            shared.act(Action::ToLeecher(id, ToLeecher::Have { pages: self.pages_told, runs }));
+        }
+        shared.act(Action::ToLeecher(id, ToLeecher::Have { pages: self.pages_told, runs }));
+    }
+
+    fn stop_waiting(&mut self, block: Block) -> bool {
+        let index = self.waiting.iter().position(|&other| other == block);
+        index.map(|index| self.waiting.remove(index)).is_some()
+    }
+}

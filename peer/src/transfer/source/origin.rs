@@ -1,0 +1,236 @@
+//! What only the origin does: it dials its leechers, sends each block once before it sends any
+//! twice, and decides when a block may leave the spool.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    ops::Range,
+};
+
+use strew_protocol::{
+    Seconds,
+    control::{Complaint, Contact},
+    link::ToLeecher,
+    spec::{Block, NodeId, Plan, Strategy},
+};
+
+use super::{Link, Source};
+use crate::transfer::{Action, LinkId, Shared};
+
+/// A dial, or an offer that is never taken up, fails after at least this long.
+const SILENCE_MIN: Seconds = 3.0;
+/// While the tracker gives no other leecher, a broken one is dialled again this often.
+const REDIAL_INTERVAL: Seconds = 2.0;
+
+pub struct Origin {
+    /// Each block is offered to one leecher, and the swarm copies it from there.
+    pub is_rationing: bool,
+    assigned: Vec<Contact>,
+    redial_at: Seconds,
+    /// How many peers must hold a block before a spooling origin forgets it.
+    copies: u8,
+    unoffered: BTreeSet<Block>,
+    spool: BTreeMap<Block, Spooled>,
+}
+
+#[derive(Default)]
+struct Spooled {
+    /// The first peer that has got it.
+    holder: Option<NodeId>,
+    has_second_holder: bool,
+    offered_at: Seconds,
+}
+
+impl Origin {
+    pub fn new(plan: &Plan) -> Self {
+        let (assigned, unoffered, spool) = Default::default();
+        Self {
+            is_rationing: plan.strategy == Strategy::Swarm,
+            assigned,
+            redial_at: 0.0,
+            copies: 2,
+            unoffered,
+            spool,
+        }
+    }
+}
+
+impl Source {
+    pub(in crate::transfer) fn assign(&mut self, shared: &mut Shared, leechers: Vec<Contact>, copies: u8) {
+        let Some(origin) = &mut self.origin else { return };
+        let wanted: BTreeSet<_> = leechers.iter().map(|contact| (contact.node, contact.share)).collect();
+        (origin.assigned, origin.copies) = (leechers, copies);
+        let stale = self.links.iter().filter(|(_, link)| !wanted.contains(&(link.node, link.share)));
+        for id in stale.map(|(&id, _)| id).collect::<Vec<_>>() {
+            self.close(shared, id);
+        }
+        self.dial_assigned(shared);
+        let spooled: Vec<_> = self.origin.iter().flat_map(|origin| origin.spool.keys().copied()).collect();
+        spooled.into_iter().for_each(|block| self.release_if_safe(shared, block));
+    }
+
+    fn dial_assigned(&mut self, shared: &mut Shared) {
+        let Some(origin) = &self.origin else { return };
+        let linked: BTreeSet<_> = self.links.values().map(|link| link.node).collect();
+        let missing: Vec<_> =
+            origin.assigned.iter().filter(|contact| !linked.contains(&contact.node)).copied().collect();
+        for contact in missing {
+            let link = self.add_link(shared, contact.node, contact.share);
+            shared.act(Action::Dial { link, contact, spare: false });
+        }
+    }
+
+    pub(super) fn note_broken(&mut self, shared: &mut Shared, node: NodeId) {
+        if let Some(origin) = &mut self.origin {
+            origin.redial_at = shared.now + REDIAL_INTERVAL;
+            shared.act(Action::Complain(Complaint::Broken(node)));
+        }
+    }
+
+    pub(super) fn review_leechers(&mut self, shared: &mut Shared) {
+        let Some(origin) = &self.origin else { return };
+        let (may_redial, patience) =
+            (origin.redial_at <= shared.now, SILENCE_MIN.max(8.0 * self.pipe.latency()));
+        let is_silent = |link: &Link| {
+            let untaken =
+                link.jobs.iter().find(|job| !job.is_sent).map(|job| job.start.at.max(link.heard_at));
+            untaken
+                .or((!link.is_open).then_some(link.heard_at))
+                .is_some_and(|since| shared.now - since > patience)
+        };
+        let silent: Vec<_> =
+            self.links.iter().filter(|(_, link)| is_silent(link)).map(|(&id, _)| id).collect();
+        if may_redial && origin.assigned.len() > self.links.len() {
+            self.dial_assigned(shared);
+        }
+        silent.into_iter().for_each(|id| self.lose(shared, id));
+    }
+
+    /// The blocks of a lost link may have no other copy, so they are offered again first.
+    pub(super) fn take_back(&mut self, shared: &mut Shared, link: &Link) {
+        if let Some(origin) = self.origin.as_mut().filter(|_| link.is_rationed) {
+            origin
+                .unoffered
+                .extend(link.jobs.iter().map(|job| job.block).filter(|&block| shared.held.contains(block)));
+            self.share_pages(shared);
+        }
+    }
+
+    pub(super) fn produce(&mut self, shared: &mut Shared, blocks: Range<Block>) {
+        let Some(origin) = &mut self.origin else { return };
+        for block in blocks {
+            shared.held.insert(block);
+            self.log.push(block);
+            origin.spool.insert(block, Spooled::default());
+            if origin.is_rationing {
+                origin.unoffered.insert(block);
+            }
+        }
+        self.announce_all(shared);
+        self.share_pages(shared);
+    }
+
+    /// Pages are rationed too: one leecher hears of them, and the others only as offers need them.
+    pub(super) fn share_pages(&mut self, shared: &mut Shared) {
+        let rationed = self.links.iter_mut().filter(|(_, link)| link.is_rationed && link.is_open);
+        if let Some((&id, link)) = rationed.max_by_key(|(_, link)| link.pages_told)
+            && link.pages_told < shared.pages()
+        {
+            link.pages_told = shared.pages();
+            link.tell(shared, id, Vec::new());
+        }
+    }
+
+    /// Offers one block, if there is a block to offer and a leecher to take it.
+    pub(super) fn offer(&mut self, shared: &mut Shared) -> bool {
+        let Some(origin) = self.origin.as_mut().filter(|origin| origin.is_rationing) else { return false };
+        if origin.unoffered.is_empty() && shared.sealed {
+            self.stop_rationing(shared);
+            return false;
+        }
+        // A leecher with an overdue block gets no more, so few blocks wait on a slow one.
+        let taker = |block: Block| {
+            let is_able = |link: &Link| link.is_open && link.is_rationed && !link.got.contains(block);
+            let is_prompt = |link: &Link| link.jobs.iter().all(|job| job.has_slot && job.block != block);
+            let takers = self.links.iter().filter(|(_, link)| is_able(link) && is_prompt(link));
+            takers
+                .min_by_key(|(_, link)| (link.jobs.len(), link.offered_at.to_bits()))
+                .map(|(&id, _)| (id, block))
+        };
+        // With nothing new to send, a block that is stuck in the spool gets a second taker.
+        let patience = 4.0 * self.pipe.latency() + 0.01;
+        let choice = match origin.unoffered.first() {
+            Some(&block) => taker(block),
+            None => origin
+                .spool
+                .iter()
+                .filter(|(_, s)| s.offered_at + patience <= shared.now)
+                .find_map(|(&block, _)| taker(block)),
+        };
+        let Some((id, block)) = choice else {
+            if origin.unoffered.is_empty() && !origin.spool.is_empty() {
+                shared.wake(shared.now + patience);
+            }
+            return false;
+        };
+        origin.unoffered.remove(&block);
+        origin.spool.entry(block).and_modify(|spooled| spooled.offered_at = shared.now);
+        let Some(link) = self.links.get_mut(&id) else { return false };
+        link.pages_told =
+            link.pages_told.max(shared.page_ends.partition_point(|&end| end <= block) as u32 + 1);
+        (link.offered_at, link.spoke_at) = (shared.now, shared.now);
+        shared.act(Action::ToLeecher(id, ToLeecher::Offer { pages: link.pages_told, block }));
+        self.start_job(shared, id, block, false);
+        true
+    }
+
+    /// Every block has been offered once. From here on the origin is a source like any other.
+    fn stop_rationing(&mut self, shared: &mut Shared) {
+        self.origin.iter_mut().for_each(|origin| origin.is_rationing = false);
+        let mut open = Vec::new();
+        for (&id, link) in &mut self.links {
+            if std::mem::take(&mut link.is_rationed) && link.is_open {
+                open.push(id);
+            }
+        }
+        open.into_iter().for_each(|id| self.opened(shared, id));
+    }
+
+    pub(super) fn note_got(&mut self, shared: &mut Shared, id: LinkId, block: Block) {
+        let (Some(origin), Some(link)) = (&mut self.origin, self.links.get_mut(&id)) else { return };
+        origin.unoffered.remove(&block);
+        if let Some(spooled) = origin.spool.get_mut(&block) {
+            spooled.has_second_holder |= *spooled.holder.get_or_insert(link.node) != link.node;
+            if shared.plan.spooled {
+                link.got.insert(block);
+            }
+            self.release_if_safe(shared, block);
+        }
+    }
+
+    pub(super) fn note_passed(&mut self, shared: &mut Shared, block: Block) {
+        if let Some(spooled) = self.origin.as_mut().and_then(|origin| origin.spool.get_mut(&block)) {
+            spooled.has_second_holder = true;
+            self.release_if_safe(shared, block);
+        }
+    }
+
+    /// A file can be read again. Any other input needs enough holders, and must also have reached
+    /// each leecher that has no other source for the block.
+    fn release_if_safe(&mut self, shared: &mut Shared, block: Block) {
+        let Some(origin) = &mut self.origin else { return };
+        let Some(spooled) = origin.spool.get(&block).filter(|spooled| spooled.holder.is_some()) else {
+            return;
+        };
+        if shared.plan.spooled {
+            let still_needs =
+                |link: &Link| !link.is_rationed && link.share.contains(block) && !link.got.contains(block);
+            if origin.copies > 1 && !spooled.has_second_holder || self.links.values().any(still_needs) {
+                return;
+            }
+            shared.held.remove(block);
+            origin.unoffered.remove(&block);
+        }
+        origin.spool.remove(&block);
+        shared.act(Action::Release(block));
+    }
+}

@@ -1,0 +1,99 @@
+//! Where content lands under each peer's dest root.
+
+use std::{fmt, str::FromStr};
+
+use serde::{Deserialize, Serialize};
+
+use crate::{Invalid, invalid};
+
+/// The folder in a dest root that holds the versions.
+pub const STORE_FOLDER: &str = ".strew";
+
+const BYTES_MAX: usize = 1024;
+/// What Linux allows for one name.
+const PART_BYTES_MAX: usize = 255;
+
+/// A relative path that cannot leave the dest root.
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(try_from = "String")]
+pub struct Dest(String);
+
+impl Dest {
+    pub fn as_str(&self) -> &str {
+        &self.0
+    }
+
+    /// The folders on the way, and the last name.
+    pub fn split(&self) -> (impl Iterator<Item = &str>, &str) {
+        let (folders, name) = self.0.rsplit_once('/').unwrap_or(("", &self.0));
+        (folders.split_terminator('/'), name)
+    }
+
+    pub fn is_inside(&self, other: &Self) -> bool {
+        self.0.strip_prefix(&other.0).is_some_and(|rest| rest.starts_with('/'))
+    }
+
+    pub fn nests_with(&self, other: &Self) -> bool {
+        self.is_inside(other) || other.is_inside(self)
+    }
+}
+
+impl FromStr for Dest {
+    type Err = Invalid;
+
+    fn from_str(text: &str) -> Result<Self, Invalid> {
+        if text.len() > BYTES_MAX {
+            invalid!("a dest has at most {BYTES_MAX} bytes");
+        }
+        if text.starts_with('/') {
+            invalid!("dest {text:?} is absolute; give a path relative to the peers' --dest-root");
+        }
+        let parts: Vec<_> = text.split('/').filter(|part| !matches!(*part, "" | ".")).collect();
+        let problem = match parts[..] {
+            [] => "is empty",
+            [STORE_FOLDER, ..] => "lies in the folder where strew keeps its versions",
+            _ if parts.contains(&"..") => "holds `..`, which could leave the peers' --dest-root",
+            _ if text.contains(char::is_control) => "holds a control character",
+            _ if parts.iter().any(|part| part.len() > PART_BYTES_MAX) => "has a name of more than 255 bytes",
+            _ => return Ok(Self(parts.join("/"))),
+        };
+        invalid!("dest {text:?} {problem}")
+    }
+}
+
+impl TryFrom<String> for Dest {
+    type Error = Invalid;
+
+    fn try_from(text: String) -> Result<Self, Invalid> {
+        text.parse()
+    }
+}
+
+impl fmt::Display for Dest {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(&self.0)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::frame;
+
+    #[test]
+    fn a_dest_that_could_leave_the_root_is_refused_also_from_the_wire() {
+        let long = "x".repeat(256);
+        for bad in ["", ".", "/etc", "..", "a/../b", "./.strew/x", "a\0b", "a\nb", &long] {
+            assert!(bad.parse::<Dest>().is_err(), "{bad:?}");
+            assert!(frame::decode::<Dest>(&frame::encode(&bad)).is_err(), "{bad:?}");
+        }
+        assert_eq!("./a//b..c/".parse::<Dest>().unwrap().as_str(), "a/b..c");
+    }
+
+    #[test]
+    fn nesting_goes_by_whole_names() {
+        let nests = |a: &str, b: &str| a.parse::<Dest>().unwrap().nests_with(&b.parse().unwrap());
+        assert!(nests("a", "a/b") && nests("a/b/c", "a"));
+        assert!(!nests("a", "a") && !nests("a", "ab/c") && !nests("a/b", "a/c"));
+    }
+}

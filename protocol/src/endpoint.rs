@@ -1,0 +1,222 @@
+//! QUIC endpoints under mutual TLS, tuned for control messages or for blocks.
+
+use std::{
+    io,
+    net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket},
+    sync::Arc,
+    time::Duration,
+};
+
+use aws_lc_rs::hmac;
+use quinn::{
+    AckFrequencyConfig, ClientConfig, EndpointConfig, MtuDiscoveryConfig, ServerConfig, TransportConfig,
+    crypto::rustls::{QuicClientConfig, QuicServerConfig},
+};
+use rustls::{
+    crypto::{CryptoProvider, aws_lc_rs as provider},
+    server::WebPkiClientVerifier,
+};
+use socket2::{Domain, Socket, Type};
+
+use crate::{
+    Invalid,
+    keys::{Key, Role},
+};
+
+/// A connection that is silent for this long is dead.
+pub const IDLE_TIMEOUT: Duration = Duration::from_secs(8);
+const KEEP_ALIVE: Duration = Duration::from_secs(2);
+const SOCKET_BUFFER_BYTES: usize = 8 << 20;
+/// The most links, and the most blocks on their way, on one connection.
+const LINKS_MAX: u32 = 256;
+const BLOCK_STREAMS_MAX: u32 = 1024;
+/// Handshakes that may wait for their turn.
+const INCOMING_MAX: usize = 16_384;
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Service {
+    Tracker,
+    Peer,
+}
+
+/// Where an endpoint listens. No host means every address, IPv4 and IPv6.
+#[derive(Debug, Clone, Copy, Default)]
+pub struct Listen {
+    pub host: Option<IpAddr>,
+    pub port: u16,
+}
+
+#[derive(Clone)]
+pub struct Endpoint {
+    quic: quinn::Endpoint,
+    to_tracker: ClientConfig,
+    to_peer: ClientConfig,
+}
+
+impl Endpoint {
+    /// An endpoint that only dials.
+    pub fn client(key: &Key) -> Result<Self, Invalid> {
+        Self::new(key, Listen::default(), None, EndpointConfig::default())
+    }
+
+    /// An endpoint that also accepts. With the same `secret` after a restart, it can tell the old
+    /// connections that they are dead, which spares them the idle timeout.
+    pub fn server(key: &Key, listen: Listen, service: Service, secret: &[u8]) -> Result<Self, Invalid> {
+        let reset_key = blake3::derive_key("strew 1 stateless reset", secret);
+        let id_key = blake3::derive_key("strew 1 connection ids", secret);
+        let id_key = u64::from_le_bytes(*id_key.first_chunk().expect("32 bytes hold 8"));
+        let mut config = EndpointConfig::new(Arc::new(hmac::Key::new(hmac::HMAC_SHA256, &reset_key)));
+        config.cid_generator(move || Box::new(quinn_proto::HashedConnectionIdGenerator::from_key(id_key)));
+        // After a restart, all of the old connections knock within a second or two.
+        config.min_reset_interval(Duration::from_micros(100));
+        Self::new(key, listen, Some(service), config)
+    }
+
+    fn new(
+        key: &Key,
+        listen: Listen,
+        service: Option<Service>,
+        config: EndpointConfig,
+    ) -> Result<Self, Invalid> {
+        let unusable = |error| Invalid(format!("the key file is damaged: {error}"));
+        let server = service.map(|service| server_config(key, service)).transpose().map_err(unusable)?;
+        let to_tracker = client_config(key, Service::Tracker).map_err(unusable)?;
+        let to_peer = client_config(key, Service::Peer).map_err(unusable)?;
+        let quic = bind(listen)
+            .and_then(|socket| quinn::Endpoint::new(config, server, socket, Arc::new(quinn::TokioRuntime)))
+            .map_err(|error| {
+                let advice = match error.kind() {
+                    io::ErrorKind::AddrNotAvailable => "give --host an address of this machine",
+                    _ => "choose another with --port",
+                };
+                Invalid(format!("cannot listen on UDP port {}: {error}; {advice}", listen.port))
+            })?;
+        Ok(Self { quic, to_tracker, to_peer })
+    }
+
+    pub fn address(&self) -> SocketAddr {
+        self.quic.local_addr().expect("a bound socket has an address")
+    }
+
+    /// The handshake succeeds only with a server whose certificate has the service's role.
+    pub fn dial(
+        &self,
+        address: SocketAddr,
+        service: Service,
+    ) -> Result<quinn::Connecting, quinn::ConnectError> {
+        let (config, role) = match service {
+            Service::Tracker => (&self.to_tracker, Role::Tracker),
+            Service::Peer => (&self.to_peer, Role::Peer),
+        };
+        self.quic.connect_with(config.clone(), address, role.server_name())
+    }
+
+    pub async fn accept(&self) -> Option<quinn::Incoming> {
+        self.quic.accept().await
+    }
+
+    /// Tells every connection's other end, without waiting for an answer.
+    pub async fn close(&self) {
+        self.quic.close(0u8.into(), b"");
+        let _ = tokio::time::timeout(Duration::from_millis(2), self.quic.wait_idle()).await;
+    }
+}
+
+fn bind(Listen { host, port }: Listen) -> io::Result<UdpSocket> {
+    let open = |host: IpAddr| {
+        let address = SocketAddr::new(host, port);
+        let socket = Socket::new(Domain::for_address(address), Type::DGRAM, None)?;
+        if host.is_ipv6() {
+            socket.set_only_v6(false)?;
+        }
+        // The kernel clamps these to its own limits.
+        socket.set_recv_buffer_size(SOCKET_BUFFER_BYTES)?;
+        socket.set_send_buffer_size(SOCKET_BUFFER_BYTES)?;
+        socket.bind(&address.into())?;
+        io::Result::Ok(socket.into())
+    };
+    match host {
+        Some(host) => open(host),
+        None => match open(Ipv6Addr::UNSPECIFIED.into()) {
+            Err(error) if error.kind() != io::ErrorKind::AddrInUse => open(Ipv4Addr::UNSPECIFIED.into()),
+            bound => bound,
+        },
+    }
+}
+
+type TlsError = Box<dyn std::error::Error>;
+
+fn client_config(key: &Key, service: Service) -> Result<ClientConfig, TlsError> {
+    let mut tls = rustls::ClientConfig::builder_with_provider(crypto())
+        .with_protocol_versions(&[&rustls::version::TLS13])?
+        .with_root_certificates(key.roots.clone())
+        .with_client_auth_cert(vec![key.certificate.clone()], key.private.clone_key())?;
+    tls.alpn_protocols = vec![service.alpn()];
+    tls.resumption = rustls::client::Resumption::disabled();
+    let mut config = ClientConfig::new(Arc::new(QuicClientConfig::try_from(tls)?));
+    let mut transport = transport(service);
+    transport.keep_alive_interval(Some(KEEP_ALIVE));
+    config.transport_config(transport.into());
+    Ok(config)
+}
+
+fn server_config(key: &Key, service: Service) -> Result<ServerConfig, TlsError> {
+    let verifier = WebPkiClientVerifier::builder_with_provider(key.roots.clone(), crypto()).build()?;
+    let mut tls = rustls::ServerConfig::builder_with_provider(crypto())
+        .with_protocol_versions(&[&rustls::version::TLS13])?
+        .with_client_cert_verifier(verifier)
+        .with_single_cert(vec![key.certificate.clone()], key.private.clone_key())?;
+    tls.alpn_protocols = vec![service.alpn()];
+    tls.send_tls13_tickets = 0;
+    let mut config = ServerConfig::with_crypto(Arc::new(QuicServerConfig::try_from(tls)?));
+    config.transport_config(transport(service).into());
+    config.max_incoming(INCOMING_MAX).incoming_buffer_size(64 << 10);
+    Ok(config)
+}
+
+fn crypto() -> Arc<CryptoProvider> {
+    Arc::new(CryptoProvider {
+        cipher_suites: vec![provider::cipher_suite::TLS13_AES_128_GCM_SHA256],
+        kx_groups: vec![provider::kx_group::X25519],
+        ..provider::default_provider()
+    })
+}
+
+fn transport(service: Service) -> TransportConfig {
+    let mut config = TransportConfig::default();
+    config
+        .max_idle_timeout(IDLE_TIMEOUT.try_into().ok())
+        .initial_rtt(Duration::from_millis(50))
+        .datagram_receive_buffer_size(None)
+        .datagram_send_buffer_size(0);
+    if service == Service::Tracker {
+        config.max_concurrent_bidi_streams(1u8.into()).max_concurrent_uni_streams(0u8.into());
+        config.receive_window((1u32 << 20).into()).mtu_discovery_config(None);
+        return config;
+    }
+    // In a swarm, acknowledgements compete with blocks in both directions of every link.
+    let mut acks = AckFrequencyConfig::default();
+    acks.ack_eliciting_threshold(16u8.into()).reordering_threshold(3u8.into());
+    let mut mtu = MtuDiscoveryConfig::default();
+    mtu.upper_bound(1472);
+    config
+        .max_concurrent_bidi_streams(LINKS_MAX.into())
+        .max_concurrent_uni_streams(BLOCK_STREAMS_MAX.into())
+        .stream_receive_window((4u32 << 20).into())
+        .receive_window((64u32 << 20).into())
+        .send_window(64 << 20)
+        // A whole block can be passed on; several halves cannot.
+        .send_fairness(false)
+        .ack_frequency_config(Some(acks))
+        .mtu_discovery_config(Some(mtu));
+    config
+}
+
+impl Service {
+    fn alpn(self) -> Vec<u8> {
+        match self {
+            Self::Tracker => b"strew-tracker".to_vec(),
+            Self::Peer => b"strew-peer".to_vec(),
+        }
+    }
+}

@@ -1,0 +1,149 @@
+//! Length-prefixed postcard frames, and the greeting that comes before them on every stream.
+
+use std::io;
+
+use bytes::{Buf, BytesMut};
+use serde::{Serialize, de::DeserializeOwned};
+use tokio::io::{AsyncRead, AsyncReadExt};
+
+use crate::Invalid;
+
+/// The oldest and the newest wire version that this build speaks.
+const VERSIONS: (u16, u16) = (1, 1);
+const MAGIC: &[u8; 4] = b"strw";
+const GREETING_BYTES: usize = 8;
+
+#[derive(Debug, thiserror::Error)]
+pub enum FrameError {
+    #[error("the connection was closed")]
+    Closed,
+    #[error("{}", root_cause(.0))]
+    Io(#[from] io::Error),
+    /// Trying again will not help.
+    #[error(transparent)]
+    Incompatible(Invalid),
+    #[error(transparent)]
+    Malformed(#[from] Invalid),
+}
+
+fn root_cause(error: &io::Error) -> String {
+    let causes = std::iter::successors(Some(error as &dyn std::error::Error), |e| e.source());
+    causes.last().map(ToString::to_string).unwrap_or_default()
+}
+
+pub fn encode(value: &impl Serialize) -> Vec<u8> {
+    postcard::to_stdvec(value).expect("our types serialise")
+}
+
+pub fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, Invalid> {
+    match postcard::take_from_bytes(bytes) {
+        Ok((value, [])) => Ok(value),
+        Ok(_) => Err(Invalid("malformed data: bytes follow its end".into())),
+        Err(error) => Err(Invalid(format!("malformed data: {error}"))),
+    }
+}
+
+/// Appends one frame.
+pub fn put(out: &mut Vec<u8>, value: &impl Serialize) {
+    let start = out.len();
+    out.extend([0; 4]);
+    postcard::to_io(value, &mut *out).expect("our types serialise");
+    let len = (out.len() - start - 4) as u32;
+    out[start..start + 4].copy_from_slice(&len.to_le_bytes());
+}
+
+/// What each side sends first. Its format never changes.
+pub fn greeting() -> Vec<u8> {
+    [&MAGIC[..], &VERSIONS.0.to_le_bytes(), &VERSIONS.1.to_le_bytes()].concat()
+}
+
+fn check_greeting(mut bytes: &[u8]) -> Result<(), Invalid> {
+    let (magic, oldest, newest) = (bytes.get_u32(), bytes.get_u16_le(), bytes.get_u16_le());
+    if magic.to_be_bytes() != *MAGIC {
+        crate::invalid!("the other side is not strew");
+    }
+    let older = match (newest < VERSIONS.0, oldest > VERSIONS.1) {
+        (true, _) => "the other side",
+        (_, true) => "this strew",
+        _ => return Ok(()),
+    };
+    crate::invalid!(
+        "{older} is older: it must be upgraded (wire version {} here, {newest} there)",
+        VERSIONS.1
+    )
+}
+
+/// Reads the other side's greeting, and then its frames.
+pub struct FrameReader<R> {
+    stream: R,
+    buffer: BytesMut,
+    bytes_max: usize,
+    greeted: bool,
+}
+
+impl<R: AsyncRead + Unpin> FrameReader<R> {
+    pub fn new(stream: R, bytes_max: usize) -> Self {
+        Self { stream, buffer: BytesMut::new(), bytes_max, greeted: false }
+    }
+
+    /// Cancel-safe. Memory grows with the bytes that arrive, not with the length that they claim.
+    pub async fn next<T: DeserializeOwned>(&mut self) -> Result<T, FrameError> {
+        loop {
+            if let Some(value) = self.buffered()? {
+                return Ok(value);
+            }
+            self.buffer.reserve(1024);
+            if self.stream.read_buf(&mut self.buffer).await? == 0 {
+                return Err(FrameError::Closed);
+            }
+        }
+    }
+
+    /// The next frame, if it has already been read from the stream.
+    pub fn buffered<T: DeserializeOwned>(&mut self) -> Result<Option<T>, FrameError> {
+        if !self.greeted {
+            let Some(greeting) = self.buffer.get(..GREETING_BYTES) else { return Ok(None) };
+            check_greeting(greeting).map_err(FrameError::Incompatible)?;
+            self.buffer.advance(GREETING_BYTES);
+            self.greeted = true;
+        }
+        let Some(prefix) = self.buffer.first_chunk() else { return Ok(None) };
+        let len = u32::from_le_bytes(*prefix) as usize;
+        if len > self.bytes_max {
+            crate::invalid!("a frame of {len} bytes exceeds the limit of {}", self.bytes_max);
+        }
+        let Some(body) = self.buffer.get(4..4 + len) else { return Ok(None) };
+        let value = decode(body)?;
+        self.buffer.advance(4 + len);
+        Ok(Some(value))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    async fn read(parts: &[&[u8]]) -> Result<u8, String> {
+        let bytes = parts.concat();
+        FrameReader::new(&bytes[..], 16).next().await.map_err(|error| error.to_string())
+    }
+
+    #[tokio::test]
+    async fn frames_are_checked_before_they_are_trusted() {
+        let hello = b"strw\x01\0\x01\0";
+        assert_eq!(greeting(), hello);
+        assert_eq!(read(&[hello, b"\x01\0\0\0\x07"]).await, Ok(7));
+        assert_eq!(read(&[b"strw\x01\0\x09\0", b"\x01\0\0\0\x07"]).await, Ok(7));
+        let bad: [(&[&[u8]], &str); 6] = [
+            (&[b"GET / HTTP/1.1"], "not strew"),
+            (&[b"strw\x02\0\x03\0"], "this strew is older"),
+            (&[b"strw\0\0\0\0"], "the other side is older"),
+            (&[hello, b"\xff\xff\xff\xff"], "exceeds the limit"),
+            (&[hello, b"\x02\0\0\0\x07\x07"], "bytes follow"),
+            (&[hello, b"\x02\0\0\0\x07"], "closed"),
+        ];
+        for (parts, cause) in bad {
+            assert!(read(parts).await.unwrap_err().contains(cause), "{cause}");
+        }
+    }
+}

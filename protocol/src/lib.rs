@@ -1,0 +1,56 @@
+//! What strew's parts agree on: ids, manifests, wire messages, keys and QUIC endpoints.
+//!
+//! Internal to strew. The stable interfaces are the command line and the `strew` crate.
+
+pub mod control;
+pub mod database;
+pub mod dest;
+pub mod endpoint;
+pub mod frame;
+pub mod hash;
+pub mod keys;
+pub mod link;
+pub mod manifest;
+pub mod name;
+pub mod selector;
+pub mod session;
+pub mod signing;
+pub mod spec;
+
+/// A point on one process's clock, or a span of it. State machines get it as an argument.
+pub type Seconds = f64;
+
+/// A value that a user typed or a remote sent, and that breaks a rule. The text says which.
+#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
+#[error("{0}")]
+pub struct Invalid(pub String);
+
+/// Returns early with an [`Invalid`].
+#[macro_export]
+macro_rules! invalid {
+    ($($text:tt)*) => { return Err($crate::Invalid(format!($($text)*)).into()) };
+}
+
+/// A driver's clock: Unix time at its creation, and monotonic from there.
+#[derive(Clone, Copy)]
+pub struct Clock {
+    started: tokio::time::Instant,
+    unix: Seconds,
+}
+
+impl Clock {
+    pub fn start() -> Self {
+        let unix = std::time::UNIX_EPOCH.elapsed().unwrap_or_default();
+        Self { started: tokio::time::Instant::now(), unix: unix.as_secs_f64() }
+    }
+
+    pub fn now(&self) -> Seconds {
+        self.unix + self.started.elapsed().as_secs_f64()
+    }
+
+    /// The instant of `at`, or one an hour from now if that is sooner.
+    pub fn instant(&self, at: Seconds) -> tokio::time::Instant {
+        let since = (at.min(self.now() + 3600.0) - self.unix).max(0.0);
+        self.started + std::time::Duration::from_secs_f64(since)
+    }
+}

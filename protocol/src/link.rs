@@ -1,0 +1,104 @@
+//! Messages between the two ends of a link.
+//!
+//! A link is one two-way stream, and each block follows on a one-way stream of its own. postcard
+//! encodes by position: append variants, and raise the wire version for any other change.
+
+use serde::{Deserialize, Serialize};
+
+use crate::{
+    manifest::SignedPage,
+    signing::Signature,
+    spec::{Block, BroadcastId, NodeId, Share},
+};
+
+/// Fits a full page, or a message with `RUNS_MAX` runs.
+pub const FRAME_BYTES_MAX: usize = 64 << 10;
+pub const RUNS_MAX: usize = 4096;
+/// The most unanswered requests on one link.
+pub const REQUESTS_MAX: usize = 1024;
+pub const PAGES_ASKED_MAX: u32 = 32;
+
+/// The first message, from whichever end dialled.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Open {
+    pub broadcast: BroadcastId,
+    pub share: Share,
+    pub dialler: Dialler,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub enum Dialler {
+    /// `spare` marks a link that the tracker has not assigned.
+    Leecher {
+        node: NodeId,
+        spare: bool,
+    },
+    Origin {
+        proof: Signature,
+    },
+}
+
+/// Consecutive blocks.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Run {
+    pub first: Block,
+    pub count: u32,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub enum ToLeecher {
+    /// The source has this many pages, and these blocks besides those that it named before.
+    /// Without news, it shows that the source is alive.
+    Have { pages: u32, runs: Vec<Run> },
+    /// The origin offers this block to nobody else for now: ask for it at once.
+    Offer { pages: u32, block: Block },
+    /// Ends a request without its block. With `gone`, the source no longer has it.
+    Refused { block: Block, gone: bool },
+}
+
+/// What travels from a source on the link's own stream.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub enum SourceFrame {
+    Message(ToLeecher),
+    Page { index: u32, page: SignedPage },
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub enum ToSource {
+    WantPages {
+        first: u32,
+        count: u32,
+    },
+    /// Is answered once: by the block, or by `Refused`.
+    Request(Block),
+    /// Asks the source to refuse a request, unless the block is on its way.
+    Cancel(Block),
+    /// The block is verified and stored. This frees its upload slot.
+    Got(Block),
+    /// Tells the origin that another peer has got this block from us.
+    Passed(Block),
+}
+
+/// Starts a block's stream.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub struct BlockHeader {
+    /// The QUIC id of the link's own stream.
+    pub link: u64,
+    pub block: Block,
+}
+
+impl BlockHeader {
+    pub const BYTES: usize = 12;
+
+    pub fn to_bytes(self) -> [u8; Self::BYTES] {
+        let mut bytes = [0; Self::BYTES];
+        bytes[..8].copy_from_slice(&self.link.to_le_bytes());
+        bytes[8..].copy_from_slice(&self.block.to_le_bytes());
+        bytes
+    }
+
+    pub fn from_bytes(bytes: [u8; Self::BYTES]) -> Self {
+        let [link @ .., a, b, c, d] = bytes;
+        Self { link: u64::from_le_bytes(link), block: u32::from_le_bytes([a, b, c, d]) }
+    }
+}

@@ -1,0 +1,143 @@
+//! Which nodes a change is for.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    fmt,
+    str::FromStr,
+};
+
+use serde::{Deserialize, Serialize};
+
+use crate::{
+    Invalid,
+    control::Profile,
+    invalid,
+    name::{self, NAMES_MAX, Name},
+};
+
+/// A node must have one of the names, if any are given, and one of the values of each label.
+/// The default selects all nodes.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+pub struct Selector {
+    pub names: BTreeSet<Name>,
+    pub labels: BTreeMap<Name, BTreeSet<Name>>,
+}
+
+impl Selector {
+    /// A node's zone counts as its label `zone`, unless it has such a label.
+    pub fn selects(&self, node: &Profile) -> bool {
+        let value =
+            |key: &Name| node.labels.get(key).or(node.zone.as_ref().filter(|_| key.as_str() == "zone"));
+        let has = |(key, values): (_, &BTreeSet<_>)| value(key).is_some_and(|v| values.contains(v));
+        (self.names.is_empty() || self.names.contains(&node.name)) && self.labels.iter().all(has)
+    }
+
+    /// Reads a file's text: items on lines of their own, with comments after `#`.
+    pub fn from_lines(text: &str) -> Result<Self, Invalid> {
+        let mut parser = Parser::default();
+        for (number, line) in (1..).zip(text.trim_start_matches('\u{feff}').lines()) {
+            let line = line.split('#').next().unwrap_or_default();
+            parser.add_list(line).map_err(|error| Invalid(format!("line {number}: {error}")))?;
+        }
+        parser.finish()
+    }
+}
+
+impl FromStr for Selector {
+    type Err = Invalid;
+
+    fn from_str(text: &str) -> Result<Self, Invalid> {
+        let mut parser = Parser::default();
+        parser.add_list(text)?;
+        parser.finish()
+    }
+}
+
+impl fmt::Display for Selector {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut items = Vec::from_iter((!self.names.is_empty()).then(|| name::fold(&self.names)));
+        for (key, values) in &self.labels {
+            items.extend(values.iter().map(|value| format!("{key}={value}")));
+        }
+        f.pad(&if items.is_empty() { "all".into() } else { items.join(",") })
+    }
+}
+
+#[derive(Default)]
+struct Parser {
+    selector: Selector,
+    all: bool,
+}
+
+impl Parser {
+    fn add_list(&mut self, list: &str) -> Result<(), Invalid> {
+        let mut in_range = false;
+        let separates = |c| {
+            in_range = c == '[' || in_range && c != ']';
+            c == ',' && !in_range
+        };
+        for item in list.split(separates) {
+            match item.trim().trim_matches(['"', '\'']) {
+                "" => {}
+                "all" => self.all = true,
+                item if item.contains('=') => {
+                    let (key, value) = name::parse_label(item)?;
+                    self.selector.labels.entry(key).or_default().insert(value);
+                }
+                item => self.selector.names.extend(name::expand(item)?),
+            }
+            if self.selector.names.len() > NAMES_MAX {
+                invalid!("a selector has at most {NAMES_MAX} names");
+            }
+        }
+        Ok(())
+    }
+
+    fn finish(self) -> Result<Selector, Invalid> {
+        match (self.all, self.selector == Selector::default()) {
+            (false, true) => invalid!("the selector is empty; give names, labels or `all`"),
+            (true, false) => invalid!("`all` stands alone in a selector"),
+            _ => Ok(self.selector),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn selected(selector: &str) -> String {
+        let nodes = [("a1", "gpu", "x"), ("a2", "gpu", "y"), ("a3", "cpu", "x"), ("b", "io", "y")];
+        let selector: Selector = selector.parse().unwrap();
+        let profiles = nodes.map(|(name, pool, zone)| Profile {
+            name: name.parse().unwrap(),
+            zone: Some(zone.parse().unwrap()),
+            labels: [("pool".parse().unwrap(), pool.parse().unwrap())].into(),
+        });
+        name::fold(profiles.iter().filter(|node| selector.selects(node)).map(|node| &node.name))
+    }
+
+    #[test]
+    fn names_and_values_add_up_and_labels_narrow() {
+        assert_eq!(selected("all"), "a[1-3],b");
+        assert_eq!(selected("a[1,3], b"), "a[1,3],b");
+        assert_eq!(selected("pool=gpu,pool=io"), "a[1-2],b");
+        assert_eq!(selected("pool=gpu,zone=y"), "a2");
+        assert_eq!(selected("a[2-3],pool=gpu"), "a2");
+        assert_eq!(selected("rack=1"), "");
+    }
+
+    #[test]
+    fn nothing_never_means_everything() {
+        for bad in ["", " , ", "''", "pool=", "=gpu", "all,a1"] {
+            assert!(bad.parse::<Selector>().is_err(), "{bad:?}");
+        }
+        assert!(Selector::from_lines("# nobody\n\n").is_err());
+    }
+
+    #[test]
+    fn a_file_from_windows_reads_like_a_clean_one() {
+        let text = "\u{feff}a1\r\n\r\n # spare\r\n \"b\" # the last\r\n";
+        assert_eq!(Selector::from_lines(text), "a1,b".parse());
+    }
+}

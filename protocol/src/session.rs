@@ -1,0 +1,290 @@
+//! The standing connection from a peer or a command to the tracker.
+
+use std::{
+    fmt,
+    net::{IpAddr, SocketAddr},
+    str::FromStr,
+    time::Duration,
+};
+
+use quinn::{Connection, ConnectionError, RecvStream, SendStream};
+use tokio::{task::JoinSet, time};
+
+use crate::{
+    Invalid,
+    control::{ORDER_BYTES_MAX, Order, PORT, Report},
+    endpoint::{Endpoint, Service},
+    frame::{self, FrameError, FrameReader},
+    invalid,
+};
+
+/// How long a command looks for the tracker before it says that there is none.
+pub const PATIENCE: Duration = Duration::from_secs(8);
+/// QUIC's own retries grow further apart, so a fresh attempt finds a new tracker sooner.
+const ATTEMPT_INTERVAL: Duration = Duration::from_millis(500);
+
+/// `HOST[:PORT][,…]`, looked up anew for each attempt.
+#[derive(Debug, Clone)]
+pub struct Trackers(Vec<(String, u16)>);
+
+pub struct Session {
+    pub connection: Connection,
+    reports: SendStream,
+    orders: FrameReader<RecvStream>,
+    /// Frames that the stream has not taken yet.
+    unsent: Vec<u8>,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum SessionError {
+    /// Trying again may help.
+    #[error("{0}")]
+    Lost(String),
+    /// It will not, until someone changes a key or a binary.
+    #[error("{0}")]
+    Rejected(String),
+}
+
+impl Session {
+    /// Tries every address again and again, until one answers or `patience` is over.
+    pub async fn connect(
+        endpoint: &Endpoint,
+        trackers: &Trackers,
+        patience: Duration,
+    ) -> Result<Self, SessionError> {
+        let mut attempts = JoinSet::new();
+        let mut cause = "check that `strew tracker` runs there, and that UDP reaches it".to_owned();
+        let mut ticks = time::interval(ATTEMPT_INTERVAL);
+        let mut deadline = std::pin::pin!(time::sleep(patience));
+        loop {
+            tokio::select! {
+                _ = ticks.tick() => for (host, port) in trackers.0.clone() {
+                    attempts.spawn(attempt(endpoint.clone(), host, port));
+                },
+                Some(Ok(result)) = attempts.join_next() => match result {
+                    Ok(Some(session)) => return Ok(session),
+                    Ok(None) => {}
+                    Err(SessionError::Lost(why)) => cause = why,
+                    Err(rejected) => return Err(rejected),
+                },
+                () = &mut deadline => {
+                    return Err(SessionError::Lost(format!("no tracker answers at {trackers}: {cause}")));
+                }
+            }
+        }
+    }
+
+    /// Queues a report. It leaves during the next call of [`Self::next`].
+    pub fn send(&mut self, report: &Report) {
+        frame::put(&mut self.unsent, report);
+    }
+
+    /// A peer that the tracker sees on loopback shares its machine, and so its address.
+    fn localise(&self, mut order: Order) -> Order {
+        let tracker = canonical(self.connection.remote_address()).ip();
+        let contacts = match &mut order {
+            Order::Sources { sources, spares, .. } => [&mut sources[..], spares],
+            Order::Leechers { leechers, .. } => [leechers, &mut [][..]],
+            _ => return order,
+        };
+        for contact in contacts.into_iter().flatten() {
+            if contact.address.ip().is_loopback() && !tracker.is_loopback() {
+                contact.address.set_ip(tracker);
+            }
+        }
+        order
+    }
+
+    /// Cancel-safe.
+    pub async fn next(&mut self) -> Result<Order, SessionError> {
+        loop {
+            let error = tokio::select! {
+                biased;
+                written = self.reports.write(&self.unsent), if !self.unsent.is_empty() => match written {
+                    Ok(count) => {
+                        self.unsent.drain(..count);
+                        continue;
+                    }
+                    Err(error) => FrameError::Io(error.into()),
+                },
+                order = self.orders.next() => match order {
+                    Ok(order) => return Ok(order),
+                    Err(error) => error,
+                },
+            };
+            let address = canonical(self.connection.remote_address());
+            return Err(match (self.connection.close_reason(), error) {
+                (_, FrameError::Incompatible(why)) => {
+                    SessionError::Rejected(format!("cannot talk to the tracker at {address}: {why}"))
+                }
+                (Some(reason), _) => explain(address, &reason),
+                (None, error) => SessionError::Lost(format!("lost the tracker at {address}: {error}")),
+            });
+        }
+    }
+}
+
+/// A session that connects again whenever it is lost.
+pub struct Standing {
+    endpoint: Endpoint,
+    trackers: Trackers,
+    session: Option<Session>,
+    connecting: JoinSet<Result<Session, SessionError>>,
+    pause: Duration,
+}
+
+pub enum News {
+    /// Reports from before are gone: say again who you are.
+    Connected(Connection),
+    Order(Order),
+    /// Comes when the session ends, and again after each [`PATIENCE`] without a new one.
+    Lost(SessionError),
+}
+
+impl Standing {
+    pub fn new(endpoint: Endpoint, trackers: Trackers) -> Self {
+        Self { endpoint, trackers, session: None, connecting: JoinSet::new(), pause: Duration::ZERO }
+    }
+
+    /// Without a connection the report is dropped.
+    pub fn send(&mut self, report: &Report) {
+        self.session.iter_mut().for_each(|session| session.send(report));
+    }
+
+    /// Drops the connection, and makes a new one after a pause.
+    pub fn restart(&mut self) {
+        (self.session, self.pause) = (None, PATIENCE / 2);
+    }
+
+    /// Cancel-safe.
+    pub async fn next(&mut self) -> News {
+        let result = match &mut self.session {
+            Some(session) => session.next().await.map(|order| News::Order(session.localise(order))),
+            None => self.connect().await.map(News::Connected),
+        };
+        result.unwrap_or_else(|error| {
+            self.restart();
+            if let SessionError::Lost(_) = error {
+                self.pause = Duration::from_millis(50);
+            }
+            News::Lost(error)
+        })
+    }
+
+    async fn connect(&mut self) -> Result<Connection, SessionError> {
+        if self.connecting.is_empty() {
+            let (endpoint, trackers, pause) = (self.endpoint.clone(), self.trackers.clone(), self.pause);
+            self.connecting.spawn(async move {
+                if !pause.is_zero() {
+                    time::sleep(pause).await;
+                }
+                Session::connect(&endpoint, &trackers, PATIENCE).await
+            });
+        }
+        let joined = self.connecting.join_next().await.and_then(Result::ok);
+        let session =
+            joined.unwrap_or_else(|| Err(SessionError::Lost("the attempt was cancelled".into())))?;
+        Ok(self.session.insert(session).connection.clone())
+    }
+}
+
+/// `None` means silence.
+async fn attempt(endpoint: Endpoint, host: String, port: u16) -> Result<Option<Session>, SessionError> {
+    let addresses = tokio::net::lookup_host((host.as_str(), port)).await;
+    let addresses =
+        addresses.map_err(|error| SessionError::Lost(format!("cannot look up {host}: {error}")))?;
+    let mut handshakes = JoinSet::new();
+    for address in addresses {
+        let Ok(connecting) = endpoint.dial(address, Service::Tracker) else { continue };
+        handshakes.spawn(async move {
+            let connection = connecting.await.map_err(|error| (address, error))?;
+            let (reports, orders) = connection.open_bi().await.map_err(|error| (address, error))?;
+            let orders = FrameReader::new(orders, ORDER_BYTES_MAX);
+            Ok(Session { connection, reports, orders, unsent: frame::greeting() })
+        });
+    }
+    while let Some(Ok(result)) = handshakes.join_next().await {
+        match result {
+            Ok(session) => return Ok(Some(session)),
+            Err((_, ConnectionError::TimedOut)) => {}
+            Err((address, error)) => return Err(explain(address, &error)),
+        }
+    }
+    Ok(None)
+}
+
+fn explain(address: SocketAddr, error: &ConnectionError) -> SessionError {
+    const TLS_ALERTS: std::ops::Range<u64> = 0x100..0x200;
+    const WRONG_ALPN: u64 = 0x178;
+    let code = match error {
+        ConnectionError::TransportError(error) => error.code.into(),
+        ConnectionError::ConnectionClosed(close) => close.error_code.into(),
+        _ => 0,
+    };
+    match code {
+        WRONG_ALPN => {
+            SessionError::Rejected(format!("{address} is not a tracker; check the port in --tracker"))
+        }
+        _ if TLS_ALERTS.contains(&code) => SessionError::Rejected(format!(
+            "this key and the tracker at {address} do not trust each other ({error}); \
+             use a key from the same `strew init` as the tracker's, and check both clocks"
+        )),
+        _ => SessionError::Lost(format!("lost the tracker at {address}: {error}")),
+    }
+}
+
+/// Undoes the IPv6 form that a dual-stack socket gives to IPv4 addresses.
+pub fn canonical(address: SocketAddr) -> SocketAddr {
+    match address.ip().to_canonical() {
+        ip @ IpAddr::V4(_) => SocketAddr::new(ip, address.port()),
+        IpAddr::V6(_) => address,
+    }
+}
+
+/// Reads `HOST[:PORT]`. An IPv6 address needs brackets only before a port.
+pub fn parse_host(text: &str, default_port: u16) -> Result<(String, u16), Invalid> {
+    let bare = text.strip_prefix('[').and_then(|rest| rest.strip_suffix(']')).unwrap_or(text);
+    let (host, port) = match text.rsplit_once(':') {
+        Some((host, port)) if bare.parse::<IpAddr>().is_err() => {
+            (host.trim_matches(['[', ']']), port.parse().ok().filter(|&port| port != 0))
+        }
+        _ => (bare, Some(default_port)),
+    };
+    let is_name = !host.is_empty() && host.chars().all(|c| c.is_alphanumeric() || "-_.".contains(c));
+    match port {
+        Some(port) if is_name || host.parse::<IpAddr>().is_ok() => Ok((host.to_owned(), port)),
+        _ => invalid!("{text:?} is not an address; write HOST or HOST:PORT"),
+    }
+}
+
+impl FromStr for Trackers {
+    type Err = Invalid;
+
+    fn from_str(text: &str) -> Result<Self, Invalid> {
+        text.split(',').map(|item| parse_host(item.trim(), PORT)).collect::<Result<_, _>>().map(Self)
+    }
+}
+
+impl fmt::Display for Trackers {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let show = |(host, port): &(String, u16)| match host.contains(':') {
+            true => format!("[{host}]:{port}"),
+            false => format!("{host}:{port}"),
+        };
+        f.write_str(&self.0.iter().map(show).collect::<Vec<_>>().join(","))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn addresses_get_the_default_port() {
+        let trackers: Trackers = "ctl, a.b:9,::1,[::1],[::1]:5".parse().unwrap();
+        assert_eq!(trackers.to_string(), "ctl:7440,a.b:9,[::1]:7440,[::1]:7440,[::1]:5");
+        for bad in ["", "a,", "a:", "a:0", "a:70000", ":5", "udp://a:1", "a b"] {
+            assert!(bad.parse::<Trackers>().is_err(), "{bad:?}");
+        }
+    }
+}

@@ -1,0 +1,258 @@
+//! The commands and their flags.
+
+use std::{
+    net::{IpAddr, SocketAddr, ToSocketAddrs},
+    path::PathBuf,
+    time::Duration,
+};
+
+use anyhow::{Context, Result};
+use clap::{Args, Parser, Subcommand};
+use strew_protocol::{
+    control,
+    dest::Dest,
+    keys::Key,
+    name::{self, Name},
+    selector::Selector,
+    session::{self, Trackers},
+    spec::{BlockSize, Strategy},
+};
+use tracing::level_filters::LevelFilter;
+
+use super::{Usage, units};
+
+/// Puts a file on N machines in the time of one copy.
+#[derive(Parser)]
+#[command(name = "strew", version, max_term_width = 110)]
+#[command(
+    after_help = "Try `strew demo` first.\nExit codes: 0 done, 1 failed, 2 wrong usage, 3 done on some targets only."
+)]
+pub struct Cli {
+    #[command(subcommand)]
+    pub command: Command,
+    /// Print one JSON document on standard output
+    #[arg(long, global = true, help_heading = "Everywhere")]
+    pub json: bool,
+    /// How much to log: off, error, warn, info, debug or trace
+    #[arg(long, global = true, value_name = "LEVEL", help_heading = "Everywhere")]
+    pub log: Option<LevelFilter>,
+    /// Read STREW_* variables from this file [default: strew.env in ~/.config/strew, else in /etc/strew]
+    #[arg(long, global = true, value_name = "FILE", help_heading = "Everywhere")]
+    pub env_file: Option<PathBuf>,
+}
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Run a whole cluster on loopback, and send a file through it
+    Demo(Demo),
+    /// Make the keys of a new cluster
+    Init(Init),
+    /// Run the daemon that knows the peers and assigns their sources
+    Tracker(Tracker),
+    /// Run the daemon that fetches, delivers and serves on this node
+    Peer(Peer),
+    /// List the peers
+    Peers(Peers),
+    /// Put a file, or standard input, on the selected nodes
+    Send(Send),
+    /// Fetch a version to a path on this machine
+    Get(Get),
+    /// List the versions of each dest, and who holds which
+    Ls(List),
+    /// Show the broadcasts under way, and the nodes that are behind
+    Status(List),
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Cluster")]
+pub struct Cluster {
+    /// The tracker, on port 7440 unless given
+    #[arg(long, value_name = "HOST[:PORT]")]
+    pub tracker: Option<Trackers>,
+    /// A key file from `strew init`
+    #[arg(long, value_name = "FILE")]
+    pub key: Option<PathBuf>,
+    /// This machine's rack or availability zone
+    #[arg(long)]
+    pub zone: Option<Name>,
+}
+
+impl Cluster {
+    pub fn load(&self) -> Result<(Key, Trackers)> {
+        let missing = |flag: &str, variable: &str| Usage(format!("give {flag}, or set {variable}"));
+        let trackers =
+            self.tracker.clone().ok_or_else(|| missing("--tracker HOST[:PORT]", "STREW_TRACKER"))?;
+        Ok((Key::load(self.key.as_ref().ok_or_else(|| missing("--key FILE", "STREW_KEY"))?)?, trackers))
+    }
+}
+
+#[derive(Args)]
+pub struct Demo {
+    /// The file to send [default: 64 MiB of random bytes]
+    pub path: Option<PathBuf>,
+    /// How many peers to run
+    #[arg(long, value_name = "N", default_value_t = 8, value_parser = clap::value_parser!(u32).range(1..=128))]
+    pub peers: u32,
+    /// Keep the cluster running until Ctrl-C
+    #[arg(long)]
+    pub stay: bool,
+}
+
+#[derive(Args)]
+pub struct Init {
+    /// The folder for tracker.pem, peer.pem, admin.pem and ca.key
+    pub dir: PathBuf,
+}
+
+#[derive(Args)]
+pub struct Tracker {
+    /// tracker.pem from `strew init`
+    #[arg(long, value_name = "FILE")]
+    pub key: PathBuf,
+    /// Where node names and versions are kept
+    #[arg(long, value_name = "DIR")]
+    pub data_dir: PathBuf,
+    /// The address to listen on [default: all, IPv4 and IPv6]
+    #[arg(long, value_parser = parse_ip)]
+    pub host: Option<IpAddr>,
+    /// The UDP port; 0 for any
+    #[arg(short, long, default_value_t = control::PORT)]
+    pub port: u16,
+    /// How long a dead node still counts as a target, and keeps its name
+    #[arg(long, value_name = "TIME", default_value = "1h", value_parser = units::parse_time)]
+    pub forget_after: Duration,
+}
+
+#[derive(Args)]
+pub struct Peer {
+    /// Where this node's own key and records are kept
+    #[arg(long, value_name = "DIR")]
+    pub data_dir: PathBuf,
+    /// Where content is delivered [default: DATA-DIR/dest]
+    #[arg(long, value_name = "DIR")]
+    pub dest_root: Option<PathBuf>,
+    /// This node's name [default: the host name]
+    #[arg(long)]
+    pub name: Option<Name>,
+    /// A label for selectors; repeat it, or separate with commas
+    #[arg(long, value_name = "K=V", value_delimiter = ',', value_parser = name::parse_label)]
+    pub label: Vec<(Name, Name)>,
+    /// The address to listen on [default: all, IPv4 and IPv6]
+    #[arg(long, value_parser = parse_ip)]
+    pub host: Option<IpAddr>,
+    /// The UDP port; 0 for any
+    #[arg(short, long, default_value_t = 7441)]
+    pub port: u16,
+    /// Where other peers reach this one [default: the address that reaches the tracker]
+    #[arg(long, value_name = "HOST[:PORT]", value_parser = parse_address)]
+    pub advertise: Option<SocketAddr>,
+    #[command(flatten)]
+    pub cluster: Cluster,
+}
+
+#[derive(Args)]
+pub struct Peers {
+    /// Wait until this many are alive
+    #[arg(long, value_name = "N")]
+    pub wait: Option<u32>,
+    /// Give up after this long
+    #[arg(long, value_name = "TIME", value_parser = units::parse_time)]
+    pub timeout: Option<Duration>,
+    #[command(flatten)]
+    pub cluster: Cluster,
+}
+
+#[derive(Args)]
+pub struct Send {
+    /// A file, or - for standard input
+    pub source: PathBuf,
+    /// `all`, or a comma list of names, ranges (gpu[01-64]) and labels (pool=gpu), or @FILE
+    #[arg(long, value_name = "SELECTOR", value_parser = parse_selector)]
+    pub to: Selector,
+    /// The path under each peer's --dest-root [default: the source's last name]
+    #[arg(long, value_name = "PATH")]
+    pub dest: Option<Dest>,
+    /// Nodes that connect later do not catch up
+    #[arg(long)]
+    pub once: bool,
+    /// Replace a file that strew did not deliver, or a version with empty input
+    #[arg(long)]
+    pub force: bool,
+    /// Deliver nothing unless the input has exactly this size
+    #[arg(long, value_name = "SIZE", value_parser = units::parse_size)]
+    pub expect_size: Option<u64>,
+    /// Give up after this long
+    #[arg(long, value_name = "TIME", value_parser = units::parse_time)]
+    pub timeout: Option<Duration>,
+    #[command(flatten)]
+    pub tuning: Tuning,
+    #[command(flatten)]
+    pub cluster: Cluster,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Tuning")]
+pub struct Tuning {
+    /// swarm, tree, chain, stripes or central
+    #[arg(long, default_value = "swarm")]
+    pub strategy: Strategy,
+    /// The most leechers for one source [default: 12 in a swarm, 2 in a tree, 4 in stripes]
+    #[arg(long, value_name = "N")]
+    pub max_degree: Option<u32>,
+    /// A power of two from 16K to 2M [default: about a thousandth of the content]
+    #[arg(long, value_name = "SIZE", value_parser = units::parse_block_size)]
+    pub block_size: Option<BlockSize>,
+}
+
+#[derive(Args)]
+pub struct Get {
+    /// A dest, or an id
+    #[arg(value_name = "DEST|ID")]
+    pub what: Dest,
+    /// The file to write, or a folder to write it in
+    #[arg(default_value = ".")]
+    pub path: PathBuf,
+    /// Replace a different file at that path
+    #[arg(long)]
+    pub force: bool,
+    /// Go through the daemon with this data folder [default: this node's daemon, if it has one]
+    #[arg(long, value_name = "DIR")]
+    pub data_dir: Option<PathBuf>,
+    /// Give up after this long
+    #[arg(long, value_name = "TIME", value_parser = units::parse_time)]
+    pub timeout: Option<Duration>,
+    #[command(flatten)]
+    pub cluster: Cluster,
+}
+
+#[derive(Args)]
+pub struct List {
+    /// Only this dest, or those under it
+    pub dest: Option<Dest>,
+    /// Give up after this long
+    #[arg(long, value_name = "TIME", value_parser = units::parse_time)]
+    pub timeout: Option<Duration>,
+    #[command(flatten)]
+    pub cluster: Cluster,
+}
+
+fn parse_selector(text: &str) -> Result<Selector> {
+    Ok(match text.strip_prefix('@') {
+        Some(path) => Selector::from_lines(&super::variables::read_text(path.as_ref())?)?,
+        None => text.parse()?,
+    })
+}
+
+/// Port 0 stands for the port that the daemon listens on.
+fn parse_address(text: &str) -> Result<SocketAddr> {
+    let (host, port) = session::parse_host(text, 0)?;
+    let addresses =
+        (host.as_str(), port).to_socket_addrs().with_context(|| format!("cannot look up {host}"))?;
+    addresses.min_by_key(SocketAddr::is_ipv6).with_context(|| format!("{host} has no address"))
+}
+
+fn parse_ip(text: &str) -> Result<IpAddr> {
+    let address = parse_address(text)?;
+    anyhow::ensure!(address.port() == 0, "give the port with --port");
+    Ok(address.ip())
+}

@@ -1,0 +1,75 @@
+//! `init`, `tracker` and `peer`: what it takes to run a cluster.
+
+use anyhow::{Context, Result};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use serde_json::json;
+use strew_peer::daemon::Mode;
+use strew_protocol::{
+    control::Profile,
+    endpoint::Listen,
+    keys::{self, Key},
+    name::Name,
+};
+
+use crate::cli::{Outcome, args, output, stop_signal};
+
+pub fn init(args::Init { dir }: &args::Init, json: bool) -> Result<Outcome> {
+    let expiry = keys::init(dir)?;
+    if json {
+        output::json(&json!({ "dir": dir.to_string_lossy(), "expires": expiry }));
+        return Ok(Outcome::Done);
+    }
+    output::line(&format!(
+        "Made keys in {}. They expire on {expiry}.
+  tracker.pem  for the tracker
+  peer.pem     for every node
+  admin.pem    for whoever may send
+  ca.key       signs keys: keep it offline",
+        dir.display()
+    ));
+    Ok(Outcome::Done)
+}
+
+pub async fn tracker(args: args::Tracker) -> Result<Outcome> {
+    let stop = stop_signal(None)?;
+    let daemon = strew_tracker::daemon::Daemon::open(strew_tracker::daemon::Config {
+        key: Key::load(&args.key)?,
+        listen: Listen { host: args.host, port: args.port },
+        data_dir: args.data_dir,
+        forget_after: args.forget_after,
+    })?;
+    daemon.run(async { drop(stop.await) }).await?;
+    Ok(Outcome::Done)
+}
+
+pub async fn peer(args: args::Peer) -> Result<Outcome> {
+    let stop = stop_signal(None)?;
+    let (key, trackers) = args.cluster.load()?;
+    // Each transfer and each local program takes a descriptor.
+    let maximum = getrlimit(Resource::Nofile).maximum;
+    let _ = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
+    let daemon = strew_peer::daemon::Daemon::open(strew_peer::daemon::Config {
+        key,
+        trackers,
+        listen: Listen { host: args.host, port: args.port },
+        advertise: args.advertise,
+        profile: Profile {
+            name: args.name.map_or_else(host_name, Ok)?,
+            zone: args.cluster.zone,
+            labels: args.label.into_iter().collect(),
+        },
+        dest_root: args.dest_root.unwrap_or_else(|| args.data_dir.join("dest")),
+        data_dir: args.data_dir,
+        mode: Mode::Node,
+    })?;
+    daemon.run(async { drop(stop.await) }).await?;
+    Ok(Outcome::Done)
+}
+
+pub fn host_name() -> Result<Name> {
+    rustix::system::uname()
+        .nodename()
+        .to_string_lossy()
+        .parse()
+        .context("the host name will not do; give --name")
+}

@@ -1,0 +1,121 @@
+//! `demo`: a tracker and peers on loopback, with throw-away keys. Each has its own socket and
+//! folders, as on a machine of its own.
+
+use std::{
+    fs::File,
+    io::{self, Read},
+    net::Ipv4Addr,
+    path::Path,
+    time::Duration,
+};
+
+use anyhow::{Context, Result, ensure};
+use strew_peer::{
+    daemon::Mode,
+    origin::{self, Input},
+};
+use strew_protocol::{
+    Invalid,
+    control::{Change, Profile, Report},
+    endpoint::Listen,
+    keys::{self, Key},
+    session::Trackers,
+    signing,
+    spec::{Plan, Strategy},
+};
+use tokio::task::JoinSet;
+
+use super::{get, lists, send};
+use crate::cli::{Outcome, args, output, stop_signal, units};
+
+const SAMPLE_BYTES: u64 = 64 << 20;
+const LOOPBACK: Listen = Listen { host: Some(std::net::IpAddr::V4(Ipv4Addr::LOCALHOST)), port: 0 };
+
+type Daemons = JoinSet<Result<(), Invalid>>;
+
+pub async fn run(args: args::Demo, json: bool) -> Result<Outcome> {
+    let folder = tempfile::Builder::new().prefix("strew-demo-").tempdir().context("cannot make a folder")?;
+    let mut daemons = Daemons::new();
+    let result = show(&args, json, folder.path(), &mut daemons).await;
+    daemons.shutdown().await;
+    result
+}
+
+async fn show(args: &args::Demo, json: bool, folder: &Path, daemons: &mut Daemons) -> Result<Outcome> {
+    let stop = stop_signal(None)?;
+    let source = args.path.clone().unwrap_or_else(|| folder.join("sample.bin"));
+    if args.path.is_none() {
+        let mut noise = blake3::Hasher::new_keyed(&signing::random()).finalize_xof().take(SAMPLE_BYTES);
+        let written = File::create(&source)
+            .and_then(|file| io::copy(&mut noise, &mut io::BufWriter::with_capacity(1 << 20, file)));
+        written.context("cannot write a sample file")?;
+    }
+    let (input, dest) = (Input::open(&source)?, send::default_dest(&source)?);
+    let trackers = start(folder, args.peers, daemons)?;
+    let admin = || Key::load(&folder.join("admin.pem"));
+    lists::ask(
+        (admin()?, trackers.clone()),
+        &[Report::Peers { alive_min: args.peers }],
+        false,
+        Some(Duration::from_secs(60)),
+    )
+    .await?;
+    let peers = units::count(args.peers as usize, "peer");
+    output::note(&format!(
+        "Sending {} to {peers} on loopback, with a tracker at {trackers}.\n",
+        source.display()
+    ));
+
+    let plan = Plan { spooled: input.is_stream(), ..Plan::new(Strategy::Swarm, input.size()) };
+    let change = Change { dest, selector: "all".parse()?, once: false, force: false };
+    let config = origin::Config { key: admin()?, trackers: trackers.clone(), zone: None, change, plan };
+    let report = send::send(config, input, None).await?;
+    report.print(json);
+    let (Outcome::Done, Some(seal)) = (report.outcome(), report.state.seal) else {
+        return Ok(report.outcome());
+    };
+    for (name, _) in &report.state.targets {
+        let copy = folder.join(name.as_str()).join("dest").join(report.dest.as_str());
+        ensure!(get::file_id(&copy)? == seal.id, "the copy on {name} does not match the id");
+    }
+    output::note("\nEach copy has been read back, and matches the id.");
+    if args.stay {
+        let folder = folder.display();
+        output::note(&format!(
+            "The cluster runs until Ctrl-C, and delivers under {folder}/peer*/dest. In another terminal, try:
+
+  export STREW_TRACKER={trackers} STREW_KEY={folder}/admin.pem
+  strew peers
+  strew send FILE --to all
+  strew ls"
+        ));
+        stop.await;
+    }
+    Ok(Outcome::Done)
+}
+
+fn start(folder: &Path, peers: u32, daemons: &mut Daemons) -> Result<Trackers> {
+    keys::init(folder)?;
+    let tracker = strew_tracker::daemon::Daemon::open(strew_tracker::daemon::Config {
+        key: Key::load(&folder.join("tracker.pem"))?,
+        listen: LOOPBACK,
+        data_dir: folder.join("tracker"),
+        forget_after: Duration::from_secs(3600),
+    })?;
+    let trackers: Trackers = tracker.address().to_string().parse()?;
+    daemons.spawn(tracker.run(std::future::pending()));
+    for name in (1..=peers).map(|number| format!("peer{number}")) {
+        let peer = strew_peer::daemon::Daemon::open(strew_peer::daemon::Config {
+            key: Key::load(&folder.join("peer.pem"))?,
+            trackers: trackers.clone(),
+            listen: LOOPBACK,
+            advertise: None,
+            profile: Profile { name: name.parse()?, zone: None, labels: Default::default() },
+            data_dir: folder.join(&name),
+            dest_root: folder.join(&name).join("dest"),
+            mode: Mode::Unlisted,
+        })?;
+        daemons.spawn(peer.run(std::future::pending()));
+    }
+    Ok(trackers)
+}

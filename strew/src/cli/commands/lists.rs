@@ -1,0 +1,245 @@
+//! `peers`, `ls` and `status`: questions for the tracker.
+
+use std::time::{Duration, UNIX_EPOCH};
+
+use anyhow::{Result, anyhow, bail};
+use serde_json::{Value, json};
+use strew_protocol::{
+    control::{BroadcastInfo, Order, PeerInfo, Report, Target, TargetState, VersionInfo},
+    endpoint::Endpoint,
+    keys::Key,
+    name::{self, Name},
+    session::{News, SessionError, Standing, Trackers},
+};
+
+use crate::cli::{
+    Outcome, args,
+    output::{self, or_dash},
+    stop_signal, units,
+};
+
+/// Returns one answer for each question. With `waits`, a tracker that is not there yet is no error.
+pub async fn ask(
+    (key, trackers): (Key, Trackers),
+    questions: &[Report],
+    waits: bool,
+    timeout: Option<Duration>,
+) -> Result<Vec<Order>> {
+    let (endpoint, stop) = (Endpoint::client(&key)?, stop_signal(timeout)?);
+    let mut tracker = Standing::new(endpoint.clone(), trackers.clone());
+    let (mut answers, mut is_connected) = (Vec::new(), false);
+    let converse = async {
+        while answers.len() < questions.len() {
+            match tracker.next().await {
+                News::Connected(_) => {
+                    (answers, is_connected) = (Vec::new(), true);
+                    questions.iter().for_each(|question| tracker.send(question));
+                }
+                News::Order(Order::Refused(why)) => bail!(why),
+                News::Order(answer) => answers.push(answer),
+                News::Lost(SessionError::Lost(why)) if waits => {
+                    is_connected = false;
+                    output::note(&format!("{why}; still trying"));
+                }
+                News::Lost(error) => bail!(error),
+            }
+        }
+        Ok(())
+    };
+    let result = tokio::select! {
+        result = converse => result.map(|()| None),
+        why = stop => Ok(Some(why)),
+    };
+    endpoint.close().await;
+    match (result?, questions) {
+        (None, _) => Ok(answers),
+        (Some(why), [Report::Peers { alive_min }]) if is_connected => {
+            bail!("{why} with fewer than {alive_min} peers alive; `strew peers` lists them")
+        }
+        (Some(why), _) => bail!("{why} with no answer from the tracker at {trackers}"),
+    }
+}
+
+fn unexpected() -> anyhow::Error {
+    anyhow!("the tracker answered another question")
+}
+
+pub async fn peers(args: args::Peers, json: bool) -> Result<Outcome> {
+    let question = Report::Peers { alive_min: args.wait.unwrap_or(0) };
+    let answers = ask(args.cluster.load()?, &[question], args.wait.is_some(), args.timeout).await?;
+    let [Order::Peers(peers)] = &answers[..] else { return Err(unexpected()) };
+    let state = |peer: &PeerInfo| if peer.alive { "ALIVE" } else { "DEAD" };
+    if json {
+        let object = |peer @ PeerInfo { profile, address, .. }: &PeerInfo| json!({ "name": profile.name, "address": address, "zone": profile.zone, "labels": profile.labels, "state": state(peer) });
+        output::json(&peers.iter().map(object).collect());
+    } else if peers.is_empty() {
+        output::line("No peer has joined. Start one with `strew peer`.");
+    } else {
+        let row = |peer @ PeerInfo { profile, address, .. }: &PeerInfo| {
+            let labels: Vec<_> = profile.labels.iter().map(|(key, value)| format!("{key}={value}")).collect();
+            let zone = or_dash(profile.zone.iter().map(Name::as_str).collect());
+            [
+                profile.name.to_string(),
+                state(peer).into(),
+                address.to_string(),
+                zone,
+                or_dash(labels.join(",")),
+            ]
+        };
+        output::table(["NAME", "STATE", "ADDRESS", "ZONE", "LABELS"], peers.iter().map(row));
+    }
+    Ok(Outcome::Done)
+}
+
+pub async fn ls(args: args::List, json: bool) -> Result<Outcome> {
+    let answers =
+        ask(args.cluster.load()?, &[Report::Versions { under: args.dest.clone() }], false, args.timeout)
+            .await?;
+    let [Order::Versions(versions)] = &answers[..] else { return Err(unexpected()) };
+    if let (Some(dest), []) = (&args.dest, &versions[..]) {
+        bail!("nothing has been sent to {dest}; `strew ls` lists the dests");
+    }
+    if json {
+        output::json(&versions.iter().map(version_json).collect());
+    } else if versions.is_empty() {
+        output::line("Nothing has been sent yet. Try `strew send FILE --to all`.");
+    } else {
+        // Without a dest, history that nobody holds or wants would bury the rest.
+        let matters = |(index, version): &(usize, &VersionInfo)| {
+            let is_newest =
+                versions.get(index + 1).is_none_or(|next| next.change.dest != version.change.dest);
+            args.dest.is_some()
+                || is_newest
+                || version.current.len() + version.kept.len() + version.missing.len() > 0
+        };
+        let row = |(_, version): (usize, &VersionInfo)| {
+            [
+                version.change.dest.to_string(),
+                version.number.to_string(),
+                version.seal.id.short(),
+                units::size(version.seal.size),
+                sent_at(version),
+                format!("{}{}", version.change.selector, if version.change.once { " (once)" } else { "" }),
+                or_dash(name::fold(&version.current)),
+                or_dash(name::fold(&version.kept)),
+                or_dash(name::fold(version.missing.iter().map(|(name, _)| name))),
+            ]
+        };
+        let heading = ["DEST", "VERSION", "ID", "SIZE", "SENT", "TO", "CURRENT ON", "KEPT ON", "MISSING ON"];
+        output::table(heading, versions.iter().enumerate().filter(matters).map(row));
+    }
+    Ok(Outcome::Done)
+}
+
+fn sent_at(version: &VersionInfo) -> String {
+    const YEAR_9999: u64 = 253_370_764_800;
+    humantime::format_rfc3339_seconds(UNIX_EPOCH + Duration::from_secs(version.unix_seconds.min(YEAR_9999)))
+        .to_string()
+}
+
+fn version_json(version: &VersionInfo) -> Value {
+    json!({
+        "dest": version.change.dest,
+        "version": version.number,
+        "id": version.seal.id.to_string(),
+        "bytes": version.seal.size,
+        "sent": sent_at(version),
+        "to": version.change.selector.to_string(),
+        "once": version.change.once,
+        "current": version.current,
+        "kept": version.kept,
+        "missing": version.missing.iter().map(|(name, error)| json!({ "name": name, "error": error })).collect::<Value>(),
+    })
+}
+
+pub async fn status(args: args::List, json: bool) -> Result<Outcome> {
+    let questions = [Report::Status, Report::Versions { under: args.dest.clone() }];
+    let answers = ask(args.cluster.load()?, &questions, false, args.timeout).await?;
+    let [Order::Status(status), Order::Versions(versions)] = &answers[..] else { return Err(unexpected()) };
+    let is_asked = |info: &&BroadcastInfo| {
+        args.dest.as_ref().is_none_or(|dest| info.dest == *dest || info.dest.is_inside(dest))
+    };
+    let broadcasts: Vec<_> = status.broadcasts.iter().filter(is_asked).collect();
+    if let (Some(dest), [], []) = (&args.dest, &versions[..], &broadcasts[..]) {
+        bail!("nothing has been sent to {dest}; `strew ls` lists the dests");
+    }
+    let in_force: Vec<_> =
+        versions.iter().filter(|version| version.current.len() + version.missing.len() > 0).collect();
+    if json {
+        output::json(&json!({
+            "peers_alive": status.alive,
+            "peers_dead": status.dead,
+            "broadcasts": broadcasts.into_iter().map(broadcast_json).collect::<Value>(),
+            "versions": in_force.into_iter().map(version_json).collect::<Value>(),
+        }));
+        return Ok(Outcome::Done);
+    }
+    let dead =
+        if status.dead.is_empty() { String::new() } else { format!("; dead: {}", name::fold(&status.dead)) };
+    output::line(&format!("{} alive{dead}", units::count(status.alive as usize, "peer")));
+    broadcasts.into_iter().for_each(print_broadcast);
+    for version in in_force {
+        let current = or_dash(name::fold(&version.current));
+        output::line(&format!("{} version {} is on {current}", version.change.dest, version.number));
+        print_groups(
+            version
+                .missing
+                .iter()
+                .map(|(name, why)| (name, format!("missing, {}", why.as_deref().unwrap_or("on its way")))),
+        );
+    }
+    Ok(Outcome::Done)
+}
+
+fn state_name(target: &Target) -> &'static str {
+    match target.state {
+        TargetState::Fetching => "FETCHING",
+        TargetState::Away => "AWAY",
+        TargetState::Down => "DOWN",
+        TargetState::Delivered => "DONE",
+        TargetState::Failed(_) => "FAILED",
+    }
+}
+
+fn broadcast_json(info: &BroadcastInfo) -> Value {
+    let node = |(name, target): &(Name, Target)| json!({ "name": name, "state": state_name(target), "held_bytes": target.summary.held_bytes });
+    json!({
+        "broadcast": info.broadcast.to_string(),
+        "dest": info.dest,
+        "version": info.version,
+        "strategy": info.strategy.name(),
+        "bytes": info.size,
+        "seconds": info.seconds,
+        "nodes": info.nodes.iter().map(node).collect::<Value>(),
+    })
+}
+
+fn print_broadcast(info: &BroadcastInfo) {
+    let size = info.size.map_or("size unknown".into(), units::size);
+    output::line(&format!(
+        "{} has been under way for {} ({size}, {})",
+        info.dest,
+        units::time(info.seconds),
+        info.strategy.name()
+    ));
+    let describe = |target: &Target| match (&target.state, info.size) {
+        (TargetState::Failed(why), _) => format!("failed, {why}"),
+        (TargetState::Fetching, Some(size @ 1..)) => {
+            format!(
+                "fetching, over {}%",
+                (target.summary.held_bytes as f64 / size as f64 * 10.0).floor() * 10.0
+            )
+        }
+        _ => state_name(target).to_lowercase(),
+    };
+    print_groups(info.nodes.iter().map(|(name, target)| (name, describe(target))));
+}
+
+/// One line for each remark, with the nodes that it is about.
+fn print_groups<'a>(remarks: impl Iterator<Item = (&'a Name, String)>) {
+    let mut groups = std::collections::BTreeMap::<String, Vec<&Name>>::new();
+    remarks.for_each(|(name, remark)| groups.entry(remark).or_default().push(name));
+    groups
+        .into_iter()
+        .for_each(|(remark, names)| output::line(&format!("  {}: {remark}", name::fold(names))));
+}

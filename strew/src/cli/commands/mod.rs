@@ -1,0 +1,6 @@
+pub mod daemons;
+pub mod demo;
+pub mod get;
+pub mod lists;
+mod report;
+pub mod send;

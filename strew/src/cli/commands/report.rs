@@ -1,0 +1,181 @@
+//! How a send went: a result for each node, and a few lines that explain the transfer.
+
+use std::collections::BTreeMap;
+
+use serde_json::{Value, json};
+use strew_peer::origin::State;
+use strew_protocol::{
+    control::{Target, TargetState},
+    dest::Dest,
+    name::{self, Name},
+    spec::{Plan, Strategy},
+};
+
+use crate::cli::{Outcome, output, units};
+
+/// With more targets, names are folded in place of a row each.
+const ROWS_MAX: usize = 24;
+const SLOWEST_SHOWN: usize = 3;
+
+pub struct Report {
+    pub dest: Dest,
+    pub plan: Plan,
+    pub state: State,
+    /// Why the command did not wait for the end.
+    pub stopped: Option<String>,
+}
+
+impl Report {
+    pub fn outcome(&self) -> Outcome {
+        match self.delivered().len() {
+            0 => Outcome::Failed,
+            count if count < self.state.targets.len() => Outcome::Partial,
+            _ => Outcome::Done,
+        }
+    }
+
+    pub fn print(&self, json: bool) {
+        if json {
+            output::json(&self.to_json());
+        } else {
+            self.print_nodes();
+            self.explain().iter().for_each(|line| output::line(line));
+        }
+        let mut failures: BTreeMap<String, Vec<&Name>> = BTreeMap::new();
+        for (name, target) in &self.state.targets {
+            self.error(target).into_iter().for_each(|error| failures.entry(error).or_default().push(name));
+        }
+        for (error, names) in failures {
+            output::note(&format!(
+                "error: {} was not delivered to {}: {error}",
+                self.dest,
+                name::fold(names)
+            ));
+        }
+    }
+
+    fn to_json(&self) -> Value {
+        let state = &self.state;
+        let target = |(name, target): &(Name, Target)| {
+            json!({
+                "name": name,
+                "ok": target.state == TargetState::Delivered,
+                "seconds": target.seconds,
+                "fetched_bytes": target.summary.fetched_bytes,
+                "reused_bytes": target.summary.reused_bytes,
+                "error": self.error(target),
+            })
+        };
+        json!({
+            "id": state.seal.map(|seal| seal.id.to_string()),
+            "dest": self.dest,
+            "version": state.version,
+            "bytes": state.read_bytes,
+            "seconds": state.seconds,
+            "origin_sent_bytes": state.sent_bytes,
+            "targets": state.targets.iter().map(target).collect::<Vec<_>>(),
+        })
+    }
+
+    fn error(&self, target: &Target) -> Option<String> {
+        Some(match &target.state {
+            TargetState::Delivered => return None,
+            TargetState::Failed(why) => why.clone(),
+            TargetState::Down | TargetState::Away => "the node is down; check `strew peer` there".into(),
+            TargetState::Fetching => {
+                let next = if self.state.version.is_some() {
+                    "the node goes on fetching"
+                } else {
+                    "nothing has changed"
+                };
+                format!("{}; {next}", self.stopped.as_deref().unwrap_or("unfinished"))
+            }
+        })
+    }
+
+    /// Slowest first.
+    fn delivered(&self) -> Vec<&(Name, Target)> {
+        let mut done: Vec<_> =
+            self.state.targets.iter().filter(|(_, target)| target.state == TargetState::Delivered).collect();
+        done.sort_by(|a, b| b.1.seconds.total_cmp(&a.1.seconds));
+        done
+    }
+
+    fn print_nodes(&self) {
+        if self.state.targets.len() > ROWS_MAX {
+            return output::line(&format!(
+                "ok: {}",
+                output::or_dash(name::fold(self.delivered().iter().map(|(name, _)| name)))
+            ));
+        }
+        let row = |(name, target): &(Name, Target)| {
+            let result = if target.state == TargetState::Delivered { "ok" } else { "FAILED" };
+            let (fetched, served) =
+                (units::size(target.summary.fetched_bytes), units::size(target.summary.sent_bytes));
+            [name.to_string(), result.into(), units::time(target.seconds), fetched, served]
+        };
+        output::table(["NODE", "RESULT", "TIME", "FETCHED", "PASSED ON"], self.state.targets.iter().map(row));
+    }
+
+    fn explain(&self) -> Vec<String> {
+        let (state, done) = (&self.state, self.delivered());
+        let (Some(seal), Some(version), Some((_, last))) = (state.seal, state.version, done.first()) else {
+            return Vec::new();
+        };
+        let (size, all) = (seal.size, units::count(state.targets.len(), "node"));
+        let nodes = if done.len() == state.targets.len() { all } else { format!("{} of {all}", done.len()) };
+        let mut lines = vec![
+            String::new(),
+            format!(
+                "Sent {} to {nodes} as version {version} of {}, in {}.",
+                units::size(size),
+                self.dest,
+                units::time(last.seconds)
+            ),
+            format!("  id       {}", seal.id),
+            format!(
+                "  rate     {} to each node, {} in all",
+                units::rate(size, last.seconds),
+                units::rate(size.saturating_mul(done.len() as u64), last.seconds)
+            ),
+            format!(
+                "  origin   sent {:.2} copies ({}, blocks of {})",
+                state.sent_bytes as f64 / size.max(1) as f64,
+                self.plan.strategy.name(),
+                units::size(self.plan.block_size.bytes() as u64)
+            ),
+        ];
+        let slowest = done
+            .iter()
+            .take(SLOWEST_SHOWN)
+            .map(|(name, target)| format!("{name} ({})", units::time(target.seconds)));
+        lines.push(format!("  slowest  {}", slowest.collect::<Vec<_>>().join(", ")));
+        lines.push(format!("  limit    {}", self.limit(last, &done[done.len() / 2].1)));
+        lines
+    }
+
+    /// What most likely held up the slowest node.
+    fn limit(&self, last: &Target, median: &Target) -> &'static str {
+        let state = &self.state;
+        let share = |milliseconds: u64| milliseconds as f64 / 1e3 / last.seconds;
+        if last.seconds < 0.5 && state.read_bytes < 4 << 20 {
+            "round trips and syncing; the content is too small to fill a link"
+        } else if share(last.summary.disk_ms) > 0.6 {
+            "writing to disk on the slowest nodes"
+        } else if state.reading_seconds > 0.8 * last.seconds {
+            "reading and hashing the input"
+        } else if last.seconds > 1.25 * median.seconds && share(last.summary.idle_ms) > 0.5 {
+            "the slowest nodes were waiting for sources"
+        } else if last.seconds > 1.25 * median.seconds {
+            "the links or CPUs of the slowest nodes; the others finished well ahead"
+        } else if state.first_copy_seconds > 0.8 * last.seconds {
+            "the sender's link or CPU; the nodes kept pace with it"
+        } else if state.sent_bytes as f64 > 1.8 * state.read_bytes as f64
+            && self.plan.strategy != Strategy::Swarm
+        {
+            "the sender's link, which carried several copies; try --strategy swarm"
+        } else {
+            "the links or CPUs of the nodes; the sender had room to spare"
+        }
+    }
+}

@@ -1,0 +1,88 @@
+//! Parses the command line, runs one command, and turns its result into an exit code.
+
+mod args;
+mod commands;
+mod output;
+mod progress;
+mod units;
+mod variables;
+
+use std::{process::ExitCode, time::Duration};
+
+use anyhow::{Context, Result};
+use clap::{CommandFactory, FromArgMatches};
+use tokio::signal::unix::{SignalKind, signal};
+use tracing::level_filters::LevelFilter;
+
+use self::args::{Cli, Command};
+
+/// How a command that ran to its end went.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Outcome {
+    Done = 0,
+    Failed = 1,
+    Partial = 3,
+}
+
+/// An error in how the command was called.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct Usage(pub String);
+
+pub fn main() -> ExitCode {
+    let cli = match variables::apply(Cli::command()) {
+        Ok(command) => Cli::from_arg_matches(&command.get_matches()).unwrap_or_else(|error| error.exit()),
+        Err(error) => return fail(&error, false),
+    };
+    let is_daemon = matches!(cli.command, Command::Tracker(_) | Command::Peer(_));
+    let level = cli.log.unwrap_or(if is_daemon { LevelFilter::INFO } else { LevelFilter::WARN });
+    tracing_subscriber::fmt().with_max_level(level).with_target(false).with_writer(std::io::stderr).init();
+    let json = cli.json;
+    match run(cli) {
+        Ok(outcome) => ExitCode::from(outcome as u8),
+        Err(error) => fail(&error, json),
+    }
+}
+
+fn run(Cli { command, json, .. }: Cli) -> Result<Outcome> {
+    let runtime = tokio::runtime::Builder::new_multi_thread().enable_all().max_blocking_threads(64).build();
+    let runtime = runtime.context("cannot start threads")?;
+    let result = runtime.block_on(async {
+        match command {
+            Command::Demo(args) => commands::demo::run(args, json).await,
+            Command::Init(args) => commands::daemons::init(&args, json),
+            Command::Tracker(args) => commands::daemons::tracker(args).await,
+            Command::Peer(args) => commands::daemons::peer(args).await,
+            Command::Peers(args) => commands::lists::peers(args, json).await,
+            Command::Send(args) => commands::send::run(args, json).await,
+            Command::Get(args) => commands::get::run(args, json).await,
+            Command::Ls(args) => commands::lists::ls(args, json).await,
+            Command::Status(args) => commands::lists::status(args, json).await,
+        }
+    });
+    // A thread may be stuck in a read that will never return.
+    runtime.shutdown_background();
+    result
+}
+
+fn fail(error: &anyhow::Error, json: bool) -> ExitCode {
+    output::note(&format!("error: {error:#}"));
+    if json {
+        output::json(&serde_json::json!({ "error": format!("{error:#}") }));
+    }
+    ExitCode::from(if error.is::<Usage>() { 2 } else { Outcome::Failed as u8 })
+}
+
+/// Ends at Ctrl-C, at SIGTERM or after `timeout`, and says which. Signals count from this call.
+pub fn stop_signal(timeout: Option<Duration>) -> Result<impl Future<Output = String>> {
+    let (mut interrupt, mut terminate) = (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
+    Ok(async move {
+        tokio::select! {
+            _ = interrupt.recv() => "interrupted".into(),
+            _ = terminate.recv() => "terminated".into(),
+            () = tokio::time::sleep(timeout.unwrap_or_default()), if timeout.is_some() => {
+                format!("timed out after {}", humantime::format_duration(timeout.unwrap_or_default()))
+            }
+        }
+    })
+}

@@ -1,0 +1,32 @@
+//! Results go to standard output, all else to standard error. A reader that has left is no error.
+
+use std::io::{self, Write};
+
+pub fn line(text: &str) {
+    let _ = writeln!(io::stdout(), "{text}");
+}
+
+pub fn note(text: &str) {
+    let _ = writeln!(io::stderr(), "{text}");
+}
+
+pub fn json(value: &serde_json::Value) {
+    line(&value.to_string());
+}
+
+/// Aligns the columns under a heading.
+pub fn table<const N: usize>(heading: [&str; N], rows: impl IntoIterator<Item = [String; N]>) {
+    let rows: Vec<_> = std::iter::once(heading.map(String::from)).chain(rows).collect();
+    let widths: [usize; N] =
+        std::array::from_fn(|column| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0));
+    for row in rows {
+        let cells: Vec<_> =
+            row.iter().zip(widths).map(|(cell, width)| format!("{cell:0$}", width.min(200))).collect();
+        line(cells.join("  ").trim_end());
+    }
+}
+
+/// A cell that may have nothing in it.
+pub fn or_dash(text: String) -> String {
+    if text.is_empty() { "-".into() } else { text }
+}

@@ -1,0 +1,49 @@
+//! A bar on a terminal, and an occasional plain line elsewhere.
+
+use std::{
+    io::IsTerminal,
+    time::{Duration, Instant},
+};
+
+use indicatif::{ProgressBar, ProgressStyle};
+
+use super::{output, units};
+
+const LINE_INTERVAL: Duration = Duration::from_secs(5);
+
+pub struct Progress {
+    bar: Option<ProgressBar>,
+    started: Instant,
+    printed: Instant,
+}
+
+impl Progress {
+    pub fn new() -> Self {
+        let style =
+            ProgressStyle::with_template("{bar:24.cyan/blue} {wide_msg}").expect("the template is valid");
+        let bar = std::io::stderr().is_terminal().then(|| ProgressBar::new(1).with_style(style));
+        Self { bar, started: Instant::now(), printed: Instant::now() }
+    }
+
+    pub fn show(&mut self, bytes: u64, size: Option<u64>, remark: &str) {
+        let amount = match size {
+            Some(size) => format!("{} of {}", units::size(bytes), units::size(size)),
+            None => units::size(bytes),
+        };
+        let text = format!("{amount}, {}{remark}", units::rate(bytes, self.started.elapsed().as_secs_f64()));
+        if let Some(bar) = &self.bar {
+            bar.set_length(size.unwrap_or(u64::MAX));
+            bar.set_position(bytes);
+            bar.set_message(text);
+        } else if self.printed.elapsed() >= LINE_INTERVAL {
+            self.printed = Instant::now();
+            output::note(&text);
+        }
+    }
+}
+
+impl Drop for Progress {
+    fn drop(&mut self) {
+        self.bar.iter().for_each(ProgressBar::finish_and_clear);
+    }
+}

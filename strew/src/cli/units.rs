@@ -1,0 +1,101 @@
+//! Sizes and times, as users type them and as we print them.
+
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail, ensure};
+use strew_protocol::spec::BlockSize;
+
+/// A bare letter is binary, as is `MiB`; `MB` is decimal. A bare number is bytes.
+pub fn parse_size(text: &str) -> Result<u64> {
+    let advice = || format!("{text:?} is not a size; write one like 512M, 1.5GiB or 10GB");
+    let (number, unit) = split_number(text).with_context(advice)?;
+    let unit = unit.to_ascii_lowercase();
+    let factor = match unit.as_bytes() {
+        [] | [b'b'] => Some(1),
+        [prefix] | [prefix, b'i'] | [prefix, b'i', b'b'] => scale(1024, *prefix),
+        [prefix, b'b'] => scale(1000, *prefix),
+        _ => None,
+    };
+    let factor = factor.with_context(advice)?;
+    // Whole numbers stay exact.
+    if let Ok(whole) = number.parse::<u64>() {
+        return whole.checked_mul(factor).with_context(|| format!("{text} is too large"));
+    }
+    let bytes = number.parse::<f64>().ok().filter(|_| factor > 1).with_context(advice)? * factor as f64;
+    ensure!(bytes < u64::MAX as f64, "{text} is too large");
+    Ok(bytes.round() as u64)
+}
+
+fn split_number(text: &str) -> Option<(&str, &str)> {
+    let text = text.trim();
+    let (number, unit) =
+        text.split_at(text.find(|c: char| !c.is_ascii_digit() && c != '.').unwrap_or(text.len()));
+    (!number.is_empty()).then_some((number, unit.trim()))
+}
+
+fn scale(base: u64, prefix: u8) -> Option<u64> {
+    b"kmgtp".iter().position(|&known| known == prefix).map(|power| base.pow(power as u32 + 1))
+}
+
+pub fn parse_block_size(text: &str) -> Result<BlockSize> {
+    Ok(BlockSize::new(parse_size(text)?)?)
+}
+
+/// A bare number is seconds.
+pub fn parse_time(text: &str) -> Result<Duration> {
+    const CENTURY: Duration = Duration::from_secs(100 * 365 * 86_400);
+    let bare = text.trim().parse().ok().and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
+    match bare.or_else(|| humantime::parse_duration(text).ok()) {
+        Some(time) => Ok(time.min(CENTURY)),
+        None => bail!("{text:?} is not a time; write one like 90s, 10m or 1h"),
+    }
+}
+
+pub fn size(bytes: u64) -> String {
+    let power = bytes.max(1).ilog2() / 10;
+    match ["B", "KiB", "MiB", "GiB", "TiB", "PiB", "EiB"][power as usize] {
+        "B" => format!("{bytes} B"),
+        unit => format!("{:.1} {unit}", bytes as f64 / 1024_f64.powi(power as i32)),
+    }
+}
+
+pub fn rate(bytes: u64, seconds: f64) -> String {
+    format!("{}/s", size((bytes as f64 / seconds.max(1e-3)) as u64))
+}
+
+pub fn time(seconds: f64) -> String {
+    match seconds {
+        ..10.0 => format!("{seconds:.2} s"),
+        ..120.0 => format!("{seconds:.1} s"),
+        _ => humantime::format_duration(Duration::from_secs(seconds as u64)).to_string(),
+    }
+}
+
+/// `1 node`, `2 nodes`.
+pub fn count(number: usize, noun: &str) -> String {
+    format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_bare_letter_is_binary_and_mb_is_decimal() {
+        let cases =
+            [("512M", 512 << 20), ("2g", 2 << 30), ("1.5GiB", 3 << 29), ("10 GB", 10_000_000_000), ("7", 7)];
+        for (text, bytes) in cases {
+            assert_eq!(parse_size(text).unwrap(), bytes, "{text}");
+        }
+        for bad in ["", "M", "-1M", "1.5", "1,5G", "1..2G", "3 bananas", "99999999P", "1e9"] {
+            assert!(parse_size(bad).is_err(), "{bad}");
+        }
+    }
+
+    #[test]
+    fn times() {
+        assert_eq!(parse_time("90s").unwrap(), parse_time("90").unwrap());
+        assert_eq!(parse_time("10m").unwrap().as_secs(), 600);
+        assert!(parse_time("-1").is_err() && parse_time("soon").is_err() && parse_time("nan").is_err());
+    }
+}

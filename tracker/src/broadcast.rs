@@ -1,0 +1,281 @@
+//! One broadcast under way: its members, its links, and what its origin has been told.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use serde::{Deserialize, Serialize};
+use strew_protocol::{
+    Seconds,
+    control::{Change, Complaint, Contact, Hold, Order, Summary, Target, TargetState},
+    manifest::Seal,
+    name::Name,
+    spec::{NodeId, Share, Spec},
+};
+
+use crate::{
+    graph::Graph,
+    membership::{Membership, Node},
+    outbox::{Outbox, SessionId},
+};
+
+/// How long `send` waits for a target that has dropped out.
+pub const TARGET_GRACE: Seconds = 15.0;
+/// How long a broadcast outlives its origin's connection.
+pub const ORIGIN_LEASE: Seconds = 30.0;
+const NEWS_INTERVAL: Seconds = 0.1;
+const RETRY_INTERVAL: Seconds = 0.5;
+
+pub struct Broadcast {
+    pub hold: Hold,
+    pub started: Seconds,
+    /// Without one, the broadcast serves latecomers from the peers that hold the content.
+    pub sender: Option<Sender>,
+    pub members: BTreeMap<NodeId, Member>,
+    unsettled: usize,
+    graph: Graph,
+    settle: Timer,
+}
+
+pub struct Member {
+    pub target: Target,
+    /// False for a `get`, which leaves the node's dest alone.
+    pub delivers: bool,
+    /// Its place among the send's targets.
+    position: Option<u32>,
+}
+
+pub struct Sender {
+    pub record: SendRecord,
+    pub session: Option<SessionId>,
+    pub lease_until: Seconds,
+    pub seal: Option<Seal>,
+    /// How much of its input the origin has read.
+    pub read_bytes: u64,
+    copies: u8,
+    changed: BTreeSet<NodeId>,
+    news: Timer,
+}
+
+/// A send that has not ended.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct SendRecord {
+    pub spec: Spec,
+    pub change: Change,
+    pub zone: Option<Name>,
+    pub targets: Vec<(NodeId, Name)>,
+    pub unix_seconds: Seconds,
+}
+
+/// Work that is done when asked for, but no sooner than an interval after the last time.
+#[derive(Default)]
+struct Timer {
+    due: Option<Seconds>,
+    not_before: Seconds,
+}
+
+impl Timer {
+    fn ask(&mut self, at: Seconds) {
+        let at = at.max(self.not_before);
+        self.due = Some(self.due.map_or(at, |due| due.min(at)));
+    }
+
+    fn fires(&mut self, now: Seconds, interval: Seconds) -> bool {
+        let fires = self.due.take_if(|due| *due <= now).is_some();
+        if fires {
+            self.not_before = now + interval;
+        }
+        fires
+    }
+}
+
+impl Broadcast {
+    pub fn new(hold: Hold, graph: Graph, now: Seconds) -> Self {
+        let (members, settle) = Default::default();
+        Self { hold, started: now, sender: None, members, unsettled: 0, graph, settle }
+    }
+
+    /// Its targets start in the state `absent`, until they are enlisted.
+    pub fn for_send(record: SendRecord, absent: TargetState, seed: u64, now: Seconds) -> Self {
+        let Change { dest, force, .. } = record.change.clone();
+        let hold = Hold { spec: record.spec.clone(), dest, force, version: None };
+        let mut broadcast =
+            Self::new(hold, Graph::new(&record.spec.plan, seed), record.unix_seconds.min(now));
+        broadcast.graph.add_origin(record.spec.origin.node(), &record.zone);
+        for (position, &(id, _)) in (0..).zip(&record.targets) {
+            broadcast.member(id).position = Some(position);
+            broadcast.set_state(id, absent.clone(), now);
+        }
+        broadcast.sender = Some(Sender {
+            record,
+            session: None,
+            lease_until: now + ORIGIN_LEASE,
+            seal: None,
+            read_bytes: 0,
+            copies: 0,
+            changed: BTreeSet::new(),
+            news: Timer::default(),
+        });
+        broadcast
+    }
+
+    /// Keeps the links as they are while peers find their way back to a restarted tracker.
+    pub fn hold_links_until(&mut self, at: Seconds) {
+        self.settle.not_before = at;
+    }
+
+    /// Tells an origin that has connected all that there is to know.
+    pub fn greet_origin(&mut self, session: SessionId, now: Seconds, out: &mut Outbox) {
+        let Some(sender) = &mut self.sender else { return };
+        let targets = sender.record.targets.iter().map(|(_, name)| name.clone()).collect();
+        out.send(session, Order::Registered { spec: self.hold.spec.clone(), targets });
+        sender.changed.extend(sender.record.targets.iter().map(|&(id, _)| id));
+        (sender.session, sender.copies) = (Some(session), 0);
+        sender.news.ask(now);
+        self.settle.ask(now);
+    }
+
+    pub fn dismiss_origin(&mut self, now: Seconds) {
+        self.graph.remove(self.hold.spec.origin.node());
+        self.settle.ask(now);
+    }
+
+    /// Makes a live node a member. The caller tells it so.
+    pub fn enlist(&mut self, id: NodeId, node: &Node, delivers: bool, now: Seconds) {
+        self.member(id).delivers |= delivers;
+        self.set_state(id, TargetState::Fetching, now);
+        self.place(id, node, now);
+    }
+
+    /// Gives the node its place among the links: as a source alone if it holds the content.
+    pub fn place(&mut self, id: NodeId, node: &Node, now: Seconds) {
+        self.graph.add(id, &node.record.profile.zone, node.holds(self.hold.spec.broadcast));
+        self.settle.ask(now);
+    }
+
+    /// Takes the node out of the links. If it was still at work, `state` says why it no longer is.
+    pub fn drop_node(&mut self, id: NodeId, state: TargetState, now: Seconds) {
+        self.graph.remove(id);
+        self.settle.ask(now);
+        match self.members.get(&id) {
+            Some(member) if member.target.state.is_settled() => {}
+            Some(member) if member.position.is_some() => self.set_state(id, state, now),
+            Some(_) => {
+                self.set_state(id, TargetState::Down, now);
+                self.members.remove(&id);
+            }
+            None => {}
+        }
+    }
+
+    pub fn complain(&mut self, id: NodeId, complaint: Complaint, now: Seconds) {
+        let is_behind = |member: &Member| {
+            self.sender.as_ref().is_none_or(|sender| member.target.summary.held_bytes < sender.read_bytes)
+        };
+        if complaint != Complaint::Starved
+            || self.hold.spec.plan.spooled && self.members.get(&id).is_some_and(is_behind)
+        {
+            self.graph.complain(id, complaint, now);
+            self.settle.ask(now);
+        }
+    }
+
+    pub fn set_summary(&mut self, id: NodeId, summary: Summary, now: Seconds) {
+        if let Some(member) = self.members.get_mut(&id) {
+            member.target.summary = summary;
+            self.note_change(id, now);
+        }
+    }
+
+    pub fn set_state(&mut self, id: NodeId, state: TargetState, now: Seconds) {
+        let Some(Member { target, .. }) = self.members.get_mut(&id) else { return };
+        self.unsettled =
+            self.unsettled + usize::from(target.state.is_settled()) - usize::from(state.is_settled());
+        let is_settled = state.is_settled();
+        (target.state, target.seconds) = (state, now - self.started);
+        self.note_change(id, now);
+        if let Some(sender) = self.sender.as_mut().filter(|_| is_settled && self.unsettled <= 1) {
+            // The command's exit waits for this news.
+            sender.news = Timer { due: Some(now), not_before: now };
+        }
+    }
+
+    fn note_change(&mut self, id: NodeId, now: Seconds) {
+        if let Some(sender) = &mut self.sender {
+            sender.changed.insert(id);
+            sender.news.ask(now);
+        }
+    }
+
+    fn member(&mut self, id: NodeId) -> &mut Member {
+        let target = Target { state: TargetState::Down, seconds: 0.0, summary: Summary::default() };
+        self.members.entry(id).or_insert(Member { target, delivers: false, position: None })
+    }
+
+    pub fn is_target(&self, id: NodeId) -> bool {
+        self.sender.is_some() && self.members.get(&id).is_some_and(|member| member.position.is_some())
+    }
+
+    pub fn is_over(&self) -> bool {
+        self.sender.is_none() && self.unsettled == 0
+    }
+
+    pub fn give_up_on_absent(&mut self, now: Seconds) {
+        let is_late = |target: &Target| {
+            target.state == TargetState::Away && self.started + target.seconds + TARGET_GRACE <= now
+        };
+        let late: Vec<_> =
+            self.members.iter().filter(|(_, m)| is_late(&m.target)).map(|(&id, _)| id).collect();
+        late.into_iter().for_each(|id| self.set_state(id, TargetState::Down, now));
+    }
+
+    pub fn next_wake(&self) -> Option<Seconds> {
+        let news = self.sender.as_ref().and_then(|sender| sender.news.due);
+        self.settle.due.into_iter().chain(news).reduce(f64::min)
+    }
+
+    pub fn tick(&mut self, nodes: &Membership, now: Seconds, out: &mut Outbox) {
+        // A pass costs time in proportion to the graph, so a large one takes them less often.
+        if self.settle.fires(now, 0.002 + 20e-6 * self.graph.size() as f64) {
+            self.assign_sources(nodes, now, out);
+        }
+        if let Some(sender) = &mut self.sender
+            && sender.news.fires(now, NEWS_INTERVAL)
+        {
+            let members =
+                std::mem::take(&mut sender.changed).into_iter().filter_map(|id| self.members.get(&id));
+            let changed =
+                members.filter_map(|member| Some((member.position?, member.target.clone()))).collect();
+            let version = self.hold.version.map(|version| version.number);
+            out.send(sender.session, Order::Targets { version, changed });
+        }
+    }
+
+    fn assign_sources(&mut self, nodes: &Membership, now: Seconds, out: &mut Outbox) {
+        // The origin has no entry: it dials its leechers.
+        let contacts = |ends: Vec<(NodeId, Share)>| -> Vec<Contact> {
+            let contact =
+                |(node, share)| Some(Contact { node, address: nodes.get(node)?.record.address, share });
+            ends.into_iter().filter_map(contact).collect()
+        };
+        let settled = self.graph.settle(now);
+        if settled.waiting {
+            self.settle.ask(now + RETRY_INTERVAL);
+        }
+        if let Some(sender) = &mut self.sender {
+            let is_working = |member: &&Member| {
+                matches!(member.target.state, TargetState::Fetching | TargetState::Delivered)
+            };
+            let copies = self.members.values().filter(is_working).take(2).count().max(1) as u8;
+            if std::mem::replace(&mut sender.copies, copies) != copies || settled.origin_changed {
+                let leechers = contacts(self.graph.leechers(self.hold.spec.origin.node()));
+                out.send(sender.session, Order::Leechers { leechers, copies });
+            }
+        }
+        for id in settled.leechers {
+            let (sources, spares) = (contacts(self.graph.sources(id)), contacts(self.graph.spares(id)));
+            out.send(
+                nodes.session(id),
+                Order::Sources { broadcast: self.hold.spec.broadcast, sources, spares },
+            );
+        }
+    }
+}

@@ -1,0 +1,212 @@
+//! Source selection for one broadcast: every strategy goes by leecher count under the max degree.
+//!
+//! Changes only leave gaps. [`Graph::settle`] fills them all in one pass, so that nodes which
+//! arrive together are placed together.
+
+mod forest;
+mod links;
+mod swarm;
+#[cfg(test)]
+mod tests;
+
+use std::collections::BTreeMap;
+
+use rand::{RngExt, SeedableRng, seq::IndexedRandom};
+use rand_chacha::ChaCha8Rng;
+use strew_protocol::{
+    Seconds,
+    control::Complaint,
+    name::Name,
+    spec::{NodeId, Plan, Share, Strategy},
+};
+
+use self::{
+    links::{Edge, Links, V},
+    swarm::Swarm,
+};
+
+/// How long a source stays out of the question after a complaint, when there is no other.
+const BROKEN_PAUSE: Seconds = 1.0;
+const CORRUPT_PAUSE: Seconds = 10.0;
+const SPARES: usize = 4;
+
+pub struct Graph {
+    strategy: Strategy,
+    links: Links,
+    swarm: Swarm,
+    vertices: BTreeMap<NodeId, V>,
+    nodes: Vec<NodeId>,
+    zones: BTreeMap<Option<Name>, V>,
+    origin: Option<V>,
+    rng: ChaCha8Rng,
+}
+
+/// What [`Graph::settle`] did.
+pub struct Settled {
+    /// Unfinished leechers whose sources have changed.
+    pub leechers: Vec<NodeId>,
+    pub origin_changed: bool,
+    /// Someone waits for a source, and may get one as time passes.
+    pub waiting: bool,
+}
+
+impl Graph {
+    pub fn new(plan: &Plan, seed: u64) -> Self {
+        let stripes = match plan.strategy {
+            Strategy::Swarm => Swarm::stripes(plan.max_degree),
+            Strategy::Stripes => plan.max_degree as u8,
+            Strategy::Tree | Strategy::Chain | Strategy::Central => 1,
+        };
+        Self {
+            strategy: plan.strategy,
+            links: Links::new(stripes, plan.max_degree),
+            swarm: Swarm::new(stripes),
+            vertices: BTreeMap::new(),
+            nodes: Vec::new(),
+            zones: BTreeMap::new(),
+            origin: None,
+            rng: ChaCha8Rng::seed_from_u64(seed),
+        }
+    }
+
+    pub fn add_origin(&mut self, node: NodeId, zone: &Option<Name>) {
+        self.add(node, zone, true);
+        self.origin = self.vertex(node);
+    }
+
+    pub fn add(&mut self, node: NodeId, zone: &Option<Name>, complete: bool) {
+        let v = *self.vertices.entry(node).or_insert_with(|| {
+            self.nodes.push(node);
+            self.nodes.len() - 1
+        });
+        if self.vertex(node).is_none() {
+            let count = self.zones.len();
+            self.swarm.add(v, *self.zones.entry(zone.clone()).or_insert(count));
+            self.links.add(v);
+        }
+        match complete {
+            true => self.links.finish(v),
+            false => self.links.vertices[v].complete = false,
+        }
+    }
+
+    pub fn remove(&mut self, node: NodeId) {
+        if let Some(v) = self.vertex(node) {
+            self.links.remove(v);
+            self.origin.take_if(|origin| *origin == v);
+        }
+    }
+
+    /// The complainer loses the link and gets another. Nobody is evicted.
+    pub fn complain(&mut self, node: NodeId, complaint: Complaint, now: Seconds) {
+        let (other, pause) = match complaint {
+            Complaint::Broken(other) | Complaint::Slow(other) => (other, BROKEN_PAUSE),
+            Complaint::Corrupt(other) => (other, CORRUPT_PAUSE),
+            Complaint::Starved => return self.rescue(node),
+        };
+        let (Some(v), Some(other)) = (self.vertex(node), self.vertex(other)) else { return };
+        let (source, leecher) = if Some(v) == self.origin { (v, other) } else { (other, v) };
+        let stays = matches!(complaint, Complaint::Slow(_))
+            && match self.strategy {
+                Strategy::Swarm => !self.swarm.has_alternative(&self.links, source, leecher),
+                strategy => strategy == Strategy::Central,
+            };
+        if stays || self.links.edge(source, leecher).is_none() {
+            return;
+        }
+        self.links.unlink(source, leecher);
+        self.links.avoid(leecher, source, now + pause);
+        if self.strategy != Strategy::Swarm && self.links.vertices[leecher].avoided.len() > 1 {
+            // The fault may be its own, so no subtree should wait for it.
+            self.links.drop_leechers(leecher);
+            self.links.relist(leecher);
+        }
+    }
+
+    /// Tries one more source at random, in place of the last such try. This finds blocks that a
+    /// spooling origin has forgotten.
+    fn rescue(&mut self, node: NodeId) {
+        let Some(v) = self.vertex(node).filter(|&v| !self.links.vertices[v].complete) else { return };
+        let fits = |&source: &V| Some(source) != self.origin && swarm::fits(&self.links, source, v);
+        let candidates: Vec<V> = self.links.present().filter(fits).collect();
+        let Some(&source) = candidates.choose(&mut self.rng) else { return };
+        if let Some(last) = self.links.vertices[v].sources.iter().find(|edge| edge.mask == 0) {
+            self.links.unlink(last.other, v);
+        }
+        self.links.link(source, v, 0, 1);
+    }
+
+    pub fn settle(&mut self, now: Seconds) -> Settled {
+        let all_served = match self.strategy {
+            Strategy::Swarm => self.swarm.settle(&mut self.links, self.origin, now, &mut self.rng),
+            Strategy::Central => self.settle_central(now),
+            Strategy::Tree | Strategy::Chain | Strategy::Stripes => forest::settle(&mut self.links, now),
+        };
+        let origin_changed = self.origin.is_some_and(|origin| self.links.new_leechers.contains(&origin));
+        self.links.new_leechers.clear();
+        let changed = std::mem::take(&mut self.links.new_sources).into_iter();
+        let unfinished =
+            changed.filter(|&v| self.links.vertices[v].present && !self.links.vertices[v].complete);
+        Settled {
+            leechers: unfinished.map(|v| self.nodes[v]).collect(),
+            origin_changed,
+            waiting: !all_served,
+        }
+    }
+
+    /// Peers that hold the content stand in only for an origin that has gone or cannot be used.
+    fn settle_central(&mut self, now: Seconds) -> bool {
+        let links = &mut self.links;
+        let holders: Vec<V> = links.present().filter(|&v| links.vertices[v].complete).collect();
+        let is_orphan = |&v: &V| links.vertices[v].sources.iter().all(|edge| edge.mask == 0);
+        let mut all_served = true;
+        for leecher in links.unfinished().filter(is_orphan).collect::<Vec<_>>() {
+            let is_free = |v: V| links.vertices[v].complete && links.has_room(v);
+            let stand_ins = holders.iter().copied().filter(|&v| is_free(v) && !links.avoids(leecher, v));
+            let source = match self.origin.filter(|&origin| !links.avoids(leecher, origin)) {
+                Some(origin) => is_free(origin).then_some(origin),
+                None => stand_ins
+                    .min_by_key(|&v| links.vertices[v].load)
+                    .or_else(|| links.forgiven(leecher, now, is_free)),
+            };
+            match source {
+                Some(source) => links.link(source, leecher, 1, 1),
+                None => all_served = false,
+            }
+        }
+        all_served
+    }
+
+    pub fn sources(&self, node: NodeId) -> Vec<(NodeId, Share)> {
+        self.vertex(node).map(|v| self.ends(&self.links.vertices[v].sources)).unwrap_or_default()
+    }
+
+    pub fn leechers(&self, node: NodeId) -> Vec<(NodeId, Share)> {
+        self.vertex(node).map(|v| self.ends(&self.links.vertices[v].leechers)).unwrap_or_default()
+    }
+
+    /// A few other peers, at random.
+    pub fn spares(&mut self, node: NodeId) -> Vec<(NodeId, Share)> {
+        let Some(leecher) = self.vertex(node) else { return Vec::new() };
+        let (count, start) = (self.nodes.len(), self.rng.random_range(0..self.nodes.len()));
+        let others = (start..count).chain(0..start).take(16 * SPARES).filter(|&v| {
+            let is_new = v != leecher && Some(v) != self.origin && self.links.edge(v, leecher).is_none();
+            self.links.vertices[v].present && is_new
+        });
+        others.take(SPARES).map(|v| (self.nodes[v], Share::ALL)).collect()
+    }
+
+    /// Counts every node that has ever been in the graph.
+    pub fn size(&self) -> usize {
+        self.nodes.len()
+    }
+
+    fn ends(&self, edges: &[Edge]) -> Vec<(NodeId, Share)> {
+        edges.iter().map(|edge| (self.nodes[edge.other], self.links.share(edge.mask))).collect()
+    }
+
+    fn vertex(&self, node: NodeId) -> Option<V> {
+        let v = *self.vertices.get(&node)?;
+        self.links.vertices.get(v).is_some_and(|vertex| vertex.present).then_some(v)
+    }
+}

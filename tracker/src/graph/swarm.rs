@@ -1,0 +1,255 @@
+//! A random mesh inside each zone. Each stripe enters a zone through one link, its inlet, and the
+//! zones pass stripes on to each other along a forest.
+
+use rand::{RngExt, seq::SliceRandom};
+use rand_chacha::ChaCha8Rng;
+use strew_protocol::Seconds;
+
+use super::{
+    forest,
+    links::{Edge, Links, V},
+};
+
+/// Enough inlets that none is a heavy load, and few enough that each stays busy.
+const STRIPES_MAX: u32 = 4;
+/// A source is the emptiest of this many. The emptiest of all would be the newest, and latecomers
+/// would form a chain.
+const SAMPLE: usize = 24;
+
+pub struct Swarm {
+    zones: Links,
+    zone_of: Vec<V>,
+    /// For each zone and stripe, the source and the leecher of its inlet.
+    inlets: Vec<[Option<(V, V)>; STRIPES_MAX as usize]>,
+    /// Vertices that have arrived since the last `settle`.
+    new: Vec<bool>,
+}
+
+impl Swarm {
+    pub fn stripes(max_degree: u32) -> u8 {
+        (max_degree / 3).clamp(1, STRIPES_MAX) as u8
+    }
+
+    pub fn new(stripes: u8) -> Self {
+        let zones = Links::new(stripes, stripes.into());
+        Self { zones, zone_of: Vec::new(), inlets: Vec::new(), new: Vec::new() }
+    }
+
+    pub fn add(&mut self, v: V, zone: V) {
+        let len = self.new.len().max(v + 1);
+        self.new.resize(len, false);
+        self.zone_of.resize(len, 0);
+        self.inlets.resize(self.inlets.len().max(zone + 1), Default::default());
+        (self.new[v], self.zone_of[v]) = (true, zone);
+    }
+
+    /// Whether `leecher` could get a source that it neither has nor avoids in place of this one.
+    pub fn has_alternative(&self, links: &Links, source: V, leecher: V) -> bool {
+        let zone = self.zone_of[leecher];
+        self.zone_of[source] != zone
+            || links.present().any(|v| self.zone_of[v] == zone && fits(links, v, leecher))
+    }
+
+    /// Returns false if a leecher has to wait for a source.
+    pub fn settle(
+        &mut self,
+        links: &mut Links,
+        origin: Option<V>,
+        now: Seconds,
+        rng: &mut ChaCha8Rng,
+    ) -> bool {
+        let mut members = vec![Vec::new(); self.inlets.len()];
+        links.present().for_each(|v| members[self.zone_of[v]].push(v));
+        members.iter_mut().for_each(|members| members.shuffle(rng));
+        self.route_zones(links, &members, now);
+        for zone in self.zones.unfinished().collect::<Vec<_>>() {
+            (0..links.stripes).for_each(|stripe| self.make_inlet(links, &members, zone, stripe, origin));
+        }
+        members.iter().for_each(|members| self.fill(links, members, origin, now, rng));
+        self.new.fill(false);
+        self.repair(links, &members, now)
+    }
+
+    fn route_zones(&mut self, links: &Links, members: &[Vec<V>], now: Seconds) {
+        for (zone, members) in members.iter().enumerate() {
+            let known = self.zones.vertices.get(zone).is_some_and(|zone| zone.present);
+            match (known, members.is_empty()) {
+                (false, true) => continue,
+                (true, true) => self.zones.remove(zone),
+                (false, false) => self.zones.add(zone),
+                (true, false) => {}
+            }
+            match members.iter().any(|&v| links.vertices[v].complete) {
+                true => self.zones.finish(zone),
+                false => self.zones.vertices[zone].complete = false,
+            }
+        }
+        forest::settle(&mut self.zones, now);
+    }
+
+    fn make_inlet(&mut self, links: &mut Links, members: &[Vec<V>], zone: V, stripe: u8, origin: Option<V>) {
+        let bit = 1 << stripe;
+        let Some(upstream) = self.zones.vertices[zone].sources.iter().find(|edge| edge.mask & bit != 0)
+        else {
+            return;
+        };
+        if let Some((source, leecher)) = self.inlets[zone][usize::from(stripe)].take()
+            && links.edge(source, leecher).is_some_and(|edge| edge.mask & bit != 0)
+        {
+            if self.zone_of[source] == upstream.other {
+                self.inlets[zone][usize::from(stripe)] = Some((source, leecher));
+                return;
+            }
+            links.unlink(source, leecher);
+        }
+        let crossing = |v: V, edges: &[Edge]| -> u32 {
+            let outside = edges.iter().filter(|edge| self.zone_of[edge.other] != self.zone_of[v]);
+            outside.map(|edge| edge.mask.count_ones()).sum()
+        };
+        // Either end may be why an inlet was slow, so both are passed over next time.
+        let leecher = members[zone]
+            .iter()
+            .copied()
+            .min_by_key(|&v| (links.vertices[v].avoided.len(), crossing(v, &links.vertices[v].sources)));
+        let Some(leecher) = leecher else { return };
+        let source =
+            members[upstream.other].iter().copied().filter(|&v| !links.avoids(leecher, v)).min_by_key(|&v| {
+                // The origin's uplink is taken by its own zone.
+                let vertex = &links.vertices[v];
+                (Some(v) == origin, crossing(v, &vertex.leechers), vertex.avoided.len(), vertex.load)
+            });
+        let Some(source) = source else { return };
+        let weight = links.edge(source, leecher).is_none().into();
+        if weight > 0 && !links.has_room(source) {
+            let is_local = |&v: &V| self.zone_of[v] == upstream.other;
+            let Some(local) = links.vertices[source].leechers.iter().map(|edge| edge.other).find(is_local)
+            else {
+                return;
+            };
+            links.unlink(source, local);
+        }
+        links.link(source, leecher, bit, weight);
+        self.inlets[zone][usize::from(stripe)] = Some((source, leecher));
+    }
+
+    /// Brings each leecher up to its number of sources in its own zone.
+    fn fill(&self, links: &mut Links, members: &[V], origin: Option<V>, now: Seconds, rng: &mut ChaCha8Rng) {
+        // The remaining third of the slots is for inlets and latecomers.
+        let wanted = (links.max_degree as usize * 2 / 3).clamp(1, 16);
+        let (holders, leechers): (Vec<V>, Vec<V>) =
+            members.iter().partition(|&&v| links.vertices[v].complete);
+        let mut established: Vec<V> = leechers.iter().copied().filter(|&v| !self.new[v]).collect();
+        established.extend(holders.iter().filter(|&&v| Some(v) != origin));
+        let all = links.full_mask();
+        let feed = |links: &mut Links, source: V, count: usize| {
+            for &leecher in leechers.iter().cycle().skip(source % leechers.len().max(1)).take(leechers.len())
+            {
+                if links.vertices[source].leechers.len() >= count {
+                    break;
+                }
+                if links.vertices[leecher].sources.len() < wanted * 3 / 2 + 1 && fits(links, source, leecher)
+                {
+                    links.link(source, leecher, all, 1);
+                }
+            }
+        };
+        if let ([only], Some(origin)) = (&holders[..], origin)
+            && *only == origin
+        {
+            feed(links, origin, wanted);
+        }
+        for round in 0..wanted {
+            for &leecher in &leechers {
+                let local = |edge: &&Edge| self.zone_of[edge.other] == self.zone_of[leecher];
+                if links.vertices[leecher].sources.iter().filter(local).count() > round {
+                    continue;
+                }
+                let is_usable = |v: V| self.zone_of[v] == self.zone_of[leecher] && is_open(links, v, leecher);
+                // A group of latecomers must not feed only itself.
+                let source = (round <= wanted / 4)
+                    .then(|| emptiest(links, &established, leecher, rng))
+                    .flatten()
+                    .or_else(|| emptiest(links, members, leecher, rng))
+                    .or_else(|| links.forgiven(leecher, now, is_usable));
+                if let Some(source) = source {
+                    links.link(source, leecher, all, 1);
+                }
+            }
+        }
+        // A latecomer's uplink is of use too.
+        leechers.iter().filter(|&&v| self.new[v]).for_each(|&v| feed(links, v, wanted / 4));
+    }
+
+    /// Chance connects a mesh nearly always. This does the rest.
+    fn repair(&self, links: &mut Links, members: &[Vec<V>], now: Seconds) -> bool {
+        let (mut reach, all) = (links.reach(), links.full_mask());
+        if reach.iter().all(|&stripes| stripes == 0) {
+            return links.unfinished().next().is_none();
+        }
+        for leecher in links.unfinished().collect::<Vec<_>>() {
+            while reach[leecher] != all {
+                let helps = |v: V| reach[v] & !reach[leecher] != 0;
+                let is_good = |&v: &V| helps(v) && fits(links, v, leecher);
+                let source = (members[self.zone_of[leecher]].iter().copied().find(is_good))
+                    .or_else(|| links.present().find(is_good))
+                    .or_else(|| links.forgiven(leecher, now, |v| helps(v) && is_open(links, v, leecher)));
+                if let Some(source) = source {
+                    links.link(source, leecher, all, 1);
+                    let stripes = reach[source];
+                    links.spread(&mut reach, leecher, stripes, |_| {});
+                    continue;
+                }
+                let is_busy = |&v: &V| helps(v) && !links.avoids(leecher, v) && !links.has_room(v);
+                let busy = links.present().find(is_busy);
+                if let Some(source) = busy {
+                    splice(links, source, leecher);
+                    reach = links.reach();
+                }
+                break;
+            }
+        }
+        let mut all_served = true;
+        for v in links.unfinished() {
+            let is_short = links.vertices[v].sources.len() < 2 && !links.vertices[v].avoided.is_empty();
+            all_served &= reach[v] == all && !is_short;
+        }
+        all_served
+    }
+}
+
+/// Puts `leecher` between a full source and one of its leechers, so that nobody loses their path.
+fn splice(links: &mut Links, source: V, leecher: V) {
+    let all = links.full_mask();
+    let Some(displaced) =
+        links.vertices[source].leechers.iter().map(|edge| edge.other).find(|&v| v != leecher)
+    else {
+        return;
+    };
+    links.unlink(source, displaced);
+    links.unlink(source, leecher);
+    links.link(source, leecher, all, 1);
+    if !links.avoids(displaced, leecher) && links.edge(leecher, displaced).is_none() {
+        if !links.has_room(leecher) {
+            links.unlink(leecher, links.vertices[leecher].leechers[0].other);
+        }
+        links.link(leecher, displaced, all, 1);
+    }
+}
+
+fn is_open(links: &Links, source: V, leecher: V) -> bool {
+    source != leecher
+        && links.vertices[source].present
+        && links.has_room(source)
+        && links.edge(source, leecher).is_none()
+}
+
+pub fn fits(links: &Links, source: V, leecher: V) -> bool {
+    is_open(links, source, leecher) && !links.avoids(leecher, source)
+}
+
+/// `members` must be in random order.
+fn emptiest(links: &Links, members: &[V], leecher: V, rng: &mut ChaCha8Rng) -> Option<V> {
+    let (before, after) = members.split_at(rng.random_range(0..=members.len()));
+    let sample = after.iter().chain(before).copied().take(16 * SAMPLE).filter(|&v| fits(links, v, leecher));
+    sample.take(SAMPLE).min_by_key(|&v| links.vertices[v].load)
+}

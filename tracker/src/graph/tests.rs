@@ -1,0 +1,170 @@
+use std::collections::BTreeSet;
+
+use super::*;
+
+const ORIGIN: NodeId = NodeId(b'O' as u64);
+
+fn graph(strategy: Strategy, max_degree: u32, seed: u64) -> Graph {
+    let mut graph = Graph::new(&Plan { max_degree, ..Plan::new(strategy, None) }, seed);
+    graph.add_origin(ORIGIN, &zone(0));
+    graph
+}
+
+fn zone(number: u64) -> Option<Name> {
+    Some(format!("z{number}").parse().unwrap())
+}
+
+/// `+A` joins, `=A` finishes, `-A` dies, `!BA` is B's complaint of A. Returns `leecher<sources`.
+fn play(strategy: Strategy, max_degree: u32, script: &str) -> String {
+    let mut graph = graph(strategy, max_degree, 0);
+    for step in script.split(' ').map(str::as_bytes) {
+        let node = NodeId(step[1].into());
+        match step[0] {
+            b'-' => graph.remove(node),
+            b'!' => graph.complain(node, Complaint::Broken(NodeId(step[2].into())), 0.0),
+            sign => graph.add(node, &zone(0), sign == b'='),
+        }
+        graph.settle(0.0);
+    }
+    let sources =
+        |node: u8| graph.sources(NodeId(node.into())).iter().map(|s| s.0.0 as u8 as char).collect::<String>();
+    let links = (b'A'..b'O').filter(|&node| !sources(node).is_empty());
+    links.map(|node| format!("{}<{}", node as char, sources(node))).collect::<Vec<_>>().join(" ")
+}
+
+#[test]
+fn tree_takes_the_fullest_free_source_and_then_the_earliest() {
+    assert_eq!(play(Strategy::Tree, 2, "+A +B +C +D +E +F +G"), "A<O B<O C<A D<A E<B F<B G<C");
+    assert_eq!(play(Strategy::Tree, 2, "+A =A +B"), "B<A");
+    assert_eq!(play(Strategy::Tree, 2, "+A +B =A +C"), "B<O C<O");
+}
+
+#[test]
+fn a_chain_closes_its_gap_and_moves_a_bad_source_to_its_end() {
+    assert_eq!(play(Strategy::Chain, 1, "+A +B +C -B"), "A<O C<A");
+    assert_eq!(play(Strategy::Chain, 1, "+A +B +C !BA"), "A<C B<O C<B");
+}
+
+#[test]
+fn a_complainer_goes_neither_back_nor_under_its_descendant() {
+    assert_eq!(play(Strategy::Tree, 2, "+A +B +C +D +E +F +G !CA"), "A<O B<O C<D D<A E<B F<B G<C");
+}
+
+#[test]
+fn central_makes_a_leecher_wait_for_a_slot() {
+    assert_eq!(play(Strategy::Central, 2, "+A +B +C"), "A<O B<O");
+    assert_eq!(play(Strategy::Central, 2, "+A +B +C =A"), "B<O C<O");
+    assert_eq!(play(Strategy::Central, 2, "+A +B =A -O"), "B<A");
+}
+
+/// The nodes that `block` can reach from `holders`, going by the public lists alone.
+fn reached(graph: &Graph, holders: &BTreeSet<NodeId>, block: u32) -> BTreeSet<NodeId> {
+    let (mut seen, mut work) = (holders.clone(), Vec::from_iter(holders.iter().copied()));
+    while let Some(node) = work.pop() {
+        let next = graph.leechers(node).into_iter().filter(|(_, share)| share.contains(block));
+        work.extend(next.map(|(node, _)| node).filter(|&node| seen.insert(node)));
+    }
+    seen
+}
+
+#[test]
+fn every_leecher_has_a_path_and_no_source_exceeds_the_max_degree() {
+    let plans = [
+        (Strategy::Swarm, 12),
+        (Strategy::Swarm, 6),
+        (Strategy::Swarm, 2),
+        (Strategy::Swarm, 1),
+        (Strategy::Tree, 3),
+        (Strategy::Chain, 1),
+        (Strategy::Stripes, 4),
+        (Strategy::Stripes, 2),
+        (Strategy::Central, u32::MAX),
+    ];
+    for (seed, (strategy, max_degree)) in (0..450).zip(plans.into_iter().cycle()) {
+        let mut rng = ChaCha8Rng::seed_from_u64(seed);
+        let (nodes, zones) = (rng.random_range(1..40), rng.random_range(1..6));
+        let mut graph = graph(strategy, max_degree, seed);
+        let (mut holders, mut leechers) = (BTreeSet::from([ORIGIN]), BTreeSet::new());
+        let mut now = 0.0;
+        for _ in 0..20 {
+            for _ in 0..rng.random_range(1..12) {
+                let node = NodeId(1000 + rng.random_range(0..nodes));
+                match (rng.random_range(0..10), graph.sources(node).choose(&mut rng)) {
+                    (0, _) => {
+                        graph.remove(node);
+                        leechers.remove(&node);
+                        holders.remove(&node);
+                    }
+                    (1, Some(_)) => {
+                        graph.add(node, &zone(node.0 % zones), true);
+                        leechers.remove(&node);
+                        holders.insert(node);
+                    }
+                    (2..5, Some(&(source, _))) => graph.complain(node, Complaint::Broken(source), now),
+                    _ if !holders.contains(&node) => {
+                        graph.add(node, &zone(node.0 % zones), false);
+                        leechers.insert(node);
+                    }
+                    _ => {}
+                }
+            }
+            for _ in 0..10 {
+                let waiting = graph.settle(now).waiting;
+                now += 1.0;
+                for &node in holders.union(&leechers) {
+                    assert!(graph.leechers(node).len() <= max_degree as usize, "seed {seed}");
+                }
+                if !waiting {
+                    break;
+                }
+            }
+            for block in 0..4 {
+                assert!(reached(&graph, &holders, block).is_superset(&leechers), "seed {seed}");
+            }
+        }
+    }
+}
+
+fn crowd(strategy: Strategy, nodes: u64, zones: u64) -> Graph {
+    let mut graph = graph(strategy, Plan::new(strategy, None).max_degree, 1);
+    (1000..1000 + nodes).for_each(|node| graph.add(NodeId(node), &zone(node % zones), false));
+    assert!(!graph.settle(0.0).waiting);
+    graph
+}
+
+#[test]
+fn a_block_enters_each_zone_once_and_no_zone_sends_more_than_a_copy() {
+    let graph = crowd(Strategy::Swarm, 120, 6);
+    let (mut entered, mut left) = ([0; 6], [0; 6]);
+    for (leecher, block) in (1000..1120).flat_map(|node| (0..4).map(move |block| (node, block))) {
+        for (source, share) in graph.sources(NodeId(leecher)) {
+            let from = if source == ORIGIN { 0 } else { source.0 % 6 };
+            if from != leecher % 6 && share.contains(block) {
+                entered[leecher as usize % 6] += 1;
+                left[from as usize] += 1;
+            }
+        }
+    }
+    assert_eq!(entered, [0, 4, 4, 4, 4, 4]);
+    assert!(left.iter().all(|&blocks| blocks <= 4), "{left:?}");
+}
+
+#[test]
+fn in_stripes_a_node_passes_on_one_stripe_and_the_origin_each_once() {
+    let graph = crowd(Strategy::Stripes, 64, 1);
+    let masks = |node| graph.leechers(node).iter().map(|(_, share)| share.mask).collect::<Vec<_>>();
+    assert_eq!(masks(ORIGIN), [1, 2, 4, 8]);
+    for node in (1000..1064).map(NodeId) {
+        assert!(masks(node).iter().fold(0, |all, mask| all | mask).count_ones() <= 1);
+    }
+}
+
+#[test]
+fn latecomers_to_a_swarm_each_get_an_earlier_peer() {
+    let mut graph = crowd(Strategy::Swarm, 100, 1);
+    (2000..2100).for_each(|node| graph.add(NodeId(node), &zone(0), false));
+    graph.settle(0.0);
+    for sources in (2000..2100).map(|node| graph.sources(NodeId(node))) {
+        assert!(sources.len() >= 8 && sources.iter().any(|(source, _)| source.0 < 2000));
+    }
+}

@@ -1,0 +1,15 @@
+//! Knows who is alive, which versions exist, and who leeches from whom. It carries no block bytes.
+//!
+//! [`Tracker`] decides and does no I/O; [`daemon`] drives it over QUIC. Internal to strew.
+
+mod broadcast;
+pub mod daemon;
+mod graph;
+mod membership;
+mod outbox;
+mod queries;
+mod tracker;
+mod versions;
+
+pub use outbox::{Action, Record, SessionId};
+pub use tracker::{Settings, Tracker};

@@ -1,0 +1,179 @@
+//! The nodes that the tracker knows, and the key that each name is bound to.
+
+use std::{collections::BTreeMap, net::SocketAddr};
+
+use serde::{Deserialize, Serialize};
+use strew_protocol::{
+    Invalid, Seconds,
+    control::{Holding, Join, LABELS_MAX, Profile},
+    invalid,
+    name::{self, NAMES_MAX, Name},
+    selector::Selector,
+    signing::PublicKey,
+    spec::{BroadcastId, NodeId},
+};
+
+use crate::outbox::{Outbox, Record, RecordKey, SessionId};
+
+#[derive(Default)]
+pub struct Membership {
+    nodes: BTreeMap<NodeId, Node>,
+    /// Temporary peers have no entry.
+    names: BTreeMap<Name, NodeId>,
+    alive: u32,
+}
+
+pub struct Node {
+    pub record: NodeRecord,
+    pub temporary: bool,
+    pub session: Option<SessionId>,
+    pub holdings: BTreeMap<BroadcastId, Holding>,
+    /// Why the node gave up on a broadcast, since it last joined.
+    pub failures: BTreeMap<BroadcastId, String>,
+    left_at: Seconds,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct NodeRecord {
+    pub key: PublicKey,
+    pub profile: Profile,
+    pub address: SocketAddr,
+}
+
+impl Node {
+    fn absent(record: NodeRecord, now: Seconds) -> Self {
+        let (holdings, failures) = Default::default();
+        Self { record, temporary: false, session: None, holdings, failures, left_at: now }
+    }
+
+    pub fn name(&self) -> &Name {
+        &self.record.profile.name
+    }
+
+    pub fn holds(&self, broadcast: BroadcastId) -> bool {
+        matches!(self.holdings.get(&broadcast), Some(Holding::Stored | Holding::Delivered))
+    }
+
+    pub fn is_selected(&self, selector: &Selector) -> bool {
+        !self.temporary && selector.selects(&self.record.profile)
+    }
+}
+
+impl Membership {
+    pub fn restore(&mut self, record: NodeRecord, now: Seconds) {
+        self.names.insert(record.profile.name.clone(), record.key.node());
+        self.nodes.insert(record.key.node(), Node::absent(record, now));
+    }
+
+    pub fn check(&self, join: &Join) -> Result<(), Invalid> {
+        let (id, name) = (join.key.node(), &join.profile.name);
+        if join.profile.labels.len() > LABELS_MAX {
+            invalid!("a node has at most {LABELS_MAX} labels");
+        }
+        match self.nodes.get(&id) {
+            None if self.nodes.len() >= NAMES_MAX => invalid!("a cluster has at most {NAMES_MAX} nodes"),
+            Some(known) if known.record.key != join.key || known.temporary != join.temporary => {
+                invalid!("this node's key clashes with that of {}; use a new --data-dir", known.name())
+            }
+            Some(known) if known.session.is_some() && known.name() != name => {
+                invalid!("{} is running with a copy of this --data-dir; give each node its own", known.name())
+            }
+            _ => {}
+        }
+        match self.names.get(name).filter(|&&owner| owner != id && !join.temporary) {
+            Some(owner) => invalid!(
+                "the name {name} belongs to another node, last seen at {}; choose another --name, start \
+                 with that node's --data-dir, or wait for the tracker's --forget-after",
+                self.nodes[owner].record.address
+            ),
+            None => Ok(()),
+        }
+    }
+
+    /// `join` must have passed [`Self::check`], and the node's earlier session must have left.
+    pub fn join(&mut self, session: SessionId, join: Join, now: Seconds, out: &mut Outbox) -> NodeId {
+        let Join { key, profile, address, temporary, holdings, .. } = join;
+        let (id, record) = (key.node(), NodeRecord { key, profile, address });
+        let known = self.nodes.remove(&id).map(|node| node.record);
+        if !temporary {
+            self.alive += 1;
+            if known.as_ref() != Some(&record) {
+                known.map(|old| self.names.remove(&old.profile.name));
+                self.names.insert(record.profile.name.clone(), id);
+                out.save(Record::Node(record.clone()));
+            }
+        }
+        let (session, holdings) = (Some(session), holdings.into_iter().collect());
+        self.nodes.insert(id, Node { temporary, session, holdings, ..Node::absent(record, now) });
+        id
+    }
+
+    pub fn leave(&mut self, id: NodeId, now: Seconds) {
+        let Some(node) = self.nodes.get_mut(&id) else { return };
+        if node.temporary {
+            self.nodes.remove(&id);
+        } else if node.session.take().is_some() {
+            node.left_at = now;
+            self.alive -= 1;
+        }
+    }
+
+    pub fn forget(&mut self, left_before: Seconds, out: &mut Outbox) {
+        self.nodes.retain(|&id, node| {
+            let stays = node.session.is_some() || node.left_at >= left_before;
+            if !stays {
+                self.names.remove(node.name());
+                out.erase(RecordKey::Node(id));
+            }
+            stays
+        });
+    }
+
+    /// The selected nodes, dead ones too, by name. It is an error if none of them is alive.
+    pub fn select(&self, selector: &Selector) -> Result<Vec<(NodeId, Name)>, Invalid> {
+        if self.alive == 0 {
+            invalid!(
+                "there are no live peers; start `strew peer` on the nodes, and check with `strew peers`"
+            );
+        }
+        let unknown = name::fold(selector.names.iter().filter(|name| !self.names.contains_key(name)));
+        if !unknown.is_empty() {
+            invalid!("no peer is named {unknown}; `strew peers` lists the names");
+        }
+        let selected: Vec<_> = self.named().filter(|(_, node)| node.is_selected(selector)).collect();
+        if selected.is_empty() {
+            invalid!("no peer matches {selector}; `strew peers` lists the labels");
+        }
+        if selected.iter().all(|(_, node)| node.session.is_none()) {
+            let names = name::fold(selected.iter().map(|(_, node)| node.name()));
+            invalid!("there are no live peers among the targets: {names}; start `strew peer` there");
+        }
+        Ok(selected.into_iter().map(|(id, node)| (id, node.name().clone())).collect())
+    }
+
+    /// Live nodes, temporary peers left out.
+    pub fn alive(&self) -> u32 {
+        self.alive
+    }
+
+    pub fn get(&self, id: NodeId) -> Option<&Node> {
+        self.nodes.get(&id)
+    }
+
+    pub fn get_mut(&mut self, id: NodeId) -> Option<&mut Node> {
+        self.nodes.get_mut(&id)
+    }
+
+    pub fn session(&self, id: NodeId) -> Option<SessionId> {
+        self.nodes.get(&id)?.session
+    }
+
+    /// All but the temporary peers, by name.
+    pub fn named(&self) -> impl Iterator<Item = (NodeId, &Node)> {
+        self.names.values().map(|id| (*id, &self.nodes[id]))
+    }
+
+    pub fn live_holders(&self, broadcast: BroadcastId) -> impl Iterator<Item = (NodeId, &Node)> {
+        self.named().filter(move |(_, node)| node.session.is_some() && node.holds(broadcast))
+    }
+}

@@ -1,0 +1,88 @@
+//! What the tracker asks of its driver.
+
+use std::collections::VecDeque;
+
+use serde::{Deserialize, Serialize};
+use strew_protocol::{
+    control::Order,
+    spec::{BroadcastId, NodeId},
+};
+
+use crate::{broadcast::SendRecord, membership::NodeRecord, versions::VersionRecord};
+
+/// One connection. The driver never uses a number twice.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct SessionId(pub u64);
+
+/// A `Save` or an `Erase` must be durable before any later action is carried out.
+#[derive(Debug)]
+pub enum Action {
+    Send(SessionId, Order),
+    Close(SessionId),
+    Save(Vec<u8>, Box<Record>),
+    Erase(Vec<u8>),
+}
+
+/// All that outlives a restart. Variants are stored by position: only append.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub enum Record {
+    Ledger(u64),
+    Node(NodeRecord),
+    Version(VersionRecord),
+    Send(SendRecord),
+}
+
+pub(crate) enum RecordKey {
+    Ledger,
+    Node(NodeId),
+    Version(BroadcastId),
+    Send(BroadcastId),
+}
+
+impl Record {
+    /// Starts every record's key.
+    pub const PREFIX: &[u8] = b"tracker/";
+
+    fn key(&self) -> RecordKey {
+        match self {
+            Self::Ledger(_) => RecordKey::Ledger,
+            Self::Node(node) => RecordKey::Node(node.key.node()),
+            Self::Version(version) => RecordKey::Version(version.spec.broadcast),
+            Self::Send(send) => RecordKey::Send(send.spec.broadcast),
+        }
+    }
+}
+
+impl RecordKey {
+    fn bytes(&self) -> Vec<u8> {
+        let name = match self {
+            Self::Ledger => "ledger".into(),
+            Self::Node(node) => format!("node/{:016x}", node.0),
+            Self::Version(broadcast) => format!("version/{broadcast}"),
+            Self::Send(broadcast) => format!("send/{broadcast}"),
+        };
+        [Record::PREFIX, name.as_bytes()].concat()
+    }
+}
+
+#[derive(Default)]
+pub(crate) struct Outbox(pub VecDeque<Action>);
+
+impl Outbox {
+    /// Whoever is not connected learns what it has missed when it connects again.
+    pub fn send(&mut self, session: impl Into<Option<SessionId>>, order: Order) {
+        self.0.extend(session.into().map(|session| Action::Send(session, order)));
+    }
+
+    pub fn close(&mut self, session: SessionId) {
+        self.0.push_back(Action::Close(session));
+    }
+
+    pub fn save(&mut self, record: Record) {
+        self.0.push_back(Action::Save(record.key().bytes(), record.into()));
+    }
+
+    pub fn erase(&mut self, key: RecordKey) {
+        self.0.push_back(Action::Erase(key.bytes()));
+    }
+}

@@ -1,0 +1,260 @@
+//! The tracker's decisions: reports and `now` go in, actions come out.
+
+mod nodes;
+mod sends;
+
+use std::collections::BTreeMap;
+
+use rand::{RngExt, SeedableRng};
+use rand_chacha::ChaCha8Rng;
+use strew_protocol::{
+    Invalid, Seconds,
+    control::{Order, Report, TargetState},
+    invalid,
+    keys::Role,
+    spec::{BroadcastId, NodeId},
+};
+
+use crate::{
+    broadcast::{Broadcast, ORIGIN_LEASE, SendRecord},
+    membership::Membership,
+    outbox::{Action, Outbox, Record, SessionId},
+    queries,
+    versions::Versions,
+};
+
+/// Peers notice a new tracker at their next keep-alive, and have joined by this time.
+const RECOVERY: Seconds = 4.0;
+const HOUSEKEEPING_INTERVAL: Seconds = 1.0;
+
+#[derive(Debug, Clone, Copy)]
+pub struct Settings {
+    /// How long a dead node still counts as a target, and keeps its name.
+    pub forget_after: Seconds,
+    pub seed: u64,
+}
+
+pub struct Tracker {
+    settings: Settings,
+    nodes: Membership,
+    versions: Versions,
+    broadcasts: BTreeMap<BroadcastId, Broadcast>,
+    sessions: BTreeMap<SessionId, Party>,
+    /// Sessions that wait for this many live peers.
+    watchers: BTreeMap<SessionId, u32>,
+    recovered_at: Seconds,
+    housekeeping_at: Seconds,
+    rng: ChaCha8Rng,
+    out: Outbox,
+}
+
+/// Whom a session speaks for. It can speak for nobody else.
+#[derive(Clone, Copy)]
+enum Party {
+    Node(NodeId),
+    Origin(BroadcastId),
+}
+
+impl Tracker {
+    /// `records` are those saved and not erased so far. `now` is Unix time.
+    pub fn new(settings: Settings, records: Vec<Record>, now: Seconds) -> Self {
+        let (mut rng, mut out) = (ChaCha8Rng::seed_from_u64(settings.seed), Outbox::default());
+        let (mut ledger, mut nodes, mut versions, mut sends) =
+            (None, Membership::default(), Vec::new(), Vec::new());
+        for record in records {
+            match record {
+                Record::Ledger(number) => ledger = Some(number),
+                Record::Node(node) => nodes.restore(node, now),
+                Record::Version(version) => versions.push(version),
+                Record::Send(send) => sends.push(send),
+            }
+        }
+        let ledger = ledger.unwrap_or_else(|| {
+            let ledger = rng.random();
+            out.save(Record::Ledger(ledger));
+            ledger
+        });
+        let versions = Versions::new(ledger, versions);
+        let recovered_at = now + RECOVERY;
+        let resume = |send: SendRecord| {
+            let id = send.spec.broadcast;
+            let mut broadcast = Broadcast::for_send(send, TargetState::Away, rng.random(), now);
+            broadcast.hold.version = versions.get(id).map(|record| record.version);
+            broadcast.hold_links_until(recovered_at);
+            (id, broadcast)
+        };
+        let broadcasts = sends.into_iter().map(resume).collect();
+        let (sessions, watchers) = Default::default();
+        Self {
+            settings,
+            nodes,
+            versions,
+            broadcasts,
+            sessions,
+            watchers,
+            recovered_at,
+            housekeeping_at: now,
+            rng,
+            out,
+        }
+    }
+
+    /// The driver has checked the proof of any key that the report claims.
+    pub fn handle(&mut self, session: SessionId, role: Role, report: Report, now: Seconds) {
+        if let Err(Invalid(why)) = self.dispatch(session, role, report, now) {
+            self.out.send(session, Order::Refused(why));
+        }
+    }
+
+    pub fn disconnected(&mut self, session: SessionId, now: Seconds) {
+        self.watchers.remove(&session);
+        match self.sessions.remove(&session) {
+            Some(Party::Node(id)) => {
+                self.nodes.leave(id, now);
+                self.broadcasts
+                    .values_mut()
+                    .for_each(|broadcast| broadcast.drop_node(id, TargetState::Away, now));
+            }
+            Some(Party::Origin(id)) => {
+                if let Some(sender) = self.broadcasts.get_mut(&id).and_then(|b| b.sender.as_mut()) {
+                    (sender.session, sender.lease_until) = (None, now + ORIGIN_LEASE);
+                }
+            }
+            None => {}
+        }
+    }
+
+    /// When [`Self::tick`] has work next. Any other call may move it closer.
+    pub fn next_wake(&self) -> Seconds {
+        self.broadcasts.values().filter_map(Broadcast::next_wake).fold(self.housekeeping_at, f64::min)
+    }
+
+    pub fn tick(&mut self, now: Seconds) {
+        if self.housekeeping_at <= now {
+            self.housekeeping_at = now + HOUSEKEEPING_INTERVAL;
+            self.nodes.forget(now - self.settings.forget_after, &mut self.out);
+            self.broadcasts.values_mut().for_each(|broadcast| broadcast.give_up_on_absent(now));
+            let has_expired = |b: &Broadcast| {
+                b.sender.as_ref().is_some_and(|s| s.session.is_none() && s.lease_until <= now)
+            };
+            let expired: Vec<_> =
+                self.broadcasts.iter().filter(|(_, b)| has_expired(b)).map(|(&id, _)| id).collect();
+            expired.into_iter().for_each(|id| self.unregister(id, now));
+        }
+        self.broadcasts.retain(|_, broadcast| !broadcast.is_over());
+        self.broadcasts.values_mut().for_each(|broadcast| broadcast.tick(&self.nodes, now, &mut self.out));
+    }
+
+    pub fn poll_action(&mut self) -> Option<Action> {
+        self.out.0.pop_front()
+    }
+
+    fn dispatch(
+        &mut self,
+        session: SessionId,
+        role: Role,
+        report: Report,
+        now: Seconds,
+    ) -> Result<(), Invalid> {
+        if !report.is_allowed(role) {
+            invalid!("a key with the {role} role may not do this; use admin.pem");
+        }
+        match (self.sessions.get(&session).copied(), report) {
+            (_, Report::Peers { alive_min }) => {
+                self.watchers.insert(session, alive_min);
+                self.answer_watchers();
+            }
+            (_, Report::Versions { under }) => {
+                self.out.send(
+                    session,
+                    Order::Versions(queries::versions(&self.versions, &self.nodes, under.as_ref())),
+                );
+            }
+            (_, Report::Status) => {
+                self.out.send(
+                    session,
+                    Order::Status(queries::status(self.broadcasts.values(), &self.nodes, now)),
+                );
+            }
+            (None, Report::Join(join)) => self.join(session, *join, now)?,
+            (None, Report::Register(register)) => self.register(session, *register, now)?,
+            (None, Report::Resume { broadcast, key, .. }) => self.resume(session, broadcast, key, now)?,
+            (Some(Party::Node(node)), report) => self.dispatch_node(session, node, report, now)?,
+            (Some(Party::Origin(broadcast)), report) => {
+                self.dispatch_origin(session, broadcast, report, now)?
+            }
+            // These may follow a refusal that the sender has not seen yet.
+            (None, _) => {}
+        }
+        Ok(())
+    }
+
+    fn dispatch_node(
+        &mut self,
+        session: SessionId,
+        node: NodeId,
+        report: Report,
+        now: Seconds,
+    ) -> Result<(), Invalid> {
+        match report {
+            Report::Progress { broadcast, summary } => {
+                self.with(broadcast, |broadcast| broadcast.set_summary(node, summary, now));
+            }
+            Report::Complain { broadcast, complaint } => {
+                self.with(broadcast, |broadcast| broadcast.complain(node, complaint, now));
+            }
+            Report::Stored { broadcast, summary } => self.stored(node, broadcast, summary, now),
+            Report::Delivered { broadcast } => self.delivered(node, broadcast, now),
+            Report::Dropped { broadcast, error } => self.dropped(node, broadcast, error, now),
+            Report::Find { request, what } => {
+                let answer = self.find(node, &what, now);
+                self.out.send(session, Order::Found { request, answer });
+            }
+            _ => invalid!("this connection is a peer's"),
+        }
+        Ok(())
+    }
+
+    fn dispatch_origin(
+        &mut self,
+        session: SessionId,
+        id: BroadcastId,
+        report: Report,
+        now: Seconds,
+    ) -> Result<(), Invalid> {
+        let Some(broadcast) = self.broadcasts.get_mut(&id) else { return Ok(()) };
+        match report {
+            Report::Progress { summary, .. } => {
+                broadcast.sender.iter_mut().for_each(|sender| sender.read_bytes = summary.held_bytes);
+            }
+            Report::Complain { complaint, .. } => {
+                broadcast.complain(broadcast.hold.spec.origin.node(), complaint, now)
+            }
+            Report::Seal(seal) => self.seal(id, seal, now)?,
+            Report::Unregister => {
+                self.unregister(id, now);
+                self.out.send(session, Order::Unregistered);
+            }
+            _ => invalid!("this connection is an origin's"),
+        }
+        Ok(())
+    }
+
+    fn with(&mut self, id: BroadcastId, change: impl FnOnce(&mut Broadcast)) {
+        self.broadcasts.get_mut(&id).map(change);
+    }
+
+    fn answer_watchers(&mut self) {
+        let alive = self.nodes.alive();
+        for (session, _) in self.watchers.extract_if(.., |_, wanted| *wanted <= alive) {
+            self.out.send(session, Order::Peers(queries::peers(&self.nodes)));
+        }
+    }
+
+    fn replace_session(&mut self, old: Option<SessionId>, now: Seconds) {
+        if let Some(old) = old {
+            self.disconnected(old, now);
+            self.out.close(old);
+        }
+    }
+}

@@ -1,0 +1,172 @@
+//! What a node's reports lead to: joining and catching up, finding, storing and delivering.
+
+use rand::RngExt;
+use strew_protocol::{
+    Invalid, Seconds,
+    control::{Found, Hold, Holding, Join, Order, Summary, TargetState, Wanted},
+    spec::{BroadcastId, NodeId, Plan, Strategy},
+};
+
+use super::{Party, Tracker};
+use crate::{broadcast::Broadcast, graph::Graph, outbox::SessionId};
+
+/// Of a node's error text, this much is kept.
+const ERROR_CHARS_MAX: usize = 2000;
+
+impl Tracker {
+    pub(super) fn join(&mut self, session: SessionId, join: Join, now: Seconds) -> Result<(), Invalid> {
+        self.nodes.check(&join)?;
+        self.replace_session(self.nodes.session(join.key.node()), now);
+        let holdings = join.holdings.clone();
+        let id = self.nodes.join(session, join, now, &mut self.out);
+        self.sessions.insert(session, Party::Node(id));
+        self.out.send(session, Order::Joined);
+        let ordered = self.catch_up(id, now);
+        for (broadcast, holding) in holdings.into_iter().filter(|(broadcast, _)| !ordered.contains(broadcast))
+        {
+            let hold = self.versions.get(broadcast).map(|record| record.hold());
+            match (holding, hold) {
+                (Holding::Getting, Some(hold)) => self.enlist(hold, id, false, now),
+                (Holding::Stored | Holding::Delivered, Some(_)) => self.place(broadcast, id, now),
+                _ => self.out.send(session, Order::Abandon { broadcast }),
+            }
+        }
+        // It may be the first holder that the tracker hears of.
+        ordered.into_iter().for_each(|broadcast| self.commit(broadcast, now));
+        self.answer_watchers();
+        Ok(())
+    }
+
+    /// Orders the node to fetch what it is missing, and returns those broadcasts.
+    fn catch_up(&mut self, id: NodeId, now: Seconds) -> Vec<BroadcastId> {
+        let Some(node) = self.nodes.get(id) else { return Vec::new() };
+        let is_for_node = |broadcast: &&Broadcast| {
+            let change = broadcast.sender.as_ref().map(|sender| &sender.record.change);
+            let joins_late = change.is_some_and(|change| !change.once && node.is_selected(&change.selector));
+            broadcast.is_target(id) || joins_late && broadcast.hold.version.is_none()
+        };
+        let mut holds: Vec<Hold> =
+            self.broadcasts.values().filter(is_for_node).map(|b| b.hold.clone()).collect();
+        for record in self.versions.dests().filter_map(|dest| self.versions.missing(dest, node)) {
+            if !self.broadcasts.get(&record.spec.broadcast).is_some_and(|broadcast| broadcast.is_target(id)) {
+                holds.push(record.hold());
+            }
+        }
+        let ordered = holds.iter().map(|hold| hold.spec.broadcast).collect();
+        holds.into_iter().for_each(|hold| self.enlist(hold, id, true, now));
+        ordered
+    }
+
+    /// Makes the node a member of a broadcast, and starts that again if it is over.
+    pub(super) fn enlist(&mut self, hold: Hold, id: NodeId, delivers: bool, now: Seconds) {
+        let Some(node) = self.nodes.get(id) else { return };
+        let broadcast = self.broadcasts.entry(hold.spec.broadcast).or_insert_with(|| {
+            // The send's own strategy was chosen for one origin, and now there are many holders.
+            let max_degree = match hold.spec.plan.strategy {
+                Strategy::Swarm => hold.spec.plan.max_degree,
+                _ => hold.spec.plan.max_degree.min(Plan::new(Strategy::Swarm, None).max_degree),
+            };
+            let plan = Plan { strategy: Strategy::Swarm, max_degree, ..hold.spec.plan };
+            let mut broadcast = Broadcast::new(hold.clone(), Graph::new(&plan, self.rng.random()), now);
+            self.nodes
+                .live_holders(hold.spec.broadcast)
+                .for_each(|(id, node)| broadcast.place(id, node, now));
+            broadcast
+        });
+        broadcast.enlist(id, node, delivers, now);
+        if delivers {
+            self.out.send(node.session, Order::Hold(hold.into()));
+        }
+    }
+
+    fn place(&mut self, broadcast: BroadcastId, id: NodeId, now: Seconds) {
+        if let (Some(broadcast), Some(node)) = (self.broadcasts.get_mut(&broadcast), self.nodes.get(id)) {
+            broadcast.place(id, node, now);
+        }
+    }
+
+    pub(super) fn find(&mut self, id: NodeId, what: &Wanted, now: Seconds) -> Found {
+        let versions = self.versions.find(what);
+        let is_held = |broadcast| self.nodes.live_holders(broadcast).next().is_some();
+        if let Some(hold) =
+            versions.iter().find(|record| is_held(record.spec.broadcast)).map(|record| record.hold())
+        {
+            if !self.nodes.get(id).is_some_and(|node| node.holds(hold.spec.broadcast)) {
+                self.enlist(hold.clone(), id, false, now);
+            }
+            return Found::Here(hold.into());
+        }
+        let is_coming = |broadcast: &Broadcast| {
+            broadcast.hold.version.is_none()
+                && matches!(what, Wanted::Dest(dest) if *dest == broadcast.hold.dest)
+        };
+        let is_recovering = now < self.recovered_at && !versions.is_empty();
+        if is_recovering || self.broadcasts.values().any(is_coming) {
+            return Found::NotYet;
+        }
+        Found::Failed(match (versions.first(), what) {
+            (Some(record), _) => format!(
+                "no live node holds version {} of {}; start one that does, or send it again",
+                record.version.number, record.change.dest
+            ),
+            (None, Wanted::Dest(dest)) => {
+                format!("nothing has been sent to {dest}; `strew ls` lists the dests")
+            }
+            (None, _) => "no version has this id; `strew ls` lists the versions".into(),
+        })
+    }
+
+    pub(super) fn stored(&mut self, id: NodeId, broadcast: BroadcastId, summary: Summary, now: Seconds) {
+        let is_known = self.broadcasts.contains_key(&broadcast) || self.versions.get(broadcast).is_some();
+        let Some(node) = self.nodes.get_mut(id) else { return };
+        if !is_known {
+            return self.out.send(node.session, Order::Abandon { broadcast });
+        }
+        if !node.holds(broadcast) {
+            node.holdings.insert(broadcast, Holding::Stored);
+        }
+        self.place(broadcast, id, now);
+        self.with(broadcast, |broadcast| {
+            broadcast.set_summary(id, summary, now);
+            if broadcast.members.get(&id).is_some_and(|member| !member.delivers) {
+                broadcast.set_state(id, TargetState::Delivered, now);
+            }
+        });
+        self.commit(broadcast, now);
+    }
+
+    pub(super) fn delivered(&mut self, id: NodeId, broadcast: BroadcastId, now: Seconds) {
+        let (Some(node), Some(record)) = (self.nodes.get_mut(id), self.versions.get(broadcast)) else {
+            return;
+        };
+        node.holdings.insert(broadcast, Holding::Delivered);
+        // Only the newest of them lies at the dest.
+        let mut found = false;
+        for other in self.versions.of(&record.change.dest).iter().rev() {
+            if let Some(holding @ Holding::Delivered) = node.holdings.get_mut(&other.spec.broadcast)
+                && std::mem::replace(&mut found, true)
+            {
+                *holding = Holding::Stored;
+            }
+        }
+        self.with(broadcast, |broadcast| broadcast.set_state(id, TargetState::Delivered, now));
+    }
+
+    pub(super) fn dropped(
+        &mut self,
+        id: NodeId,
+        broadcast: BroadcastId,
+        error: Option<String>,
+        now: Seconds,
+    ) {
+        let is_known = self.broadcasts.contains_key(&broadcast) || self.versions.get(broadcast).is_some();
+        let Some(node) = self.nodes.get_mut(id) else { return };
+        let printable =
+            |text: String| text.chars().filter(|c| !c.is_control()).take(ERROR_CHARS_MAX).collect::<String>();
+        let error = error.map(printable);
+        node.holdings.remove(&broadcast);
+        node.failures.extend(error.clone().filter(|_| is_known).map(|error| (broadcast, error)));
+        let state = TargetState::Failed(error.unwrap_or_else(|| "the node dropped the content".into()));
+        self.with(broadcast, |broadcast| broadcast.drop_node(id, state, now));
+    }
+}

@@ -1,0 +1,151 @@
+//! A send's life: registered, sealed, numbered as a version, and unregistered.
+
+use rand::RngExt;
+use strew_protocol::{
+    Invalid, Seconds,
+    control::{Order, Register, TargetState},
+    invalid,
+    manifest::Seal,
+    signing::PublicKey,
+    spec::{BroadcastId, NodeId, Spec},
+};
+
+use super::{Party, Tracker};
+use crate::{
+    broadcast::{Broadcast, SendRecord},
+    outbox::{Record, RecordKey, SessionId},
+};
+
+/// Broadcasts beyond which a new send is refused.
+const BROADCASTS_MAX: usize = 4096;
+
+impl Tracker {
+    pub(super) fn register(
+        &mut self,
+        session: SessionId,
+        register: Register,
+        now: Seconds,
+    ) -> Result<(), Invalid> {
+        let Register { key, zone, plan, change, .. } = register;
+        plan.check()?;
+        if self.broadcasts.len() >= BROADCASTS_MAX {
+            invalid!("{BROADCASTS_MAX} broadcasts are running already; try again later");
+        }
+        let mut dests =
+            self.versions.dests().chain(self.broadcasts.values().map(|broadcast| &broadcast.hold.dest));
+        if let Some(other) = dests.find(|other| other.nests_with(&change.dest)) {
+            invalid!(
+                "dest {} nests with dest {other}: one would lie inside the other; choose another --dest",
+                change.dest
+            );
+        }
+        drop(dests);
+        let targets = self.nodes.select(&change.selector);
+        let all_alive =
+            |targets: &Vec<(NodeId, _)>| targets.iter().all(|&(id, _)| self.nodes.session(id).is_some());
+        if now < self.recovered_at && !targets.as_ref().is_ok_and(all_alive) {
+            self.out.send(session, Order::NotYet);
+            return Ok(());
+        }
+        let id = BroadcastId(self.rng.random());
+        let spec = Spec { broadcast: id, origin: key, plan };
+        let record = SendRecord { spec, change, zone, targets: targets?, unix_seconds: now };
+        let alive: Vec<_> =
+            record.targets.iter().map(|&(id, _)| id).filter(|&id| self.nodes.session(id).is_some()).collect();
+        self.out.save(Record::Send(record.clone()));
+        let mut broadcast = Broadcast::for_send(record, TargetState::Down, self.rng.random(), now);
+        broadcast.greet_origin(session, now, &mut self.out);
+        let hold = broadcast.hold.clone();
+        self.broadcasts.insert(id, broadcast);
+        self.sessions.insert(session, Party::Origin(id));
+        alive.into_iter().for_each(|node| self.enlist(hold.clone(), node, true, now));
+        Ok(())
+    }
+
+    pub(super) fn resume(
+        &mut self,
+        session: SessionId,
+        id: BroadcastId,
+        key: PublicKey,
+        now: Seconds,
+    ) -> Result<(), Invalid> {
+        let sender = self.broadcasts.get(&id).and_then(|broadcast| broadcast.sender.as_ref());
+        let Some(sender) = sender.filter(|sender| sender.record.spec.origin == key) else {
+            invalid!("the tracker was out of touch for too long, and has ended this send; run it again");
+        };
+        self.replace_session(sender.session, now);
+        self.sessions.insert(session, Party::Origin(id));
+        if let Some(broadcast) = self.broadcasts.get_mut(&id) {
+            broadcast.greet_origin(session, now, &mut self.out);
+        }
+        Ok(())
+    }
+
+    pub(super) fn seal(&mut self, id: BroadcastId, seal: Seal, now: Seconds) -> Result<(), Invalid> {
+        let Some(broadcast) = self.broadcasts.get_mut(&id) else { return Ok(()) };
+        let hold = &broadcast.hold;
+        // A pipe whose first command fails looks just like this.
+        let is_suspect = seal.size == 0 && hold.spec.plan.spooled && !hold.force && hold.version.is_none();
+        if is_suspect && self.versions.of(&hold.dest).last().is_some_and(|last| last.version.seal.size > 0) {
+            invalid!("the input is empty, and would replace {}; add --force if that is meant", hold.dest);
+        }
+        broadcast.sender.iter_mut().for_each(|sender| sender.seal = Some(seal));
+        self.commit(id, now);
+        Ok(())
+    }
+
+    /// Numbers the version once the origin has sealed the content and some peer holds all of it.
+    pub(super) fn commit(&mut self, id: BroadcastId, now: Seconds) {
+        let Some(broadcast) = self.broadcasts.get_mut(&id) else { return };
+        let Some(sender) = &broadcast.sender else { return };
+        let is_held = || self.nodes.live_holders(id).next().is_some();
+        let Some(seal) = sender.seal.filter(|_| broadcast.hold.version.is_none() && is_held()) else {
+            return;
+        };
+        let (change, spec) = (sender.record.change.clone(), sender.record.spec.clone());
+        broadcast.hold.version = Some(self.versions.commit(change, spec, seal, now, &mut self.out));
+        if broadcast.hold.spec.plan.spooled {
+            // It has forgotten most blocks, and now there is a source that has them all.
+            broadcast.dismiss_origin(now);
+        }
+        let hold = broadcast.hold.clone();
+        let working =
+            broadcast.members.iter().filter(|(_, member)| member.target.state == TargetState::Fetching);
+        let working: Vec<_> = working.map(|(&node, _)| node).collect();
+        for &node in &working {
+            self.out.send(self.nodes.session(node), Order::Hold(hold.clone().into()));
+        }
+        // Nodes that were still catching up with an older version can skip it.
+        let is_older = |other: &&mut Broadcast| other.sender.is_none() && other.hold.dest == hold.dest;
+        for older in self.broadcasts.values_mut().filter(is_older) {
+            for &node in &working {
+                if older.members.get(&node).is_some_and(|m| m.delivers && !m.target.state.is_settled()) {
+                    older.drop_node(node, TargetState::Down, now);
+                    self.out.send(
+                        self.nodes.session(node),
+                        Order::Abandon { broadcast: older.hold.spec.broadcast },
+                    );
+                }
+            }
+        }
+    }
+
+    /// A broadcast with a version goes on without its origin. One without has failed.
+    pub(super) fn unregister(&mut self, id: BroadcastId, now: Seconds) {
+        let Some(broadcast) = self.broadcasts.get_mut(&id) else { return };
+        let Some(sender) = broadcast.sender.take() else { return };
+        sender.session.map(|session| self.sessions.remove(&session));
+        self.out.erase(RecordKey::Send(id));
+        broadcast.dismiss_origin(now);
+        if broadcast.hold.version.is_none() {
+            for &node in broadcast.members.keys() {
+                self.out.send(self.nodes.session(node), Order::Abandon { broadcast: id });
+                if let Some(node) = self.nodes.get_mut(node) {
+                    node.holdings.remove(&id);
+                    node.failures.remove(&id);
+                }
+            }
+            self.broadcasts.remove(&id);
+        }
+    }
+}
