@@ -91,9 +91,9 @@ impl Connections {
                 incoming.refuse();
                 continue;
             };
-            let links = links.clone();
+            let (endpoint, links) = (self.endpoint.clone(), links.clone());
             tokio::spawn(async move {
-                let Ok(quic) = incoming.await else { return };
+                let Ok(quic) = endpoint.handshake(incoming).await else { return };
                 if matches!(Role::of_remote(&quic), Some(Role::Peer | Role::Admin)) {
                     let connection = Connection::new(quic);
                     tokio::join!(connection.receive_blocks(), connection.receive_links(links));

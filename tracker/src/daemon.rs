@@ -145,10 +145,10 @@ async fn accept(endpoint: Endpoint, outlets: Arc<DashMap<SessionId, Outlet>>, in
             incoming.refuse();
             continue;
         }
-        let (outlets, inputs) = (outlets.clone(), inputs.clone());
+        let (endpoint, outlets, inputs) = (endpoint.clone(), outlets.clone(), inputs.clone());
         tokio::spawn(async move {
             let address = session::canonical(incoming.remote_address());
-            let connection = match incoming.await {
+            let connection = match endpoint.handshake(incoming).await {
                 Ok(connection) => connection,
                 Err(error @ quinn::ConnectionError::TransportError(_)) => {
                     return warn!("refused {address}: {error}");

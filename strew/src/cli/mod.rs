@@ -45,7 +45,11 @@ pub fn main() -> ExitCode {
 }
 
 fn run(Cli { command, json, .. }: Cli) -> Result<Outcome> {
-    let runtime = tokio::runtime::Builder::new_multi_thread().enable_all().max_blocking_threads(64).build();
+    // Half of the cores drive QUIC, and the other half hash and write. Threads beyond that would
+    // spend their time waking each other.
+    let cores = std::thread::available_parallelism().map_or(1, usize::from);
+    let workers = if matches!(command, Command::Demo(_)) { cores } else { cores.div_ceil(2) };
+    let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(workers).enable_all().max_blocking_threads(64).build();
     let runtime = runtime.context("cannot start threads")?;
     let result = runtime.block_on(async {
         match command {

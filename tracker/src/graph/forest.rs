@@ -11,6 +11,10 @@ use super::links::{Links, V};
 pub fn settle(links: &mut Links, now: Seconds) -> bool {
     give_homes(links);
     let mut reach = links.reach();
+    if links.stripes > 1 && links.unfinished().any(|v| reach[v] != links.full_mask()) {
+        free_borrowed_slots(links);
+        reach = links.reach();
+    }
     for at_home in [true, false] {
         for stripe in 0..links.stripes {
             Tree { links, reach: &mut reach, stripe, at_home, free: BTreeSet::new() }.grow(now);
@@ -32,6 +36,28 @@ fn give_homes(links: &mut Links) {
         let home = (0..links.stripes).min_by_key(|&home| counts[usize::from(home)]).unwrap_or(0);
         counts[usize::from(home)] += 1;
         links.vertices[v].home = Some(home);
+    }
+}
+
+/// A vertex passes on a stripe away from home only for want of a better source. When the forest
+/// changes there may be one, and the slot may be needed at home.
+fn free_borrowed_slots(links: &mut Links) {
+    for source in links.present().collect::<Vec<_>>() {
+        let vertex = &links.vertices[source];
+        let (is_root, leechers) = (vertex.complete, vertex.leechers.clone());
+        let mut own = if is_root { links.full_mask() } else { vertex.home.map_or(0, |home| 1 << home) };
+        for edge in leechers {
+            let kept = edge.mask & own;
+            if is_root {
+                own &= !kept;
+            }
+            if kept != edge.mask {
+                links.unlink(source, edge.other);
+                if kept != 0 {
+                    links.link(source, edge.other, kept, kept.count_ones());
+                }
+            }
+        }
     }
 }
 
@@ -64,16 +90,14 @@ impl Tree<'_> {
             let fresh = self.free.iter().map(|entry| entry.2).find(|&source| !self.links.avoids(v, source));
             if let Some(source) = fresh {
                 self.attach(source, v);
-            } else if self.at_home {
-                continue;
-            } else if let Some((source, displaced)) = self.find_slot(v, now).filter(|_| displacements > 0) {
+                        } else if let Some((source, displaced)) = (displacements > 0).then(|| self.find_slot(v, now)).flatten() {
                 displacements -= 1;
                 self.links.unlink(source, displaced);
                 *self.reach = self.links.reach();
                 self.list_free();
                 self.attach(source, v);
                 orphans.push_back(displaced);
-            } else if let Some(source) = self.links.forgiven(v, now, |s| self.is_free(s)) {
+            } else if let Some(source) = self.links.forgiven(v, now, |s| !self.at_home && self.is_free(s)) {
                 self.attach(source, v);
             }
         }
@@ -123,6 +147,10 @@ impl Tree<'_> {
     /// that complains of everyone is the likelier fault, and displaces only if no slot is free.
     fn find_slot(&self, v: V, now: Seconds) -> Option<(V, V)> {
         let links = &*self.links;
+        let is_home = |v: V| links.vertices[v].home == Some(self.stripe);
+        if self.at_home && !(is_home(v) && links.stripes > 1) {
+            return None;
+        }
         if links.vertices[v].avoided.len() > 1 && !self.free.is_empty() {
             return None;
         }
@@ -136,6 +164,7 @@ impl Tree<'_> {
                 links.vertices[source].leechers.iter().filter(|edge| edge.mask >> self.stripe & 1 == 1);
             edges.map(move |edge| (source, edge.other))
         });
-        slots.max_by_key(|&(_, leecher)| (links.avoids(v, leecher), links.vertices[leecher].listed))
+        // At home, only a leaf makes way.
+        slots.filter(|&(_, leecher)| !self.at_home || !is_home(leecher)).max_by_key(|&(_, leecher)| (links.avoids(v, leecher), links.vertices[leecher].listed))
     }
 }

@@ -199,9 +199,9 @@ impl Swarm {
                     links.spread(&mut reach, leecher, stripes, |_| {});
                     continue;
                 }
-                let is_busy = |&v: &V| helps(v) && !links.avoids(leecher, v) && !links.has_room(v);
-                let busy = links.present().find(is_busy);
-                if let Some(source) = busy {
+                let is_busy = |v: V| helps(v) && !links.has_room(v);
+                let busy = links.present().find(|&v| is_busy(v) && !links.avoids(leecher, v));
+                if let Some(source) = busy.or_else(|| links.forgiven(leecher, now, is_busy)) {
                     splice(links, source, leecher);
                     reach = links.reach();
                 }

@@ -151,7 +151,11 @@ fn a_block_enters_each_zone_once_and_no_zone_sends_more_than_a_copy() {
 
 #[test]
 fn in_stripes_a_node_passes_on_one_stripe_and_the_origin_each_once() {
-    let graph = crowd(Strategy::Stripes, 64, 1);
+    let mut graph = crowd(Strategy::Stripes, 0, 1);
+    for node in 1000..1064 {
+        graph.add(NodeId(node), &zone(0), false);
+        graph.settle(0.0);
+    }
     let masks = |node| graph.leechers(node).iter().map(|(_, share)| share.mask).collect::<Vec<_>>();
     assert_eq!(masks(ORIGIN), [1, 2, 4, 8]);
     for node in (1000..1064).map(NodeId) {

@@ -1,8 +1,11 @@
 //! QUIC endpoints under mutual TLS, tuned for control messages or for blocks.
 
+mod bursts;
+mod socket;
+
 use std::{
     io,
-    net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket},
+    net::{IpAddr, SocketAddr},
     sync::Arc,
     time::Duration,
 };
@@ -16,17 +19,17 @@ use rustls::{
     crypto::{CryptoProvider, aws_lc_rs as provider},
     server::WebPkiClientVerifier,
 };
-use socket2::{Domain, Socket, Type};
 
+use self::socket::Socket;
 use crate::{
     Invalid,
     keys::{Key, Role},
+    session::canonical,
 };
 
 /// A connection that is silent for this long is dead.
 pub const IDLE_TIMEOUT: Duration = Duration::from_secs(8);
 const KEEP_ALIVE: Duration = Duration::from_secs(2);
-const SOCKET_BUFFER_BYTES: usize = 8 << 20;
 /// The most links, and the most blocks on their way, on one connection.
 const LINKS_MAX: u32 = 256;
 const BLOCK_STREAMS_MAX: u32 = 1024;
@@ -51,6 +54,7 @@ pub struct Endpoint {
     quic: quinn::Endpoint,
     to_tracker: ClientConfig,
     to_peer: ClientConfig,
+    server: Option<(Service, ServerConfig)>,
 }
 
 impl Endpoint {
@@ -76,14 +80,15 @@ impl Endpoint {
         key: &Key,
         listen: Listen,
         service: Option<Service>,
-        config: EndpointConfig,
+        mut config: EndpointConfig,
     ) -> Result<Self, Invalid> {
         let unusable = |error| Invalid(format!("the key file is damaged: {error}"));
         let server = service.map(|service| server_config(key, service)).transpose().map_err(unusable)?;
         let to_tracker = client_config(key, Service::Tracker).map_err(unusable)?;
         let to_peer = client_config(key, Service::Peer).map_err(unusable)?;
-        let quic = bind(listen)
-            .and_then(|socket| quinn::Endpoint::new(config, server, socket, Arc::new(quinn::TokioRuntime)))
+        config.max_udp_payload_size(socket::PACKET_BYTES_MAX).expect("QUIC allows this size");
+        let quic = Socket::bind(listen)
+            .and_then(|socket| quinn::Endpoint::new_with_abstract_socket(config, server.clone(), socket, Arc::new(quinn::TokioRuntime)))
             .map_err(|error| {
                 let advice = match error.kind() {
                     io::ErrorKind::AddrNotAvailable => "give --host an address of this machine",
@@ -91,7 +96,7 @@ impl Endpoint {
                 };
                 Invalid(format!("cannot listen on UDP port {}: {error}; {advice}", listen.port))
             })?;
-        Ok(Self { quic, to_tracker, to_peer })
+        Ok(Self { quic, to_tracker, to_peer, server: service.zip(server) })
     }
 
     pub fn address(&self) -> SocketAddr {
@@ -108,39 +113,26 @@ impl Endpoint {
             Service::Tracker => (&self.to_tracker, Role::Tracker),
             Service::Peer => (&self.to_peer, Role::Peer),
         };
-        self.quic.connect_with(config.clone(), address, role.server_name())
+        let (mut config, mut transport) = (config.clone(), transport(service, address));
+        transport.keep_alive_interval(Some(KEEP_ALIVE));
+        config.transport_config(transport.into());
+        self.quic.connect_with(config, address, role.server_name())
     }
 
     pub async fn accept(&self) -> Option<quinn::Incoming> {
         self.quic.accept().await
     }
 
+    pub async fn handshake(&self, incoming: quinn::Incoming) -> Result<quinn::Connection, quinn::ConnectionError> {
+        let Some((service, mut config)) = self.server.clone() else { return incoming.await };
+        config.transport_config(transport(service, incoming.remote_address()).into());
+        incoming.accept_with(config.into())?.await
+    }
+
     /// Tells every connection's other end, without waiting for an answer.
     pub async fn close(&self) {
         self.quic.close(0u8.into(), b"");
         let _ = tokio::time::timeout(Duration::from_millis(2), self.quic.wait_idle()).await;
-    }
-}
-
-fn bind(Listen { host, port }: Listen) -> io::Result<UdpSocket> {
-    let open = |host: IpAddr| {
-        let address = SocketAddr::new(host, port);
-        let socket = Socket::new(Domain::for_address(address), Type::DGRAM, None)?;
-        if host.is_ipv6() {
-            socket.set_only_v6(false)?;
-        }
-        // The kernel clamps these to its own limits.
-        socket.set_recv_buffer_size(SOCKET_BUFFER_BYTES)?;
-        socket.set_send_buffer_size(SOCKET_BUFFER_BYTES)?;
-        socket.bind(&address.into())?;
-        io::Result::Ok(socket.into())
-    };
-    match host {
-        Some(host) => open(host),
-        None => match open(Ipv6Addr::UNSPECIFIED.into()) {
-            Err(error) if error.kind() != io::ErrorKind::AddrInUse => open(Ipv4Addr::UNSPECIFIED.into()),
-            bound => bound,
-        },
     }
 }
 
@@ -153,11 +145,7 @@ fn client_config(key: &Key, service: Service) -> Result<ClientConfig, TlsError> 
         .with_client_auth_cert(vec![key.certificate.clone()], key.private.clone_key())?;
     tls.alpn_protocols = vec![service.alpn()];
     tls.resumption = rustls::client::Resumption::disabled();
-    let mut config = ClientConfig::new(Arc::new(QuicClientConfig::try_from(tls)?));
-    let mut transport = transport(service);
-    transport.keep_alive_interval(Some(KEEP_ALIVE));
-    config.transport_config(transport.into());
-    Ok(config)
+    Ok(ClientConfig::new(Arc::new(QuicClientConfig::try_from(tls)?)))
 }
 
 fn server_config(key: &Key, service: Service) -> Result<ServerConfig, TlsError> {
@@ -169,7 +157,6 @@ fn server_config(key: &Key, service: Service) -> Result<ServerConfig, TlsError> 
     tls.alpn_protocols = vec![service.alpn()];
     tls.send_tls13_tickets = 0;
     let mut config = ServerConfig::with_crypto(Arc::new(QuicServerConfig::try_from(tls)?));
-    config.transport_config(transport(service).into());
     config.max_incoming(INCOMING_MAX).incoming_buffer_size(64 << 10);
     Ok(config)
 }
@@ -182,7 +169,7 @@ fn crypto() -> Arc<CryptoProvider> {
     })
 }
 
-fn transport(service: Service) -> TransportConfig {
+fn transport(service: Service, remote: SocketAddr) -> TransportConfig {
     let mut config = TransportConfig::default();
     config
         .max_idle_timeout(IDLE_TIMEOUT.try_into().ok())
@@ -196,9 +183,10 @@ fn transport(service: Service) -> TransportConfig {
     }
     // In a swarm, acknowledgements compete with blocks in both directions of every link.
     let mut acks = AckFrequencyConfig::default();
-    acks.ack_eliciting_threshold(16u8.into()).reordering_threshold(3u8.into());
-    let mut mtu = MtuDiscoveryConfig::default();
-    mtu.upper_bound(1472);
+    acks.ack_eliciting_threshold(32u8.into()).reordering_threshold(3u8.into());
+    // Up to Ethernet's size, one probe settles it. A search on every link would delay a small send.
+    let (mut mtu, packet_bytes) = (MtuDiscoveryConfig::default(), socket::packet_bytes_towards(canonical(remote)));
+    mtu.upper_bound(packet_bytes).minimum_change((packet_bytes - 1200).clamp(1, 272));
     config
         .max_concurrent_bidi_streams(LINKS_MAX.into())
         .max_concurrent_uni_streams(BLOCK_STREAMS_MAX.into())
@@ -207,6 +195,7 @@ fn transport(service: Service) -> TransportConfig {
         .send_window(64 << 20)
         // A whole block can be passed on; several halves cannot.
         .send_fairness(false)
+        .congestion_controller_factory(Arc::new(bursts::Factory))
         .ack_frequency_config(Some(acks))
         .mtu_discovery_config(Some(mtu));
     config

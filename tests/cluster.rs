@@ -1,0 +1,258 @@
+//! Starts daemons and commands in a scratch folder, and ends them when dropped.
+
+use std::{
+    collections::BTreeMap,
+    fs::{self, File},
+    io::Write,
+    path::{Path, PathBuf},
+    process::{Child, Command, Stdio},
+    sync::atomic::{AtomicU32, Ordering},
+    thread,
+    time::{Duration, Instant},
+};
+
+use rustix::process::{Pid, Signal, kill_process};
+use serde_json::Value;
+
+/// Only a test that has already failed waits this long.
+const DEADLINE: Duration = Duration::from_secs(120);
+
+pub const BLOCK: usize = 16 << 10;
+
+pub struct Cluster {
+    daemons: BTreeMap<String, Process>,
+    pub address: String,
+    folder: tempfile::TempDir,
+    logs: AtomicU32,
+}
+
+pub struct Process {
+    child: Child,
+    stdout: PathBuf,
+    stderr: PathBuf,
+}
+
+#[derive(Debug)]
+pub struct Ended {
+    pub code: Option<i32>,
+    pub stdout: String,
+    pub stderr: String,
+}
+
+impl Cluster {
+    /// Keys, and no daemon.
+    pub fn empty() -> Self {
+        let folder = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
+        let cluster = Self { daemons: BTreeMap::new(), address: String::new(), folder, logs: AtomicU32::new(0) };
+        cluster.run("init keys").ok();
+        cluster
+    }
+
+    /// A tracker, and the peers `n1` to `nN`.
+    pub fn new(peers: usize) -> Self {
+        let mut cluster = Self::empty();
+        cluster.start_tracker("");
+        (1..=peers).for_each(|number| cluster.start_peer(&format!("n{number}"), ""));
+        cluster.await_peers(peers);
+        cluster
+    }
+
+    /// A tracker that starts again gets its old port.
+    pub fn start_tracker(&mut self, flags: &str) {
+        let port = self.address.rsplit_once(':').map_or("0", |(_, port)| port);
+        let line = format!("tracker --key keys/tracker.pem --data-dir tracker --host 127.0.0.1 --port {port} {flags}");
+        let tracker = self.spawn(&line);
+        self.address = tracker.await_log("listening on ");
+        self.daemons.insert("tracker".into(), tracker);
+    }
+
+    pub fn start_peer(&mut self, name: &str, flags: &str) {
+        let mut command = self.command(&format!("{} {flags}", Self::peer_line(name)));
+        let peer = self.start(command.env("XDG_RUNTIME_DIR", self.path(name).join("run")));
+        self.daemons.insert(name.into(), peer);
+    }
+
+    pub fn peer_line(name: &str) -> String {
+        format!("peer --key keys/peer.pem --name {name} --data-dir {name}/data --dest-root {name}/out --host 127.0.0.1 --port 0")
+    }
+
+    pub fn await_peers(&self, count: usize) {
+        self.run(&format!("peers --wait {count}")).ok();
+    }
+
+    pub fn daemon(&self, name: &str) -> &Process {
+        &self.daemons[name]
+    }
+
+    /// Ends a daemon in good order, and waits until the tracker knows.
+    pub fn stop(&mut self, name: &str) {
+        let daemon = self.daemons.remove(name).unwrap();
+        daemon.signal(Signal::TERM);
+        daemon.wait().ok();
+        let is_alive = |peer: &Value| peer["name"] == name && peer["state"] == "ALIVE";
+        wait_until("the peer is dead", || name == "tracker" || !self.json("peers").as_array().unwrap().iter().any(is_alive));
+    }
+
+    pub fn kill(&mut self, name: &str) {
+        self.daemons.remove(name).unwrap();
+    }
+
+    /// `line` is split at spaces. The command has an admin key, on a machine without a daemon.
+    pub fn command(&self, line: &str) -> Command {
+        let mut command = Command::new(env!("CARGO_BIN_EXE_strew"));
+        command.args(line.split_whitespace()).current_dir(self.folder.path()).stdin(Stdio::null()).env_clear();
+        fs::write(self.path("strew.env"), "").unwrap();
+        for variable in ["XDG_RUNTIME_DIR", "XDG_CONFIG_HOME", "TMPDIR"] {
+            command.env(variable, self.folder.path());
+        }
+        command.env("STREW_TRACKER", &self.address).env("STREW_KEY", "keys/admin.pem");
+        command
+    }
+
+    pub fn start(&self, command: &mut Command) -> Process {
+        let number = self.logs.fetch_add(1, Ordering::Relaxed);
+        let [stdout, stderr] = ["out", "err"].map(|kind| self.path(format!("log{number}.{kind}")));
+        command.stdout(File::create(&stdout).unwrap()).stderr(File::create(&stderr).unwrap());
+        Process { child: command.spawn().unwrap(), stdout, stderr }
+    }
+
+    pub fn spawn(&self, line: &str) -> Process {
+        self.start(&mut self.command(line))
+    }
+
+    /// Its standard input is the test's to write.
+    pub fn spawn_piped(&self, line: &str) -> Process {
+        self.start(self.command(line).stdin(Stdio::piped()))
+    }
+
+    pub fn run(&self, line: &str) -> Ended {
+        self.spawn(line).wait()
+    }
+
+    /// Runs a command as a program on a node would.
+    pub fn run_on(&self, node: &str, line: &str) -> Ended {
+        let mut command = self.command(line);
+        command.env("XDG_RUNTIME_DIR", self.path(node).join("run")).env_remove("STREW_KEY").env_remove("STREW_TRACKER");
+        self.start(&mut command).wait()
+    }
+
+    pub fn json(&self, line: &str) -> Value {
+        self.run(&format!("{line} --json")).ok().json()
+    }
+
+    pub fn path(&self, relative: impl AsRef<Path>) -> PathBuf {
+        self.folder.path().join(relative)
+    }
+
+    /// Writes a file of noise, and returns its bytes.
+    pub fn file(&self, name: &str, size: usize) -> Vec<u8> {
+        let bytes = noise(name, size);
+        fs::write(self.path(name), &bytes).unwrap();
+        bytes
+    }
+
+    pub fn read(&self, relative: &str) -> Option<Vec<u8>> {
+        fs::read(self.path(relative)).ok()
+    }
+
+    pub fn holds(&self, node: &str, dest: &str, bytes: &[u8]) -> bool {
+        self.read(&format!("{node}/out/{dest}")).as_deref() == Some(bytes)
+    }
+
+    /// The sizes of the versions and unfinished parts in a node's store.
+    pub fn stored(&self, node: &str) -> Vec<u64> {
+        let entries = fs::read_dir(self.path(node).join("out/.strew")).unwrap().flatten();
+        let content = entries.filter(|entry| entry.file_name() != "peer.format");
+        content.filter_map(|entry| Some(entry.metadata().ok()?.len())).collect()
+    }
+
+    pub fn await_stored(&self, node: &str, bytes: usize) {
+        wait_until("blocks have arrived", || self.stored(node).iter().any(|&size| size >= bytes as u64));
+    }
+}
+
+impl Drop for Cluster {
+    fn drop(&mut self) {
+        for (name, daemon) in self.daemons.iter().filter(|_| thread::panicking()) {
+            eprintln!("--- {name}\n{}", daemon.log());
+        }
+    }
+}
+
+impl Process {
+    pub fn log(&self) -> String {
+        fs::read_to_string(&self.stderr).unwrap()
+    }
+
+    /// Returns the rest of the line.
+    pub fn await_log(&self, text: &str) -> String {
+        let rest = || Some(self.log().split_once(text)?.1.split_once('\n')?.0.to_owned());
+        wait_until(text, || rest().is_some());
+        rest().unwrap()
+    }
+
+    pub fn feed(&mut self, bytes: &[u8]) {
+        self.child.stdin.as_mut().unwrap().write_all(bytes).unwrap();
+    }
+
+    pub fn signal(&self, signal: Signal) {
+        kill_process(Pid::from_child(&self.child), signal).unwrap();
+    }
+
+    /// Ends its standard input first.
+    pub fn wait(mut self) -> Ended {
+        self.child.stdin.take();
+        self.wait_with_input_open()
+    }
+
+    pub fn wait_with_input_open(mut self) -> Ended {
+        wait_until("the command has ended", || self.child.try_wait().unwrap().is_some());
+        let code = self.child.try_wait().unwrap().unwrap().code();
+        Ended { code, stdout: fs::read_to_string(&self.stdout).unwrap(), stderr: self.log() }
+    }
+}
+
+impl Drop for Process {
+    fn drop(&mut self) {
+        let _ = self.child.kill();
+        let _ = self.child.wait();
+    }
+}
+
+impl Ended {
+    #[track_caller]
+    pub fn ok(self) -> Self {
+        assert_eq!(self.code, Some(0), "{self:#?}");
+        self
+    }
+
+    #[track_caller]
+    pub fn fails(self, code: i32, cause: &str) -> Self {
+        assert!(self.code == Some(code) && self.stderr.contains(cause), "wanted {code} and {cause:?}: {self:#?}");
+        self
+    }
+
+    pub fn json(&self) -> Value {
+        serde_json::from_str(&self.stdout).unwrap()
+    }
+}
+
+pub fn noise(seed: &str, size: usize) -> Vec<u8> {
+    let mut bytes = vec![0; size];
+    blake3::Hasher::new().update(seed.as_bytes()).finalize_xof().fill(&mut bytes);
+    bytes
+}
+
+#[track_caller]
+pub fn wait_until(what: &str, mut condition: impl FnMut() -> bool) {
+    let started = Instant::now();
+    while !condition() {
+        assert!(started.elapsed() < DEADLINE, "gave up waiting until: {what}");
+        thread::sleep(Duration::from_millis(10));
+    }
+}
+
+/// One field of each object in an array.
+pub fn column(array: &Value, field: &str) -> Value {
+    array.as_array().unwrap().iter().map(|object| object[field].clone()).collect()
+}

@@ -1,0 +1,46 @@
+use std::{fs, os::unix::fs::PermissionsExt};
+
+use serde_json::json;
+
+use crate::cluster::{Cluster, column};
+
+#[test]
+fn init_makes_private_keys_and_never_overwrites() {
+    let cluster = Cluster::empty();
+    let before = cluster.read("keys/admin.pem");
+    for name in ["tracker.pem", "peer.pem", "admin.pem", "ca.key"] {
+        assert_eq!(fs::metadata(cluster.path("keys").join(name)).unwrap().permissions().mode() & 0o777, 0o600);
+    }
+    cluster.run("init keys").fails(1, "never overwritten");
+    assert_eq!(cluster.read("keys/admin.pem"), before);
+}
+
+#[test]
+fn demo_sends_a_file_and_cleans_up() {
+    let cluster = Cluster::empty();
+    let bytes = cluster.file("data", 300_000);
+    let report = cluster.json("demo data");
+    assert_eq!(report["id"], blake3::hash(&bytes).to_string());
+    assert_eq!(column(&report["targets"], "ok"), json!(vec![true; 8]));
+    let mut left = fs::read_dir(cluster.path("")).unwrap().flatten();
+    assert!(!left.any(|entry| entry.file_name().to_string_lossy().starts_with("strew-demo")));
+}
+
+#[test]
+fn a_flag_beats_a_variable_which_beats_the_file() {
+    let mut cluster = Cluster::new(0);
+    let lines = "\u{feff}# a node\r\nexport STREW_PEER_NAME=file\r\nSTREW_ZONE=\"file\"\r\n STREW_PEER_LABEL=a=1,b=2\r\n\
+                 STREW_PEER_PORT=0\r\nSTREW_UNKNOWN=1\r\n";
+    fs::write(cluster.path("node.env"), lines).unwrap();
+    let mut command = cluster.command("peer --env-file node.env --name flag --host 127.0.0.1");
+    command.env("STREW_PEER_NAME", "variable").env("STREW_ZONE", "variable").env("STREW_PEER_DATA_DIR", "d");
+    let peer = cluster.start(command.env("STREW_PEER_PORT", "udp://127.0.0.1:7441"));
+    let address = peer.await_log("listening on ");
+    let expected = json!({"name": "flag", "address": address, "zone": "variable", "labels": {"a": "1", "b": "2"}, "state": "ALIVE"});
+    assert_eq!(cluster.json("peers --wait 1"), json!([expected]));
+
+    cluster.run("peers --env-file missing.env").fails(2, "cannot read missing.env");
+    cluster.start(cluster.command("peers").env("STREW_ZONE", "a,b")).wait().fails(2, "a,b");
+    cluster.address.clear();
+    cluster.run("peers").fails(2, "set STREW_TRACKER");
+}
