@@ -32,7 +32,9 @@ fn bad_sources_dests_and_flags() {
     for (flags, code, cause) in cases {
         cluster.run(&format!("send {flags} --to all")).fails(code, cause);
     }
-    assert!(cluster.run("send missing --to all --json").json()["error"].as_str().unwrap().contains("missing"));
+    assert!(
+        cluster.run("send missing --to all --json").json()["error"].as_str().unwrap().contains("missing")
+    );
     assert_eq!(column(&cluster.json("ls"), "dest"), json!(["a/b"]));
 }
 
@@ -95,13 +97,16 @@ fn a_silent_tracker_and_a_busy_port_are_named() {
     let silent = UdpSocket::bind("127.0.0.1:0").unwrap();
     let address = silent.local_addr().unwrap();
     cluster.file("data", 10);
-    let commands = ["send data --to all", "peers", "get data copy"].map(|line| cluster.spawn(&format!("{line} --tracker {address}")));
+    let commands = ["send data --to all", "peers", "get data copy"]
+        .map(|line| cluster.spawn(&format!("{line} --tracker {address}")));
     for command in commands {
         command.wait().fails(1, &format!("no tracker answers at {address}"));
     }
     let port = address.port();
     for daemon in ["tracker --key keys/tracker.pem", &format!("peer --tracker {address}")] {
-        cluster.run(&format!("{daemon} --data-dir d --host 127.0.0.1 -p {port}")).fails(1, &format!("UDP port {port}"));
+        cluster
+            .run(&format!("{daemon} --data-dir d --host 127.0.0.1 -p {port}"))
+            .fails(1, &format!("UDP port {port}"));
     }
 }
 
@@ -116,12 +121,16 @@ fn wrong_and_foreign_keys() {
     cluster.run("peers --key keys/ca.key").fails(1, "is not a strew key");
     cluster.run("peers --key nothing.pem").fails(1, "cannot read the key file nothing.pem");
     cluster.run("send data --to all --key other/admin.pem").fails(1, "do not trust each other");
-    cluster.run("peer --key other/peer.pem --data-dir d --host 127.0.0.1 -p 0").fails(1, "do not trust each other");
+    cluster
+        .run("peer --key other/peer.pem --data-dir d --host 127.0.0.1 -p 0")
+        .fails(1, "do not trust each other");
 
     // A stranger can have our CA's certificate, and so trust our tracker. It must not trust back.
-    let [ours, theirs] = ["keys", "other"].map(|folder| fs::read_to_string(cluster.path(folder).join("admin.pem")).unwrap());
+    let [ours, theirs] =
+        ["keys", "other"].map(|folder| fs::read_to_string(cluster.path(folder).join("admin.pem")).unwrap());
     let authority = |key: &str| key.rfind("-----BEGIN CERTIFICATE").unwrap();
-    fs::write(cluster.path("mixed.pem"), [&theirs[..authority(&theirs)], &ours[authority(&ours)..]].concat()).unwrap();
+    fs::write(cluster.path("mixed.pem"), [&theirs[..authority(&theirs)], &ours[authority(&ours)..]].concat())
+        .unwrap();
     cluster.run("send data --to all --key mixed.pem").fails(1, "do not trust each other");
     assert!(cluster.read("n1/out/data").is_none());
 
@@ -141,7 +150,9 @@ fn no_live_peers() {
 fn a_folder_or_a_name_has_one_owner() {
     let cluster = Cluster::new(1);
     let peer = "peer --host 127.0.0.1 -p 0";
-    cluster.run("tracker --key keys/tracker.pem --data-dir tracker -p 0").fails(1, "another strew tracker is using");
+    cluster
+        .run("tracker --key keys/tracker.pem --data-dir tracker -p 0")
+        .fails(1, "another strew tracker is using");
     cluster.run(&Cluster::peer_line("n1")).fails(1, "its own --data-dir");
     cluster.run(&format!("{peer} --data-dir d --dest-root n1/out")).fails(1, "its own --dest-root");
     cluster.run(&format!("{peer} --data-dir d --name n1")).fails(1, "the name n1 belongs to another node");

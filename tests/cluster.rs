@@ -43,7 +43,8 @@ impl Cluster {
     /// Keys, and no daemon.
     pub fn empty() -> Self {
         let folder = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
-        let cluster = Self { daemons: BTreeMap::new(), address: String::new(), folder, logs: AtomicU32::new(0) };
+        let cluster =
+            Self { daemons: BTreeMap::new(), address: String::new(), folder, logs: AtomicU32::new(0) };
         cluster.run("init keys").ok();
         cluster
     }
@@ -60,7 +61,9 @@ impl Cluster {
     /// A tracker that starts again gets its old port.
     pub fn start_tracker(&mut self, flags: &str) {
         let port = self.address.rsplit_once(':').map_or("0", |(_, port)| port);
-        let line = format!("tracker --key keys/tracker.pem --data-dir tracker --host 127.0.0.1 --port {port} {flags}");
+        let line = format!(
+            "tracker --key keys/tracker.pem --data-dir tracker --host 127.0.0.1 --port {port} {flags}"
+        );
         let tracker = self.spawn(&line);
         self.address = tracker.await_log("listening on ");
         self.daemons.insert("tracker".into(), tracker);
@@ -73,7 +76,9 @@ impl Cluster {
     }
 
     pub fn peer_line(name: &str) -> String {
-        format!("peer --key keys/peer.pem --name {name} --data-dir {name}/data --dest-root {name}/out --host 127.0.0.1 --port 0")
+        format!(
+            "peer --key keys/peer.pem --name {name} --data-dir {name}/data --dest-root {name}/out --host 127.0.0.1 --port 0"
+        )
     }
 
     pub fn await_peers(&self, count: usize) {
@@ -90,7 +95,9 @@ impl Cluster {
         daemon.signal(Signal::TERM);
         daemon.wait().ok();
         let is_alive = |peer: &Value| peer["name"] == name && peer["state"] == "ALIVE";
-        wait_until("the peer is dead", || name == "tracker" || !self.json("peers").as_array().unwrap().iter().any(is_alive));
+        wait_until("the peer is dead", || {
+            name == "tracker" || !self.json("peers").as_array().unwrap().iter().any(is_alive)
+        });
     }
 
     pub fn kill(&mut self, name: &str) {
@@ -100,7 +107,11 @@ impl Cluster {
     /// `line` is split at spaces. The command has an admin key, on a machine without a daemon.
     pub fn command(&self, line: &str) -> Command {
         let mut command = Command::new(env!("CARGO_BIN_EXE_strew"));
-        command.args(line.split_whitespace()).current_dir(self.folder.path()).stdin(Stdio::null()).env_clear();
+        command
+            .args(line.split_whitespace())
+            .current_dir(self.folder.path())
+            .stdin(Stdio::null())
+            .env_clear();
         fs::write(self.path("strew.env"), "").unwrap();
         for variable in ["XDG_RUNTIME_DIR", "XDG_CONFIG_HOME", "TMPDIR"] {
             command.env(variable, self.folder.path());
@@ -132,7 +143,10 @@ impl Cluster {
     /// Runs a command as a program on a node would.
     pub fn run_on(&self, node: &str, line: &str) -> Ended {
         let mut command = self.command(line);
-        command.env("XDG_RUNTIME_DIR", self.path(node).join("run")).env_remove("STREW_KEY").env_remove("STREW_TRACKER");
+        command
+            .env("XDG_RUNTIME_DIR", self.path(node).join("run"))
+            .env_remove("STREW_KEY")
+            .env_remove("STREW_TRACKER");
         self.start(&mut command).wait()
     }
 
@@ -228,7 +242,10 @@ impl Ended {
 
     #[track_caller]
     pub fn fails(self, code: i32, cause: &str) -> Self {
-        assert!(self.code == Some(code) && self.stderr.contains(cause), "wanted {code} and {cause:?}: {self:#?}");
+        assert!(
+            self.code == Some(code) && self.stderr.contains(cause),
+            "wanted {code} and {cause:?}: {self:#?}"
+        );
         self
     }
 

@@ -9,7 +9,10 @@ fn init_makes_private_keys_and_never_overwrites() {
     let cluster = Cluster::empty();
     let before = cluster.read("keys/admin.pem");
     for name in ["tracker.pem", "peer.pem", "admin.pem", "ca.key"] {
-        assert_eq!(fs::metadata(cluster.path("keys").join(name)).unwrap().permissions().mode() & 0o777, 0o600);
+        assert_eq!(
+            fs::metadata(cluster.path("keys").join(name)).unwrap().permissions().mode() & 0o777,
+            0o600
+        );
     }
     cluster.run("init keys").fails(1, "never overwritten");
     assert_eq!(cluster.read("keys/admin.pem"), before);

@@ -12,7 +12,10 @@ fn without_a_daemon_it_fetches_by_dest_or_id_and_leaves_only_the_file() {
     cluster.run("send new --dest llm/policy --to n1").ok();
 
     assert!(cluster.run("get llm/policy here/").ok().stdout.contains("a temporary peer"));
-    assert_eq!(cluster.json(&format!("get {} here/old --key keys/peer.pem", id.as_str().unwrap()))["version"], 1);
+    assert_eq!(
+        cluster.json(&format!("get {} here/old --key keys/peer.pem", id.as_str().unwrap()))["version"],
+        1
+    );
     assert_eq!((cluster.read("here/policy"), cluster.read("here/old")), (Some(new), Some(old)));
     cluster.run("get llm/other here/other").fails(1, "nothing has been sent to llm/other");
     assert_eq!(fs::read_dir(cluster.path("here")).unwrap().count(), 2);

@@ -5,4 +5,5 @@ mod cluster;
 mod commands;
 mod get;
 mod send;
+mod sim;
 mod versions;

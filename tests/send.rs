@@ -10,13 +10,20 @@ fn sizes_around_a_block_arrive_from_a_file_and_from_a_pipe_with_their_blake3_id(
     let cluster = Cluster::new(3);
     for size in [0, 1, BLOCK - 1, BLOCK, BLOCK + 1, 2 * BLOCK, 70 * BLOCK + 5] {
         let bytes = cluster.file(&format!("f{size}"), size);
-        let mut piped = cluster.spawn_piped(&format!("send - --dest p{size} --to all --block-size 16K --json"));
+        let mut piped =
+            cluster.spawn_piped(&format!("send - --dest p{size} --to all --block-size 16K --json"));
         piped.feed(&bytes);
-        for (report, dest) in [(cluster.json(&format!("send f{size} --to all")), "f"), (piped.wait().ok().json(), "p")] {
+        for (report, dest) in
+            [(cluster.json(&format!("send f{size} --to all")), "f"), (piped.wait().ok().json(), "p")]
+        {
             assert_eq!(report["id"], blake3::hash(&bytes).to_string());
             assert_eq!((&report["bytes"], &report["version"]), (&json!(size), &json!(1)));
             assert_eq!(column(&report["targets"], "ok"), json!([true, true, true]));
-            assert!(["n1", "n2", "n3"].iter().all(|node| cluster.holds(node, &format!("{dest}{size}"), &bytes)));
+            assert!(["n1", "n2", "n3"].iter().all(|node| cluster.holds(
+                node,
+                &format!("{dest}{size}"),
+                &bytes
+            )));
         }
     }
 }
@@ -26,7 +33,9 @@ fn every_strategy_delivers_and_loads_the_origin_as_it_should() {
     let cluster = Cluster::new(6);
     let bytes = cluster.file("data", 4 << 20);
     // A tree's origin gains leechers when its own have finished, so only some bounds are exact.
-    for (strategy, least, most) in [("swarm", 1, 3), ("tree", 2, 4), ("chain", 1, 2), ("stripes", 1, 3), ("central", 6, 6)] {
+    for (strategy, least, most) in
+        [("swarm", 1, 3), ("tree", 2, 4), ("chain", 1, 2), ("stripes", 1, 3), ("central", 6, 6)]
+    {
         let report = cluster.json(&format!("send data --dest {strategy} --to all --strategy {strategy}"));
         let copies = report["origin_sent_bytes"].as_f64().unwrap() / bytes.len() as f64;
         assert!((f64::from(least)..=f64::from(most)).contains(&copies), "{strategy}: {copies} copies");
@@ -81,9 +90,15 @@ fn selectors_pick_nodes_by_name_label_zone_and_file() {
         ("@hosts", json!(["gpu01", "n2"])),
     ];
     for (dest, (selector, names)) in cases.into_iter().enumerate() {
-        assert_eq!(column(&cluster.json(&format!("send data --dest {dest} --to {selector}"))["targets"], "name"), names);
+        assert_eq!(
+            column(&cluster.json(&format!("send data --dest {dest} --to {selector}"))["targets"], "name"),
+            names
+        );
         for node in ["n1", "n2", "gpu01", "gpu02"] {
-            assert_eq!(cluster.holds(node, &dest.to_string(), &bytes), names.as_array().unwrap().contains(&json!(node)));
+            assert_eq!(
+                cluster.holds(node, &dest.to_string(), &bytes),
+                names.as_array().unwrap().contains(&json!(node))
+            );
         }
     }
     cluster.run("send data --to n[1-4]").fails(1, "no peer is named n[3-4]");
@@ -124,4 +139,40 @@ fn an_interrupted_send_leaves_the_old_version_and_no_parts() {
     wait_until("the part is gone", || cluster.stored("n1") == [1000]);
     assert!(cluster.holds("n1", "data", &old));
     assert_eq!(column(&cluster.json("ls data"), "version"), json!([1]));
+}
+
+#[test]
+fn text_crosses_compressed_and_noise_as_it_is() {
+    let cluster = Cluster::new(3);
+    let text: String = (0..40_000).map(|line| format!("line {line} of the log\n")).collect();
+    let mixed = [text.as_bytes(), &noise("tail", 3 * BLOCK + 1)].concat();
+    fs::write(cluster.path("mixed"), &mixed).unwrap();
+    let noise = cluster.file("noise", mixed.len());
+    for (name, bytes, mode, shrinks) in
+        [("mixed", &mixed, "on", true), ("mixed", &mixed, "off", false), ("noise", &noise, "on", false)]
+    {
+        let report = cluster
+            .json(&format!("send {name} --dest {name}-{mode} --to all --compress {mode} --strategy chain"));
+        for (target, node) in report["targets"].as_array().unwrap().iter().zip(["n1", "n2", "n3"]) {
+            let fetched = target["fetched_bytes"].as_u64().unwrap() as usize;
+            assert!(
+                if shrinks { fetched < bytes.len() / 3 } else { fetched >= bytes.len() },
+                "{name} {mode}: {fetched}"
+            );
+            assert!(cluster.holds(node, &format!("{name}-{mode}"), bytes));
+        }
+    }
+}
+
+/// Only the lower bound, which no machine is too slow for.
+#[test]
+fn no_rate_limit_is_exceeded() {
+    let mut cluster = Cluster::new(1);
+    cluster.start_peer("down", "--max-download 2MB/s");
+    cluster.start_peer("a-up", "--max-upload 2MB/s");
+    cluster.await_peers(3);
+    cluster.file("data", 1_000_000);
+    for flags in ["--to n1 --max-rate 2MB/s", "--to down", "--to a-up,n1 --strategy chain"] {
+        assert!(cluster.json(&format!("send data {flags}"))["seconds"].as_f64().unwrap() > 0.4, "{flags}");
+    }
 }

@@ -33,7 +33,9 @@ fn a_node_wants_the_newest_change_that_selects_it() {
     cluster.run("send canary --dest app --to ring=canary").ok();
     cluster.start_peer("c2", "--label ring=canary");
     cluster.start_peer("n2", "");
-    wait_until("both have caught up", || cluster.holds("c2", "app", &canary) && cluster.holds("n2", "app", &stable));
+    wait_until("both have caught up", || {
+        cluster.holds("c2", "app", &canary) && cluster.holds("n2", "app", &stable)
+    });
     assert!(cluster.holds("n1", "app", &stable) && cluster.holds("c1", "app", &canary));
 }
 

@@ -54,6 +54,8 @@ impl Connections {
     }
 
     pub async fn open(&self, address: SocketAddr) -> Option<Channel> {
+        // Dials that failed or were given up leave empty cells.
+        self.dialled.retain(|_, cell| cell.initialized() || Arc::strong_count(cell) > 1);
         let cell = self.dialled.entry(address).or_default().clone();
         let connection = cell.get_or_try_init(|| self.dial(address)).await.ok()?.clone();
         let (writer, reader) = connection.quic.open_bi().await.ok()?;
@@ -131,9 +133,9 @@ impl Connection {
             tokio::spawn(async move {
                 let mut header = [0; BlockHeader::BYTES];
                 stream.read_exact(&mut header).await.ok()?;
-                let BlockHeader { link, block } = BlockHeader::from_bytes(header);
-                let intake = connection.intakes.get(&link)?.clone();
-                intake.receive(block, stream).await;
+                let header = BlockHeader::from_bytes(header);
+                let intake = connection.intakes.get(&header.link)?.clone();
+                intake.receive(header, stream).await;
                 Some(())
             });
         }

@@ -21,6 +21,7 @@ use crate::{
     blocking,
     connections::{Connections, Incoming},
     content::Content,
+    limits::Limits,
     link::{Link, Outgoing, Side},
     transfer::{Action, Event, LinkId, Transfer},
 };
@@ -56,6 +57,7 @@ pub enum Notice {
 pub struct Host {
     pub signer: Arc<Signer>,
     pub connections: Connections,
+    pub limits: Limits,
     /// Unbounded, but a driver adds only a few each second.
     pub notices: mpsc::UnboundedSender<(BroadcastId, Notice)>,
 }
@@ -100,7 +102,7 @@ impl Handle {
         drop(manifest);
         let (inputs, inbox) = mpsc::channel(INBOX);
         let driver = Driver {
-            host,
+            host: Host { limits: host.limits.and(spec.plan.max_rate, spec.plan.max_rate), ..host },
             spec,
             content: content.clone(),
             transfer,
@@ -188,9 +190,14 @@ impl Driver {
             }
         };
         if let Some(id) = id {
-            let link = Link::spawn(id, side, self.content.clone(), self.inputs.clone(), async {
-                Some((channel, None))
-            });
+            let link = Link::spawn(
+                id,
+                side,
+                self.content.clone(),
+                self.host.limits.clone(),
+                self.inputs.clone(),
+                async { Some((channel, None)) },
+            );
             self.links.insert(id, link);
         }
     }
@@ -242,7 +249,17 @@ impl Driver {
             Some((channel, Some(Open { broadcast, share, dialler })))
         };
         let side = if is_origin { Side::Source } else { Side::Leecher };
-        self.links.insert(id, Link::spawn(id, side, self.content.clone(), self.inputs.clone(), connect));
+        self.links.insert(
+            id,
+            Link::spawn(
+                id,
+                side,
+                self.content.clone(),
+                self.host.limits.clone(),
+                self.inputs.clone(),
+                connect,
+            ),
+        );
     }
 
     /// Serving goes on while the file is synced.

@@ -8,6 +8,7 @@ mod connections;
 mod content;
 pub mod daemon;
 mod driver;
+mod limits;
 mod link;
 pub mod local;
 pub mod origin;

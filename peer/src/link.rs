@@ -18,8 +18,9 @@ use tracing::debug;
 use crate::{
     blocking,
     connections::{Channel, Connection},
-    content::Content,
+    content::{Content, Stored},
     driver::Input,
+    limits::Limits,
     lock,
     transfer::{Event, LinkId},
 };
@@ -27,7 +28,9 @@ use crate::{
 /// Messages that may wait for a link whose other end does not read. Then it is closed.
 const OUTBOX: usize = 1 << 17;
 /// Messages overtake blocks.
-const MESSAGE_PRIORITY: i32 = 100;
+const MESSAGE_PRIORITY: i32 = 1;
+/// Under a rate limit, blocks move in parts of this size.
+const PACED_BYTES: usize = 64 << 10;
 
 /// The driver's end of a link. Dropping it closes the link.
 pub struct Link {
@@ -53,15 +56,16 @@ pub enum Side {
 pub struct Intake {
     id: LinkId,
     content: Arc<Content>,
+    limits: Limits,
     inputs: mpsc::Sender<Input>,
     /// Only these blocks may arrive, which bounds the memory that a source can make us use.
     requested: Mutex<Vec<Block>>,
 }
 
-/// Reading starts when the upload is decided, and not when its turn comes.
+/// Reading and compressing start when the upload is decided, and not when its turn comes.
 enum Loading {
-    Done(Bytes),
-    Reading(JoinHandle<Option<Bytes>>),
+    Done(Stored),
+    Working(JoinHandle<Option<Stored>>),
 }
 
 impl Link {
@@ -70,10 +74,11 @@ impl Link {
         id: LinkId,
         side: Side,
         content: Arc<Content>,
+        limits: Limits,
         inputs: mpsc::Sender<Input>,
         connect: impl Future<Output = Option<(Channel, Option<Open>)>> + Send + 'static,
     ) -> Self {
-        let intake = Arc::new(Intake { id, content, inputs, requested: Mutex::default() });
+        let intake = Arc::new(Intake { id, content, limits, inputs, requested: Mutex::default() });
         let ((outbox, outgoing), (uploads, queued)) = (mpsc::channel(OUTBOX), mpsc::channel(REQUESTS_MAX));
         let shared = intake.clone();
         let task = tokio::spawn(async move {
@@ -95,10 +100,9 @@ impl Link {
     }
 
     pub fn upload(&self, block: Block) -> bool {
-        let content = self.intake.content.clone();
-        let loading = match content.in_memory(block) {
-            Some(bytes) => Loading::Done(bytes),
-            None => Loading::Reading(tokio::task::spawn_blocking(move || content.read(block))),
+        let loading = match self.intake.content.load(block) {
+            Ok(stored) => Loading::Done(stored),
+            Err(work) => Loading::Working(tokio::task::spawn_blocking(work)),
         };
         !matches!(self.uploads.try_send((block, loading)), Err(mpsc::error::TrySendError::Full(_)))
     }
@@ -154,13 +158,22 @@ impl Intake {
             }
         };
         let read = async {
-            loop {
+            let mut round_trip = f64::INFINITY;
+            for count in 0_u64.. {
+                // The least round trip soon settles, so it is looked up ever less often.
+                if count.is_power_of_two() || count % 256 == 0 {
+                    let least = route.0.quic.min_rtt().as_secs_f64();
+                    if std::mem::replace(&mut round_trip, least) != least {
+                        self.tell(Event::RoundTrip(self.id, least)).await;
+                    }
+                }
                 let input = match side {
                     Side::Source => Input::Event(Event::FromLeecher(self.id, reader.next().await?)),
                     Side::Leecher => self.note(reader.next().await?),
                 };
                 self.inputs.send(input).await.map_err(|_| FrameError::Closed)?;
             }
+            Err(FrameError::Closed)
         };
         tokio::select! {
             biased;
@@ -207,41 +220,71 @@ impl Intake {
         Route(connection, link): &Route,
         mut uploads: mpsc::Receiver<(Block, Loading)>,
     ) -> Option<()> {
+        // A small send should not wait behind a large one on the same connection.
+        let size = self.content.manifest().spec().plan.size;
+        let priority = -(size.unwrap_or(u64::MAX).max(1).ilog2() as i32 / 4);
         loop {
             let (block, loading) = uploads.recv().await?;
-            let bytes = match loading {
-                Loading::Done(bytes) => Some(bytes),
-                Loading::Reading(task) => task.await.ok()?,
+            let stored = match loading {
+                Loading::Done(stored) => Some(stored),
+                Loading::Working(task) => task.await.ok()?,
             };
-            let Some(bytes) = bytes else {
+            let Some(Stored { bytes, packed }) = stored else {
                 self.tell(Event::Withdrawn(self.id, block)).await;
                 continue;
             };
+            let packed_bytes = packed.as_ref().map_or(0, |packed| packed.len() as u32);
+            let (mut bytes, mut header) = (
+                packed.unwrap_or(bytes),
+                Bytes::from(BlockHeader { link: *link, block, packed_bytes }.to_bytes()),
+            );
             self.content.sent_bytes.fetch_add(bytes.len() as u64, Relaxed);
-            let header = Bytes::copy_from_slice(&BlockHeader { link: *link, block }.to_bytes());
             let mut stream = connection.quic.open_uni().await.ok()?;
-            // The leecher stops a stream only when it has closed the link, which `read` reports.
-            let _ = stream.write_all_chunks(&mut [header, bytes]).await;
+            let _ = stream.set_priority(priority);
+            let step = if self.limits.upload.is_set() { PACED_BYTES } else { usize::MAX };
+            while !bytes.is_empty() {
+                let part = bytes.split_to(step.min(bytes.len()));
+                self.limits.upload.pass(part.len()).await;
+                // The leecher stops a stream only when it has closed the link, which `read` reports.
+                let _ = stream.write_all_chunks(&mut [std::mem::take(&mut header), part]).await;
+            }
         }
     }
 
     /// Reads, verifies and stores one block.
-    pub async fn receive(self: Arc<Self>, block: Block, mut stream: RecvStream) {
+    pub async fn receive(
+        self: Arc<Self>,
+        BlockHeader { block, packed_bytes, .. }: BlockHeader,
+        mut stream: RecvStream,
+    ) {
         let expected = self.content.manifest().expected(block);
-        let Some(expected) = expected.filter(|_| self.settle_request(block)) else {
+        let Some(expected) =
+            expected.filter(|expected| packed_bytes as usize <= expected.len && self.settle_request(block))
+        else {
             return self.tell(Event::Corrupt(self.id)).await;
         };
-        let mut buffer = self.content.pool.take();
-        // An upload that is cut off looks like a short stream, and is no sign of bad bytes.
-        if stream.read_exact(&mut buffer.as_mut()[..expected.len]).await.is_err() {
-            return self.tell(Event::Closed(self.id)).await;
+        let (mut buffer, len) =
+            (self.content.pool.take(), if packed_bytes > 0 { packed_bytes as usize } else { expected.len });
+        let step = if self.limits.download.is_set() { PACED_BYTES } else { len };
+        for part in buffer.as_mut()[..len].chunks_mut(step) {
+            // An upload that is cut off looks like a short stream, and is no sign of bad bytes.
+            if stream.read_exact(part).await.is_err() {
+                return self.tell(Event::Closed(self.id)).await;
+            }
+            // The next request waits for this block, and so for the limit.
+            self.limits.download.pass(part.len()).await;
         }
-        self.content.fetched_bytes.fetch_add(expected.len as u64, Relaxed);
+        self.content.fetched_bytes.fetch_add(len as u64, Relaxed);
         let intake = self.clone();
         let store = blocking(move || {
-            let input = match expected
-                .verify(buffer.freeze(expected.len))
-                .map(|block| intake.content.write(&block))
+            let (content, arrived) = (&intake.content, buffer.freeze(len));
+            let (bytes, packed) = match packed_bytes {
+                0 => (Some(arrived), None),
+                _ => (content.unpack(&arrived), Some(Bytes::copy_from_slice(&arrived))),
+            };
+            let input = match bytes
+                .and_then(|bytes| expected.verify(bytes))
+                .map(|block| content.write(&block, packed))
             {
                 Some(Ok(())) => Input::Event(Event::Stored(intake.id, block)),
                 Some(Err(error)) => Input::DiskFailed(error),

@@ -3,6 +3,7 @@
 //! A link is one two-way stream, and each block follows on a one-way stream of its own. postcard
 //! encodes by position: append variants, and raise the wire version for any other change.
 
+use bytes::Buf;
 use serde::{Deserialize, Serialize};
 
 use crate::{
@@ -85,20 +86,19 @@ pub struct BlockHeader {
     /// The QUIC id of the link's own stream.
     pub link: u64,
     pub block: Block,
+    /// The length of the zstd frame that follows, or 0 if the block follows as it is.
+    pub packed_bytes: u32,
 }
 
 impl BlockHeader {
-    pub const BYTES: usize = 12;
+    pub const BYTES: usize = 16;
 
-    pub fn to_bytes(self) -> [u8; Self::BYTES] {
-        let mut bytes = [0; Self::BYTES];
-        bytes[..8].copy_from_slice(&self.link.to_le_bytes());
-        bytes[8..].copy_from_slice(&self.block.to_le_bytes());
-        bytes
+    pub fn to_bytes(self) -> Vec<u8> {
+        [&self.link.to_le_bytes()[..], &self.block.to_le_bytes(), &self.packed_bytes.to_le_bytes()].concat()
     }
 
     pub fn from_bytes(bytes: [u8; Self::BYTES]) -> Self {
-        let [link @ .., a, b, c, d] = bytes;
-        Self { link: u64::from_le_bytes(link), block: u32::from_le_bytes([a, b, c, d]) }
+        let mut rest = &bytes[..];
+        Self { link: rest.get_u64_le(), block: rest.get_u32_le(), packed_bytes: rest.get_u32_le() }
     }
 }

@@ -45,6 +45,9 @@ pub struct Plan {
     pub size: Option<u64>,
     /// The origin reads its input once, and forgets blocks that peers hold.
     pub spooled: bool,
+    /// Bytes per second, each way, for each node.
+    pub max_rate: Option<u64>,
+    pub compress: Compress,
 }
 
 impl Plan {
@@ -57,7 +60,21 @@ impl Plan {
             Strategy::Stripes => 4,
             Strategy::Central => u32::MAX,
         };
-        Self { block_size: BlockSize::fitting(size), strategy, max_degree, size, spooled: false }
+        Self {
+            block_size: BlockSize::fitting(size),
+            strategy,
+            max_degree,
+            size,
+            spooled: false,
+            max_rate: None,
+            compress: Compress::Auto,
+        }
+    }
+
+    /// How many blocks a node should have on their way at once, at most. Each of them adds to the
+    /// delay of every hop, which must stay a small part of the whole.
+    pub fn breadth(&self) -> usize {
+        self.size.map_or(usize::MAX, |size| (self.block_size.count(size) / 20).max(3) as usize)
     }
 
     pub fn check(&self) -> Result<(), Invalid> {
@@ -150,6 +167,26 @@ impl FromStr for Strategy {
         let known = Self::ALL.into_iter().find(|strategy| strategy.name() == text);
         let names = Self::ALL.map(Self::name).join(", ");
         known.ok_or_else(|| Invalid(format!("unknown strategy {text:?}; use one of {names}")))
+    }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Compress {
+    Auto,
+    On,
+    Off,
+}
+
+impl FromStr for Compress {
+    type Err = Invalid;
+
+    fn from_str(text: &str) -> Result<Self, Invalid> {
+        match text {
+            "auto" => Ok(Self::Auto),
+            "on" => Ok(Self::On),
+            "off" => Ok(Self::Off),
+            _ => invalid!("use auto, on or off"),
+        }
     }
 }
 

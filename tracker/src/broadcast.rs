@@ -18,9 +18,9 @@ use crate::{
 };
 
 /// How long `send` waits for a target that has dropped out.
-pub const TARGET_GRACE: Seconds = 15.0;
+const TARGET_GRACE: Seconds = 15.0;
 /// How long a broadcast outlives its origin's connection.
-pub const ORIGIN_LEASE: Seconds = 30.0;
+const ORIGIN_LEASE: Seconds = 30.0;
 const NEWS_INTERVAL: Seconds = 0.1;
 const RETRY_INTERVAL: Seconds = 0.5;
 
@@ -99,7 +99,6 @@ impl Broadcast {
         let hold = Hold { spec: record.spec.clone(), dest, force, version: None };
         let mut broadcast =
             Self::new(hold, Graph::new(&record.spec.plan, seed), record.unix_seconds.min(now));
-        broadcast.graph.add_origin(record.spec.origin.node(), &record.zone);
         for (position, &(id, _)) in (0..).zip(&record.targets) {
             broadcast.member(id).position = Some(position);
             broadcast.set_state(id, absent.clone(), now);
@@ -130,7 +129,20 @@ impl Broadcast {
         sender.changed.extend(sender.record.targets.iter().map(|&(id, _)| id));
         (sender.session, sender.copies) = (Some(session), 0);
         sender.news.ask(now);
+        if !(self.hold.spec.plan.spooled && self.hold.version.is_some()) {
+            self.graph.add_origin(self.hold.spec.origin.node(), &sender.record.zone);
+        }
         self.settle.ask(now);
+    }
+
+    /// Its links stay for as long as nobody else holds the content.
+    pub fn lose_origin(&mut self, now: Seconds) {
+        if let Some(sender) = &mut self.sender {
+            (sender.session, sender.lease_until) = (None, now + ORIGIN_LEASE);
+        }
+        if self.hold.version.is_some() {
+            self.dismiss_origin(now);
+        }
     }
 
     pub fn dismiss_origin(&mut self, now: Seconds) {

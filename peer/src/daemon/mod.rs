@@ -28,7 +28,9 @@ use self::gets::Waiter;
 use crate::{
     blocking,
     connections::{Connections, Incoming},
+    content::Content,
     driver::{Handle, Host, Notice},
+    limits::Limits,
     local::{self, Request},
     lock,
     store::Store,
@@ -51,6 +53,9 @@ pub struct Config {
     pub profile: Profile,
     pub data_dir: PathBuf,
     pub dest_root: PathBuf,
+    /// Bytes per second, over all transfers.
+    pub max_upload: Option<u64>,
+    pub max_download: Option<u64>,
     pub mode: Mode,
 }
 
@@ -109,7 +114,18 @@ struct Fetch {
 
 impl Daemon {
     pub fn open(config: Config) -> Result<Self, Invalid> {
-        let Config { key, trackers, listen, advertise, profile, data_dir, dest_root, mode } = config;
+        let Config {
+            key,
+            trackers,
+            listen,
+            advertise,
+            profile,
+            data_dir,
+            dest_root,
+            max_upload,
+            max_download,
+            mode,
+        } = config;
         key.require(&[Role::Peer, Role::Admin], "join as a peer")?;
         let database = Database::open(&data_dir, "peer")?;
         let secret = database.secret()?;
@@ -122,7 +138,8 @@ impl Daemon {
         let ((new_links, links), (requests, asked)) = (mpsc::channel(INBOX), mpsc::channel(INBOX));
         let (notify, notices) = mpsc::unbounded_channel();
         let signer = Arc::new(Signer::from_seed(&blake3::derive_key("strew 1 node key", &secret)));
-        let host = Host { signer, connections: Connections::new(endpoint.clone()), notices: notify };
+        let limits = Limits::default().and(max_upload, max_download);
+        let host = Host { signer, connections: Connections::new(endpoint.clone()), limits, notices: notify };
         let mut tasks = JoinSet::new();
         tasks.spawn(host.connections.clone().accept(new_links));
         if mode != Mode::Temporary {
@@ -259,7 +276,7 @@ impl Daemon {
         if !self.transfers.contains_key(&broadcast)
             && let Some((manifest, file)) = self.with_store(move |store| store.load(broadcast)).await
         {
-            let handle = Handle::spawn(self.host.clone(), crate::content::Content::new(manifest, Some(file)));
+            let handle = Handle::spawn(self.host.clone(), Content::new(manifest, Some(file)));
             self.transfers.insert(broadcast, Running { handle, fetch: None });
         }
         match self.transfers.get(&broadcast) {

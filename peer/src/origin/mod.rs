@@ -32,6 +32,7 @@ use crate::{
     connections::Connections,
     content::Content,
     driver::{Handle, Host, Notice},
+    limits::Limits,
     transfer::Event,
 };
 
@@ -101,7 +102,12 @@ pub async fn send(
     let endpoint = Endpoint::client(&config.key)?;
     let (notify, notices) = mpsc::unbounded_channel();
     let signer = Arc::new(Signer::from_seed(&signing::random()));
-    let host = Host { signer, connections: Connections::new(endpoint.clone()), notices: notify };
+    let host = Host {
+        signer,
+        connections: Connections::new(endpoint.clone()),
+        limits: Limits::default(),
+        notices: notify,
+    };
     let tracker = Standing::new(endpoint.clone(), config.trackers.clone());
     let (input, state) = (input.into(), State::default());
     let mut send = Send { config, input, host, tracker, connection: None, lost_at: None, flow: None, state };

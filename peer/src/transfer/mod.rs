@@ -4,10 +4,11 @@
 
 mod blocks;
 mod leecher;
+mod pacer;
+mod packing;
 mod pipe;
 mod source;
-#[cfg(test)]
-mod tests;
+mod spool;
 
 use std::collections::VecDeque;
 
@@ -18,7 +19,7 @@ use strew_protocol::{
     spec::{Block, NodeId, Plan, Share},
 };
 
-pub use self::blocks::BlockSet;
+pub use self::{blocks::BlockSet, pacer::Pacer, packing::Packing, spool::Spool};
 use self::{leecher::Leecher, source::Source};
 
 /// Never used twice in one transfer, so a late event cannot reach the wrong link.
@@ -42,6 +43,8 @@ pub enum Event {
     /// A link that we dialled is ready.
     Opened(LinkId),
     Closed(LinkId),
+    /// The least round trip on the link so far.
+    RoundTrip(LinkId, Seconds),
     FromSource(LinkId, ToLeecher),
     FromLeecher(LinkId, ToSource),
     /// The manifest has one more page, and now this many blocks. The origin also holds them.
@@ -182,6 +185,12 @@ impl Transfer {
     pub fn handle(&mut self, event: Event, now: Seconds) {
         let Self { shared, leecher, source, .. } = self;
         shared.now = now;
+        // Most events concern one half only, and the other need not look for work.
+        let (may_fetch, may_serve) = match event {
+            Event::FromSource(..) | Event::Stored(..) => (true, false),
+            Event::FromLeecher(..) => (false, true),
+            _ => (true, true),
+        };
         match event {
             Event::Sources { .. } if self.is_complete => {}
             Event::Sources { sources, spares } => leecher.assign(shared, sources, spares),
@@ -189,8 +198,12 @@ impl Transfer {
             Event::Tracker { connected } => leecher.set_tracker(connected),
             Event::Opened(link) => source.opened(shared, link),
             Event::Closed(link) => {
-                leecher.lose(shared, link, Complaint::Broken);
+                leecher.note_closed(shared, link);
                 source.lose(shared, link);
+            }
+            Event::RoundTrip(link, seconds) => {
+                let latency = leecher.latency(link).or_else(|| source.latency(link));
+                latency.into_iter().for_each(|latency| latency.round_trip = seconds);
             }
             Event::FromSource(link, message) => leecher.receive(shared, link, message),
             Event::FromLeecher(link, message) => {
@@ -220,7 +233,7 @@ impl Transfer {
                 }
             }
         }
-        self.advance();
+        self.advance(may_fetch, may_serve);
     }
 
     /// When [`Self::tick`] may have work next. Any other call may move it closer.
@@ -234,7 +247,7 @@ impl Transfer {
             self.leecher.tick(&mut self.shared);
         }
         self.source.tick(&mut self.shared);
-        self.advance();
+        self.advance(true, true);
     }
 
     pub fn poll_action(&mut self) -> Option<Action> {
@@ -254,7 +267,7 @@ impl Transfer {
         self.leecher.idle_seconds()
     }
 
-    fn advance(&mut self) {
+    fn advance(&mut self, may_fetch: bool, may_serve: bool) {
         let shared = &mut self.shared;
         if !self.is_complete && shared.sealed && shared.held.len() == shared.known() {
             self.is_complete = true;
@@ -262,9 +275,11 @@ impl Transfer {
             self.source.announce_all(shared);
             shared.act(Action::Complete);
         }
-        if !self.is_complete {
+        if may_fetch && !self.is_complete {
             self.leecher.schedule(shared);
         }
-        self.source.schedule(shared);
+        if may_serve {
+            self.source.schedule(shared);
+        }
     }
 }

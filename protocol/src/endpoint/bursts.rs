@@ -1,4 +1,4 @@
-//! Cubic, with short bursts left unpaced.
+//! Cubic, with short bursts left unpaced and a floor under its window.
 //!
 //! quinn paces a block out a few packets at a time, and each few cost both ends a wake-up and an
 //! acknowledgement. TCP sends such a burst as one offloaded segment.
@@ -10,33 +10,45 @@ use quinn_proto::RttEstimator;
 
 /// Beyond this much in flight, pacing applies.
 const BURST_BYTES: u64 = 256 << 10;
-/// A link in a swarm is too short-lived, and idle too often, to grow from ten packets.
-const INITIAL_WINDOW_BYTES: u64 = 72 << 10;
+/// The window starts here, since a link in a swarm is idle too often to grow from ten packets. It
+/// stays above this under light loss, since fewer packets would wait for a delayed acknowledgement.
+const FLOOR_BYTES: u64 = 72 << 10;
+/// Above this share of lost bytes, Cubic alone decides.
+const LOSS_MAX: f64 = 0.05;
+/// The share is taken over about this many bytes.
+const LOSS_SPAN_BYTES: f64 = 2e6;
 
 pub struct Factory;
 
 struct Bursts {
     cubic: Box<dyn Controller>,
     in_flight: u64,
+    sent: f64,
+    lost: f64,
 }
 
 impl ControllerFactory for Factory {
     fn build(self: Arc<Self>, now: Instant, mtu: u16) -> Box<dyn Controller> {
         let mut cubic = CubicConfig::default();
-        cubic.initial_window(INITIAL_WINDOW_BYTES);
-        Box::new(Bursts { cubic: Arc::new(cubic).build(now, mtu), in_flight: 0 })
+        cubic.initial_window(FLOOR_BYTES);
+        Box::new(Bursts { cubic: Arc::new(cubic).build(now, mtu), in_flight: 0, sent: 0.0, lost: 0.0 })
     }
 }
 
 impl Controller for Bursts {
     /// quinn does not pace a window above 32 bits. It asks again before each batch of packets.
     fn window(&self) -> u64 {
-        let window = self.cubic.window();
+        let is_congested = self.lost > LOSS_MAX * self.sent;
+        let window = self.cubic.window().max(if is_congested { 0 } else { FLOOR_BYTES });
         if self.in_flight < window.min(BURST_BYTES) { 1 << 32 } else { window }
     }
 
     fn on_sent(&mut self, now: Instant, bytes: u64, last_packet: u64) {
         self.in_flight += bytes;
+        self.sent += bytes as f64;
+        if self.sent > LOSS_SPAN_BYTES {
+            (self.sent, self.lost) = (self.sent / 2.0, self.lost / 2.0);
+        }
         self.cubic.on_sent(now, bytes, last_packet);
     }
 
@@ -50,6 +62,7 @@ impl Controller for Bursts {
     }
 
     fn on_congestion_event(&mut self, now: Instant, sent: Instant, is_persistent: bool, lost_bytes: u64) {
+        self.lost += lost_bytes as f64;
         self.cubic.on_congestion_event(now, sent, is_persistent, lost_bytes);
     }
 
@@ -62,7 +75,7 @@ impl Controller for Bursts {
     }
 
     fn clone_box(&self) -> Box<dyn Controller> {
-        Box::new(Self { cubic: self.cubic.clone_box(), in_flight: self.in_flight })
+        Box::new(Self { cubic: self.cubic.clone_box(), ..*self })
     }
 
     fn initial_window(&self) -> u64 {

@@ -1,6 +1,7 @@
 //! QUIC endpoints under mutual TLS, tuned for control messages or for blocks.
 
 mod bursts;
+mod cipher;
 mod socket;
 
 use std::{
@@ -29,10 +30,12 @@ use crate::{
 
 /// A connection that is silent for this long is dead.
 pub const IDLE_TIMEOUT: Duration = Duration::from_secs(8);
-const KEEP_ALIVE: Duration = Duration::from_secs(2);
+pub const KEEP_ALIVE: Duration = Duration::from_secs(2);
 /// The most links, and the most blocks on their way, on one connection.
 const LINKS_MAX: u32 = 256;
-const BLOCK_STREAMS_MAX: u32 = 1024;
+const BLOCK_STREAMS_MAX: u32 = 256;
+/// One acknowledgement covers this much. It must stay below the least congestion window.
+const ACK_BYTES: u32 = 68 << 10;
 /// Handshakes that may wait for their turn.
 const INCOMING_MAX: usize = 16_384;
 
@@ -88,7 +91,14 @@ impl Endpoint {
         let to_peer = client_config(key, Service::Peer).map_err(unusable)?;
         config.max_udp_payload_size(socket::PACKET_BYTES_MAX).expect("QUIC allows this size");
         let quic = Socket::bind(listen)
-            .and_then(|socket| quinn::Endpoint::new_with_abstract_socket(config, server.clone(), socket, Arc::new(quinn::TokioRuntime)))
+            .and_then(|socket| {
+                quinn::Endpoint::new_with_abstract_socket(
+                    config,
+                    server.clone(),
+                    socket,
+                    Arc::new(quinn::TokioRuntime),
+                )
+            })
             .map_err(|error| {
                 let advice = match error.kind() {
                     io::ErrorKind::AddrNotAvailable => "give --host an address of this machine",
@@ -123,7 +133,10 @@ impl Endpoint {
         self.quic.accept().await
     }
 
-    pub async fn handshake(&self, incoming: quinn::Incoming) -> Result<quinn::Connection, quinn::ConnectionError> {
+    pub async fn handshake(
+        &self,
+        incoming: quinn::Incoming,
+    ) -> Result<quinn::Connection, quinn::ConnectionError> {
         let Some((service, mut config)) = self.server.clone() else { return incoming.await };
         config.transport_config(transport(service, incoming.remote_address()).into());
         incoming.accept_with(config.into())?.await
@@ -163,7 +176,7 @@ fn server_config(key: &Key, service: Service) -> Result<ServerConfig, TlsError> 
 
 fn crypto() -> Arc<CryptoProvider> {
     Arc::new(CryptoProvider {
-        cipher_suites: vec![provider::cipher_suite::TLS13_AES_128_GCM_SHA256],
+        cipher_suites: vec![cipher::suite()],
         kx_groups: vec![provider::kx_group::X25519],
         ..provider::default_provider()
     })
@@ -181,12 +194,14 @@ fn transport(service: Service, remote: SocketAddr) -> TransportConfig {
         config.receive_window((1u32 << 20).into()).mtu_discovery_config(None);
         return config;
     }
+    // Up to Ethernet's size, one probe settles it. A search on every link would delay a small send.
+    let (mut mtu, packet_bytes) =
+        (MtuDiscoveryConfig::default(), socket::packet_bytes_towards(canonical(remote)));
+    mtu.upper_bound(packet_bytes).minimum_change((packet_bytes - 1200).clamp(1, 272));
     // In a swarm, acknowledgements compete with blocks in both directions of every link.
     let mut acks = AckFrequencyConfig::default();
-    acks.ack_eliciting_threshold(32u8.into()).reordering_threshold(3u8.into());
-    // Up to Ethernet's size, one probe settles it. A search on every link would delay a small send.
-    let (mut mtu, packet_bytes) = (MtuDiscoveryConfig::default(), socket::packet_bytes_towards(canonical(remote)));
-    mtu.upper_bound(packet_bytes).minimum_change((packet_bytes - 1200).clamp(1, 272));
+    acks.ack_eliciting_threshold((ACK_BYTES / u32::from(packet_bytes)).into())
+        .reordering_threshold(3u8.into());
     config
         .max_concurrent_bidi_streams(LINKS_MAX.into())
         .max_concurrent_uni_streams(BLOCK_STREAMS_MAX.into())

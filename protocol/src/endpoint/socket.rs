@@ -65,7 +65,9 @@ impl Socket {
             quinn::TokioRuntime.wrap_udp_socket(socket.into())
         };
         let inner = match open(host.unwrap_or(Ipv6Addr::UNSPECIFIED.into())) {
-            Err(error) if host.is_none() && error.kind() != io::ErrorKind::AddrInUse => open(Ipv4Addr::UNSPECIFIED.into()),
+            Err(error) if host.is_none() && error.kind() != io::ErrorKind::AddrInUse => {
+                open(Ipv4Addr::UNSPECIFIED.into())
+            }
             opened => opened,
         }?;
         Ok(Arc::new(Self(Arc::new(Shared { inner, held: Mutex::default() }))))
@@ -74,7 +76,9 @@ impl Socket {
 
 /// The largest packet that the first hop towards `address` takes. Nothing is sent to find out.
 pub fn packet_bytes_towards(address: SocketAddr) -> u16 {
-    let ask = |any: IpAddr| UdpSocket::bind((any, 0)).and_then(|socket| socket.connect(address).map(|()| socket)).ok();
+    let ask = |any: IpAddr| {
+        UdpSocket::bind((any, 0)).and_then(|socket| socket.connect(address).map(|()| socket)).ok()
+    };
     let (mtu, headers) = match address {
         SocketAddr::V4(_) => (ask(Ipv4Addr::UNSPECIFIED.into()).map(rustix::net::sockopt::ip_mtu), 28),
         SocketAddr::V6(_) => (ask(Ipv6Addr::UNSPECIFIED.into()).map(rustix::net::sockopt::ipv6_mtu), 48),
@@ -92,7 +96,8 @@ impl Shared {
     fn send(&self, mut batch: Batch) -> io::Result<()> {
         let (destination, src_ip, ecn) = batch.route;
         let segment_size = Some(batch.packet_bytes);
-        let sent = self.inner.try_send(&Transmit { destination, ecn, contents: &batch.bytes, segment_size, src_ip });
+        let sent =
+            self.inner.try_send(&Transmit { destination, ecn, contents: &batch.bytes, segment_size, src_ip });
         if sent.as_ref().is_err_and(|error| error.kind() == io::ErrorKind::WouldBlock) {
             self.held().batches.insert(0, batch);
         } else {
@@ -139,11 +144,14 @@ impl Shared {
         let fits = |len: usize, packet_bytes: usize| {
             len + contents.len() <= BATCH_BYTES_MAX.min(packet_bytes * self.inner.max_transmit_segments())
         };
-        let has_sequel = |len: usize| contents.len() == QUINN_PACKETS * packet_bytes && fits(len, packet_bytes);
+        let has_sequel =
+            |len: usize| contents.len() == QUINN_PACKETS * packet_bytes && fits(len, packet_bytes);
         // Only the last packet of a batch may be shorter.
         let continues = |batch: &Batch| {
-            let is_alike = batch.packet_bytes == packet_bytes || contents.len() == packet_bytes.min(batch.packet_bytes);
-            let is_open = batch.bytes.len().is_multiple_of(batch.packet_bytes) && fits(batch.bytes.len(), batch.packet_bytes);
+            let is_alike =
+                batch.packet_bytes == packet_bytes || contents.len() == packet_bytes.min(batch.packet_bytes);
+            let is_open = batch.bytes.len().is_multiple_of(batch.packet_bytes)
+                && fits(batch.bytes.len(), batch.packet_bytes);
             batch.route == route && is_alike && is_open
         };
         let mut batch = match self.take(|batch| batch.route.0 == route.0) {
@@ -153,7 +161,12 @@ impl Shared {
                 if !has_sequel(contents.len()) {
                     return self.inner.try_send(transmit);
                 }
-                Batch { route, packet_bytes, bytes: self.held().spare.pop().unwrap_or_default(), has_grown: true }
+                Batch {
+                    route,
+                    packet_bytes,
+                    bytes: self.held().spare.pop().unwrap_or_default(),
+                    has_grown: true,
+                }
             }
         };
         batch.bytes.extend_from_slice(contents);
@@ -179,7 +192,12 @@ impl AsyncUdpSocket for Socket {
         self.0.inner.clone().create_io_poller()
     }
 
-    fn poll_recv(&self, cx: &mut Context, buffers: &mut [IoSliceMut<'_>], meta: &mut [RecvMeta]) -> Poll<io::Result<usize>> {
+    fn poll_recv(
+        &self,
+        cx: &mut Context,
+        buffers: &mut [IoSliceMut<'_>],
+        meta: &mut [RecvMeta],
+    ) -> Poll<io::Result<usize>> {
         self.0.inner.poll_recv(cx, buffers, meta)
     }
 

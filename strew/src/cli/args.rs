@@ -15,7 +15,7 @@ use strew_protocol::{
     name::{self, Name},
     selector::Selector,
     session::{self, Trackers},
-    spec::{BlockSize, Strategy},
+    spec::{BlockSize, Compress, Strategy},
 };
 use tracing::level_filters::LevelFilter;
 
@@ -61,6 +61,8 @@ pub enum Command {
     Ls(List),
     /// Show the broadcasts under way, and the nodes that are behind
     Status(List),
+    /// Predict a send on a simulated cluster, with the daemons' own decision code
+    Sim(Box<super::commands::sim::Args>),
 }
 
 #[derive(Args)]
@@ -146,6 +148,12 @@ pub struct Peer {
     /// Where other peers reach this one [default: the address that reaches the tracker]
     #[arg(long, value_name = "HOST[:PORT]", value_parser = parse_address)]
     pub advertise: Option<SocketAddr>,
+    /// The most that this node sends, over all transfers, as in 2Gbit
+    #[arg(long, value_name = "RATE", value_parser = units::parse_rate)]
+    pub max_upload: Option<u64>,
+    /// The most that this node receives, over all transfers
+    #[arg(long, value_name = "RATE", value_parser = units::parse_rate)]
+    pub max_download: Option<u64>,
     #[command(flatten)]
     pub cluster: Cluster,
 }
@@ -202,6 +210,12 @@ pub struct Tuning {
     /// A power of two from 16K to 2M [default: about a thousandth of the content]
     #[arg(long, value_name = "SIZE", value_parser = units::parse_block_size)]
     pub block_size: Option<BlockSize>,
+    /// The most that each node, the sender too, sends or receives for this send, as in 200MB/s
+    #[arg(long, value_name = "RATE", value_parser = units::parse_rate)]
+    pub max_rate: Option<u64>,
+    /// on, off, or auto: only where it makes the transfer faster
+    #[arg(long, value_name = "WHEN", default_value = "auto")]
+    pub compress: Compress,
 }
 
 #[derive(Args)]

@@ -49,7 +49,11 @@ fn run(Cli { command, json, .. }: Cli) -> Result<Outcome> {
     // spend their time waking each other.
     let cores = std::thread::available_parallelism().map_or(1, usize::from);
     let workers = if matches!(command, Command::Demo(_)) { cores } else { cores.div_ceil(2) };
-    let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(workers).enable_all().max_blocking_threads(64).build();
+    let runtime = tokio::runtime::Builder::new_multi_thread()
+        .worker_threads(workers)
+        .enable_all()
+        .max_blocking_threads(64)
+        .build();
     let runtime = runtime.context("cannot start threads")?;
     let result = runtime.block_on(async {
         match command {
@@ -61,6 +65,7 @@ fn run(Cli { command, json, .. }: Cli) -> Result<Outcome> {
             Command::Send(args) => commands::send::run(args, json).await,
             Command::Get(args) => commands::get::run(args, json).await,
             Command::Ls(args) => commands::lists::ls(args, json).await,
+            Command::Sim(args) => commands::sim::run(*args, json),
             Command::Status(args) => commands::lists::status(args, json).await,
         }
     });

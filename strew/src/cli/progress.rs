@@ -21,7 +21,7 @@ impl Progress {
     pub fn new() -> Self {
         let style =
             ProgressStyle::with_template("{bar:24.cyan/blue} {wide_msg}").expect("the template is valid");
-        let bar = std::io::stderr().is_terminal().then(|| ProgressBar::new(1).with_style(style));
+        let bar = std::io::stderr().is_terminal().then(|| ProgressBar::new(1000).with_style(style));
         Self { bar, started: Instant::now(), printed: Instant::now() }
     }
 
@@ -31,9 +31,12 @@ impl Progress {
             None => units::size(bytes),
         };
         let text = format!("{amount}, {}{remark}", units::rate(bytes, self.started.elapsed().as_secs_f64()));
+        self.show_share(size.map_or(0.0, |size| bytes as f64 / size as f64), text);
+    }
+
+    pub fn show_share(&mut self, share: f64, text: String) {
         if let Some(bar) = &self.bar {
-            bar.set_length(size.unwrap_or(u64::MAX));
-            bar.set_position(bytes);
+            bar.set_position((share * 1000.0) as u64);
             bar.set_message(text);
         } else if self.printed.elapsed() >= LINE_INTERVAL {
             self.printed = Instant::now();

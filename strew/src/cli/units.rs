@@ -26,6 +26,25 @@ pub fn parse_size(text: &str) -> Result<u64> {
     Ok(bytes.round() as u64)
 }
 
+/// Bytes per second, from `50Mbit`, `10Gbps` or `1.2GB/s`. `Mb/s` could be either, and is refused.
+pub fn parse_rate(text: &str) -> Result<u64> {
+    let advice = || format!("{text:?} is not a rate; write one like 50Mbit or 1.2GB/s");
+    let (number, unit) = split_number(text).with_context(advice)?;
+    let lower = unit.to_ascii_lowercase();
+    let bits = ["bit", "bits", "bit/s", "bits/s"].into_iter().find_map(|suffix| lower.strip_suffix(suffix));
+    let rate = match (bits.or(unit.strip_suffix("bps")), unit.strip_suffix("/s").or(unit.strip_suffix("ps")))
+    {
+        (Some(prefix), _) => parse_size(&format!("{number}{prefix}b")).map(|bits| bits / 8),
+        (None, Some(bytes)) if !bytes.is_empty() && !bytes.ends_with('b') => {
+            parse_size(&format!("{number}{bytes}"))
+        }
+        _ => bail!(advice()),
+    };
+    let rate = rate.ok().with_context(advice)?;
+    ensure!(rate > 0, "the rate {text} is less than a byte per second");
+    Ok(rate)
+}
+
 fn split_number(text: &str) -> Option<(&str, &str)> {
     let text = text.trim();
     let (number, unit) =
@@ -89,6 +108,17 @@ mod tests {
         }
         for bad in ["", "M", "-1M", "1.5", "1,5G", "1..2G", "3 bananas", "99999999P", "1e9"] {
             assert!(parse_size(bad).is_err(), "{bad}");
+        }
+    }
+
+    #[test]
+    fn a_rate_needs_a_unit_that_tells_bits_from_bytes() {
+        for text in ["80Mbit", "80 mbit/s", "80Mbps", "10MB/s", "0.01GBps", "80000kbit"] {
+            assert_eq!(parse_rate(text).unwrap(), 10_000_000, "{text}");
+        }
+        assert_eq!(parse_rate("1MiB/s").unwrap(), 1 << 20);
+        for bad in ["50", "50M", "50MB", "50Mb/s", "50/s", "0Mbit", "fast"] {
+            assert!(parse_rate(bad).is_err(), "{bad}");
         }
     }
 

@@ -7,11 +7,14 @@ use strew_protocol::Seconds;
 
 use super::links::{Links, V};
 
+/// How long after its pause a complaint may keep someone waiting.
+const GRUDGE: Seconds = 2.0;
+
 /// Gives each unfinished vertex a source for each stripe. Returns false if one has to wait.
 pub fn settle(links: &mut Links, now: Seconds) -> bool {
     give_homes(links);
     let mut reach = links.reach();
-    if links.stripes > 1 && links.unfinished().any(|v| reach[v] != links.full_mask()) {
+    if links.unfinished().any(|v| reach[v] != links.full_mask()) {
         free_borrowed_slots(links);
         reach = links.reach();
     }
@@ -20,7 +23,15 @@ pub fn settle(links: &mut Links, now: Seconds) -> bool {
             Tree { links, reach: &mut reach, stripe, at_home, free: BTreeSet::new() }.grow(now);
         }
     }
-    links.unfinished().all(|v| reach[v] == links.full_mask())
+    let all_served = links.unfinished().all(|v| reach[v] == links.full_mask());
+    if !all_served {
+        // Slots can be so scarce that old complaints leave no way to place everyone.
+        links
+            .vertices
+            .iter_mut()
+            .for_each(|vertex| vertex.avoided.retain(|&(_, until)| until + GRUDGE > now));
+    }
+    all_served
 }
 
 fn give_homes(links: &mut Links) {
@@ -40,7 +51,8 @@ fn give_homes(links: &mut Links) {
 }
 
 /// A vertex passes on a stripe away from home only for want of a better source. When the forest
-/// changes there may be one, and the slot may be needed at home.
+/// changes there may be one, and the slot may be needed at home. So may those of links outside
+/// the trees.
 fn free_borrowed_slots(links: &mut Links) {
     for source in links.present().collect::<Vec<_>>() {
         let vertex = &links.vertices[source];
@@ -48,16 +60,22 @@ fn free_borrowed_slots(links: &mut Links) {
         let mut own = if is_root { links.full_mask() } else { vertex.home.map_or(0, |home| 1 << home) };
         for edge in leechers {
             let kept = edge.mask & own;
-            if is_root {
+            if is_root && links.stripes > 1 {
                 own &= !kept;
             }
-            if kept != edge.mask {
-                links.unlink(source, edge.other);
-                if kept != 0 {
-                    links.link(source, edge.other, kept, kept.count_ones());
-                }
+            if kept != edge.mask || kept == 0 {
+                narrow(links, source, edge.other, kept);
             }
         }
+    }
+}
+
+/// Leaves a link only the stripes in `mask`.
+fn narrow(links: &mut Links, source: V, leecher: V, mask: u16) {
+    let kept = links.edge(source, leecher).map_or(0, |edge| edge.mask & mask);
+    links.unlink(source, leecher);
+    if kept != 0 {
+        links.link(source, leecher, kept, kept.count_ones());
     }
 }
 
@@ -90,9 +108,11 @@ impl Tree<'_> {
             let fresh = self.free.iter().map(|entry| entry.2).find(|&source| !self.links.avoids(v, source));
             if let Some(source) = fresh {
                 self.attach(source, v);
-                        } else if let Some((source, displaced)) = (displacements > 0).then(|| self.find_slot(v, now)).flatten() {
+            } else if let Some((source, displaced)) =
+                (displacements > 0).then(|| self.find_slot(v, now)).flatten()
+            {
                 displacements -= 1;
-                self.links.unlink(source, displaced);
+                narrow(self.links, source, displaced, !bit);
                 *self.reach = self.links.reach();
                 self.list_free();
                 self.attach(source, v);
@@ -165,6 +185,8 @@ impl Tree<'_> {
             edges.map(move |edge| (source, edge.other))
         });
         // At home, only a leaf makes way.
-        slots.filter(|&(_, leecher)| !self.at_home || !is_home(leecher)).max_by_key(|&(_, leecher)| (links.avoids(v, leecher), links.vertices[leecher].listed))
+        slots
+            .filter(|&(_, leecher)| !self.at_home || !is_home(leecher))
+            .max_by_key(|&(_, leecher)| (links.avoids(v, leecher), links.vertices[leecher].listed))
     }
 }

@@ -32,6 +32,8 @@ pub struct Vertex {
     pub listed: u64,
     /// The one stripe that this vertex should pass on.
     pub home: Option<u8>,
+    /// It takes any block from any of its sources, whatever their stripes.
+    pub is_widened: bool,
     /// Sources that this leecher complained of, each with the time from which it may be tried again.
     pub avoided: Vec<(V, Seconds)>,
 }

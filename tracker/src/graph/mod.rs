@@ -52,15 +52,21 @@ pub struct Settled {
 
 impl Graph {
     pub fn new(plan: &Plan, seed: u64) -> Self {
-        let stripes = match plan.strategy {
+        // With so few slots each leecher gets one source, and such a swarm is a tree.
+        let strategy = if plan.strategy == Strategy::Swarm && plan.max_degree < 3 {
+            Strategy::Tree
+        } else {
+            plan.strategy
+        };
+        let stripes = match strategy {
             Strategy::Swarm => Swarm::stripes(plan.max_degree),
             Strategy::Stripes => plan.max_degree as u8,
             Strategy::Tree | Strategy::Chain | Strategy::Central => 1,
         };
         Self {
-            strategy: plan.strategy,
+            strategy,
             links: Links::new(stripes, plan.max_degree),
-            swarm: Swarm::new(stripes),
+            swarm: Swarm::new(stripes, plan),
             vertices: BTreeMap::new(),
             nodes: Vec::new(),
             zones: BTreeMap::new(),
@@ -123,10 +129,13 @@ impl Graph {
         }
     }
 
-    /// Tries one more source at random, in place of the last such try. This finds blocks that a
-    /// spooling origin has forgotten.
+    /// Finds blocks that a spooling origin has forgotten: lifts the limits on the leecher's links, and
+    /// tries one more source at random, in place of the last such try.
     fn rescue(&mut self, node: NodeId) {
         let Some(v) = self.vertex(node).filter(|&v| !self.links.vertices[v].complete) else { return };
+        if !std::mem::replace(&mut self.links.vertices[v].is_widened, true) {
+            self.links.new_sources.insert(v);
+        }
         let fits = |&source: &V| Some(source) != self.origin && swarm::fits(&self.links, source, v);
         let candidates: Vec<V> = self.links.present().filter(fits).collect();
         let Some(&source) = candidates.choose(&mut self.rng) else { return };
@@ -178,7 +187,9 @@ impl Graph {
     }
 
     pub fn sources(&self, node: NodeId) -> Vec<(NodeId, Share)> {
-        self.vertex(node).map(|v| self.ends(&self.links.vertices[v].sources)).unwrap_or_default()
+        let Some(vertex) = self.vertex(node).map(|v| &self.links.vertices[v]) else { return Vec::new() };
+        let widen = |(source, share)| (source, if vertex.is_widened { Share::ALL } else { share });
+        self.ends(&vertex.sources).into_iter().map(widen).collect()
     }
 
     pub fn leechers(&self, node: NodeId) -> Vec<(NodeId, Share)> {

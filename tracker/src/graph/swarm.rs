@@ -3,7 +3,7 @@
 
 use rand::{RngExt, seq::SliceRandom};
 use rand_chacha::ChaCha8Rng;
-use strew_protocol::Seconds;
+use strew_protocol::{Seconds, spec::Plan};
 
 use super::{
     forest,
@@ -12,11 +12,13 @@ use super::{
 
 /// Enough inlets that none is a heavy load, and few enough that each stays busy.
 const STRIPES_MAX: u32 = 4;
+const SOURCES_MAX: usize = 16;
 /// A source is the emptiest of this many. The emptiest of all would be the newest, and latecomers
 /// would form a chain.
 const SAMPLE: usize = 24;
 
 pub struct Swarm {
+    sources_wanted: usize,
     zones: Links,
     zone_of: Vec<V>,
     /// For each zone and stripe, the source and the leecher of its inlet.
@@ -30,9 +32,11 @@ impl Swarm {
         (max_degree / 3).clamp(1, STRIPES_MAX) as u8
     }
 
-    pub fn new(stripes: u8) -> Self {
+    pub fn new(stripes: u8, plan: &Plan) -> Self {
+        // The remaining third of the slots is for inlets and latecomers.
+        let sources_wanted = (plan.max_degree as usize * 2 / 3).clamp(1, SOURCES_MAX).min(plan.breadth());
         let zones = Links::new(stripes, stripes.into());
-        Self { zones, zone_of: Vec::new(), inlets: Vec::new(), new: Vec::new() }
+        Self { sources_wanted, zones, zone_of: Vec::new(), inlets: Vec::new(), new: Vec::new() }
     }
 
     pub fn add(&mut self, v: V, zone: V) {
@@ -134,8 +138,7 @@ impl Swarm {
 
     /// Brings each leecher up to its number of sources in its own zone.
     fn fill(&self, links: &mut Links, members: &[V], origin: Option<V>, now: Seconds, rng: &mut ChaCha8Rng) {
-        // The remaining third of the slots is for inlets and latecomers.
-        let wanted = (links.max_degree as usize * 2 / 3).clamp(1, 16);
+        let wanted = self.sources_wanted;
         let (holders, leechers): (Vec<V>, Vec<V>) =
             members.iter().partition(|&&v| links.vertices[v].complete);
         let mut established: Vec<V> = leechers.iter().copied().filter(|&v| !self.new[v]).collect();

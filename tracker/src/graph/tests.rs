@@ -72,7 +72,7 @@ fn every_leecher_has_a_path_and_no_source_exceeds_the_max_degree() {
     let plans = [
         (Strategy::Swarm, 12),
         (Strategy::Swarm, 6),
-        (Strategy::Swarm, 2),
+        (Strategy::Swarm, 3),
         (Strategy::Swarm, 1),
         (Strategy::Tree, 3),
         (Strategy::Chain, 1),
@@ -157,7 +157,7 @@ fn in_stripes_a_node_passes_on_one_stripe_and_the_origin_each_once() {
         graph.settle(0.0);
     }
     let masks = |node| graph.leechers(node).iter().map(|(_, share)| share.mask).collect::<Vec<_>>();
-    assert_eq!(masks(ORIGIN), [1, 2, 4, 8]);
+    assert_eq!(BTreeSet::from_iter(masks(ORIGIN)), [1, 2, 4, 8].into());
     for node in (1000..1064).map(NodeId) {
         assert!(masks(node).iter().fold(0, |all, mask| all | mask).count_ones() <= 1);
     }

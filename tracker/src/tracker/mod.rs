@@ -16,7 +16,7 @@ use strew_protocol::{
 };
 
 use crate::{
-    broadcast::{Broadcast, ORIGIN_LEASE, SendRecord},
+    broadcast::{Broadcast, SendRecord},
     membership::Membership,
     outbox::{Action, Outbox, Record, SessionId},
     queries,
@@ -116,9 +116,7 @@ impl Tracker {
                     .for_each(|broadcast| broadcast.drop_node(id, TargetState::Away, now));
             }
             Some(Party::Origin(id)) => {
-                if let Some(sender) = self.broadcasts.get_mut(&id).and_then(|b| b.sender.as_mut()) {
-                    (sender.session, sender.lease_until) = (None, now + ORIGIN_LEASE);
-                }
+                self.with(id, |broadcast| broadcast.lose_origin(now));
             }
             None => {}
         }

@@ -104,8 +104,8 @@ impl Tracker {
         };
         let (change, spec) = (sender.record.change.clone(), sender.record.spec.clone());
         broadcast.hold.version = Some(self.versions.commit(change, spec, seal, now, &mut self.out));
-        if broadcast.hold.spec.plan.spooled {
-            // It has forgotten most blocks, and now there is a source that has them all.
+        // Now there is a better source than an origin that forgets blocks, or is out of touch.
+        if broadcast.hold.spec.plan.spooled || sender.session.is_none() {
             broadcast.dismiss_origin(now);
         }
         let hold = broadcast.hold.clone();

@@ -17,7 +17,6 @@ use super::{
     pipe::{LinkLatency, Pipe, Start},
 };
 
-const WINDOW_FLOOR: f64 = 4.0;
 const REVIEW_INTERVAL: Seconds = 1.0;
 /// A source that owes an answer speaks twice a second, so this much silence means that it is gone.
 const SILENCE_MIN: Seconds = 2.5;
@@ -35,6 +34,8 @@ pub struct Leecher {
     has_tracker: bool,
     /// Blocks that are held, or requested and not overdue.
     claimed: BlockSet,
+    /// One past the highest block that any source has named.
+    frontier: Block,
     /// How many of the sources have each block.
     holders: Counts,
     /// Blocks that some leecher of ours has got.
@@ -90,10 +91,11 @@ impl Leecher {
             spares: Vec::new(),
             has_tracker: true,
             claimed: BlockSet::default(),
+            frontier: 0,
             holders: Counts::default(),
             passed: BlockSet::default(),
             page_request: None,
-            pipe: Pipe::new(shared.plan.block_size, WINDOW_FLOOR),
+            pipe: Pipe::new(shared.plan.block_size),
             rng: ChaCha8Rng::seed_from_u64(seed),
             review_at: shared.now + REVIEW_INTERVAL,
             progress_at: shared.now,
@@ -158,8 +160,20 @@ impl Leecher {
         id
     }
 
+    pub(super) fn latency(&mut self, link: LinkId) -> Option<&mut LinkLatency> {
+        self.index(link).map(|index| &mut self.links[index].latency)
+    }
+
     fn index(&self, link: LinkId) -> Option<usize> {
         self.links.iter().position(|other| other.id == link)
+    }
+
+    /// The origin may have closed its link by order. If not, it complains itself.
+    pub(super) fn note_closed(&mut self, shared: &mut Shared, link: LinkId) {
+        match self.index(link) {
+            Some(index) if self.links[index].node == self.origin => self.close(shared, index),
+            _ => self.lose(shared, link, Complaint::Broken),
+        }
     }
 
     /// Closes a link that has failed, and tells the tracker why.
@@ -230,6 +244,7 @@ impl Leecher {
         let link = &mut self.links[index];
         link.pages = link.pages.max(pages);
         for block in runs.iter().flat_map(|run| run.first..run.first + run.count) {
+            self.frontier = self.frontier.max(block + 1);
             if link.has.insert(block) {
                 self.holders.add(block, 1);
             }

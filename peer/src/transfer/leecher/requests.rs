@@ -15,6 +15,13 @@ use crate::transfer::{Action, LinkId, Shared};
 const CANDIDATES: usize = 128;
 /// How far one block moves the links' weights.
 const WEIGHT_GAIN: f64 = 1.0 / 16.0;
+/// Requests beyond the bandwidth-delay product, and beyond each link's first.
+const QUEUED: f64 = 3.0;
+/// Further behind the newest block than this, a leecher makes extra requests, within these limits.
+const NEAR_BLOCKS: f64 = 16.0;
+const BLOCKS_PER_EXTRA: f64 = 8.0;
+const EXTRA_MAX: f64 = 12.0;
+const EXTRA_SECONDS_MAX: Seconds = 0.15;
 /// Added to every deadline, for the delays of a busy scheduler.
 const JITTER: Seconds = 0.02;
 
@@ -22,7 +29,7 @@ impl Leecher {
     pub(in crate::transfer) fn schedule(&mut self, shared: &mut Shared) {
         self.request_pages(shared);
         self.accept_offers(shared);
-        while let Some(index) = self.best_link() {
+        while let Some(index) = self.best_link(shared) {
             match self.pick(shared, index) {
                 Some(block) => self.request(shared, index, block),
                 None => self.links[index].cursor = None,
@@ -68,8 +75,8 @@ impl Leecher {
     ///
     /// Each link may have one request, and the window is shared out by what they have delivered.
     /// So a slow or dead source holds up a single block, and a fast one can grow.
-    fn best_link(&self) -> Option<usize> {
-        let per_weight = self.pipe.window() / self.links.iter().map(|link| link.weight).sum::<f64>();
+    fn best_link(&self, shared: &Shared) -> Option<usize> {
+        let per_weight = self.window(shared) / self.links.iter().map(|link| link.weight).sum::<f64>();
         let has_room = |link: &Link| {
             let sole_source = f64::from(link.share != Share::ALL);
             link.cursor.is_some() && link.requests.len() as f64 <= link.weight * per_weight + sole_source
@@ -77,6 +84,15 @@ impl Leecher {
         let wait = |link: &Link| (link.requests.len() + 1) as f64 * link.latency.mean.unwrap_or(0.0);
         let open = self.links.iter().enumerate().filter(|(_, link)| has_room(link));
         open.min_by(|(_, a), (_, b)| wait(a).total_cmp(&wait(b))).map(|(index, _)| index)
+    }
+
+    /// Near the newest blocks, each further request makes all of them late. Far behind, there is
+    /// only throughput to lose, and the queue may be as long as a time allows.
+    fn window(&self, shared: &Shared) -> f64 {
+        let behind = f64::from(self.frontier.saturating_sub(self.claimed.len()));
+        let extra = ((behind - NEAR_BLOCKS) / BLOCKS_PER_EXTRA).min(self.pipe.rate() * EXTRA_SECONDS_MAX);
+        let queued = QUEUED + extra.clamp(0.0, EXTRA_MAX);
+        self.pipe.window(queued.min(shared.plan.breadth() as f64 - 1.5))
     }
 
     fn pick(&mut self, shared: &Shared, index: usize) -> Option<Block> {

@@ -17,16 +17,15 @@ use self::origin::Origin;
 use super::{
     Action, LinkId, Shared,
     blocks::{self, BlockSet, Counts},
-    pipe::{LinkLatency, Pipe, Start},
+    pipe::{LinkLatency, Pipe, Slack, Start},
 };
 
-const WINDOW_FLOOR: f64 = 4.0;
 /// A leecher that waits for a block hears from us this often.
 const HEARTBEAT: Seconds = 0.5;
-/// In a swarm, this many leechers hear of a new block at once, in turn. That is enough for its
-/// copies to multiply, and telling them all would take several percent of a link.
-const TOLD_AT_ONCE: usize = 2;
-/// The others hear with the next blocks, or after a pause of at most this long.
+/// A job loses its slot after this many times the usual latency.
+const SLOT_PATIENCE: f64 = 2.5;
+const FEW_BLOCKS_BREADTH: usize = 16;
+/// Without a new block, the next leecher has its turn after a pause of at most this long.
 const ANNOUNCE_DELAY_MAX: Seconds = 0.1;
 
 pub struct Source {
@@ -36,8 +35,10 @@ pub struct Source {
     gained_at: Seconds,
     gain_interval: Seconds,
     announce_at: Option<Seconds>,
-    /// Waiting requests, by their turn. A cancelled one stays until it comes up.
+    /// Waiting requests by their round, in which each link has one turn. A cancelled one stays
+    /// until it comes up.
     queue: BinaryHeap<Reverse<(u64, LinkId, Block)>>,
+    round: u64,
     /// How often each block has been requested.
     requested: Counts,
     /// The jobs that count against the window, oldest first.
@@ -45,6 +46,7 @@ pub struct Source {
     /// All jobs, those that have lost their slot too.
     job_count: usize,
     pipe: Pipe,
+    slack: Slack,
     heartbeat_at: Seconds,
     origin: Option<Box<Origin>>,
 }
@@ -59,6 +61,8 @@ struct Link {
     told: usize,
     pages_told: u32,
     waiting: Vec<Block>,
+    /// The round of its latest request.
+    round: u64,
     jobs: Vec<Job>,
     /// Kept by a spooling origin only.
     got: BlockSet,
@@ -85,13 +89,19 @@ impl Source {
             gain_interval: 0.002,
             announce_at: None,
             queue: BinaryHeap::new(),
+            round: 0,
             requested: Counts::default(),
             slots: VecDeque::new(),
             job_count: 0,
-            pipe: Pipe::new(plan.block_size, WINDOW_FLOOR),
+            pipe: Pipe::new(plan.block_size),
+            slack: Slack::new(plan, is_origin),
             heartbeat_at: 0.0,
             origin: is_origin.then(|| Origin::new(plan).into()),
         }
+    }
+
+    pub(super) fn latency(&mut self, link: LinkId) -> Option<&mut LinkLatency> {
+        self.links.get_mut(&link).map(|link| &mut link.latency)
     }
 
     pub fn link_count(&self) -> usize {
@@ -133,6 +143,7 @@ impl Source {
             told: 0,
             pages_told: 0,
             waiting: Vec::new(),
+            round: 0,
             jobs: Vec::new(),
             got: BlockSet::default(),
             latency: LinkLatency::default(),
@@ -190,7 +201,9 @@ impl Source {
             }
             ToSource::Got(block) if block < shared.known() => {
                 if let Some(job) = self.end_job(id, block).filter(|job| job.is_sent) {
-                    self.pipe.finish(job.start, &mut self.links.get_mut(&id)?.latency, shared.now);
+                    let waited =
+                        self.pipe.finish(job.start, &mut self.links.get_mut(&id)?.latency, shared.now);
+                    self.slack.observe(waited);
                 }
                 self.note_got(shared, id, block);
                 return Some(block);
@@ -208,9 +221,8 @@ impl Source {
         }
         // A block that we have not passed on yet goes ahead of those that others can get elsewhere,
         // and so does one that the leecher can get from nobody else. Waiting outweighs both in time.
-        let repeats =
-            if link.share == Share::ALL { f64::from(self.requested.get(block).min(4)) } else { -1.0 };
-        let head_start = if shared.plan.strategy == Strategy::Swarm { self.pipe.latency() } else { 0.0 };
+        let is_mesh = shared.plan.strategy == Strategy::Swarm && link.share == Share::ALL;
+        let rounds = if is_mesh { 1 + u64::from(self.requested.get(block).min(3)) } else { 0 };
         self.requested.add(block, 1);
         match link.jobs.iter_mut().find(|job| job.block == block && !job.is_sent) {
             Some(offer) => {
@@ -219,8 +231,8 @@ impl Source {
             }
             None => {
                 link.waiting.push(block);
-                let turn = (shared.now + (repeats + 1.0) * head_start).to_bits();
-                self.queue.push(Reverse((turn, id, block)));
+                link.round = link.round.max(self.round) + 1;
+                self.queue.push(Reverse((link.round + rounds, id, block)));
             }
         }
         shared.wake(self.heartbeat_at);
@@ -235,13 +247,14 @@ impl Source {
 
     pub(super) fn schedule(&mut self, shared: &mut Shared) {
         while self.has_free_slot(shared) {
-            let Some(Reverse((_, id, block))) = self.queue.pop() else {
+            let Some(Reverse((round, id, block))) = self.queue.pop() else {
                 if self.offer(shared) {
                     continue;
                 }
                 return;
             };
             let Some(link) = self.links.get_mut(&id) else { continue };
+            self.round = self.round.max(round);
             if !link.stop_waiting(block) {
                 continue;
             }
@@ -259,9 +272,9 @@ impl Source {
     /// A job that takes much longer than usual is held up at its leecher, and not by our uplink,
     /// so it gives up its slot.
     fn has_free_slot(&mut self, shared: &mut Shared) -> bool {
-        let patience = 2.5 * self.pipe.latency() + 0.002;
+        let patience = SLOT_PATIENCE * self.pipe.latency() + 0.002;
         while let Some(&(at, id, block)) =
-            self.slots.front().filter(|_| self.slots.len() as f64 + 0.5 > self.pipe.window())
+            self.slots.front().filter(|_| self.slots.len() as f64 + 0.5 > self.pipe.window(self.slack.blocks))
         {
             if shared.now < at + patience {
                 if !self.queue.is_empty() || self.origin.is_some() {
@@ -309,14 +322,17 @@ impl Source {
         }
     }
 
+    /// In a swarm, leechers take turns to hear the news, and also hear it with each block that they
+    /// are sent. Telling them all of every block would take several percent of a link.
     fn announce(&mut self, shared: &mut Shared) {
-        if shared.plan.strategy != Strategy::Swarm || self.links.len() <= TOLD_AT_ONCE {
+        if shared.plan.strategy != Strategy::Swarm || self.links.len() <= 2 {
             return self.announce_all(shared);
         }
         for (&id, link) in self.links.iter_mut().filter(|(_, link)| link.share != Share::ALL) {
             link.announce(shared, id, &self.log);
         }
-        for _ in 0..TOLD_AT_ONCE {
+        // With few blocks, each hop's delay counts for more than the messages do.
+        for _ in 0..if shared.plan.breadth() < FEW_BLOCKS_BREADTH { 2 } else { 1 } {
             if let Some((&id, link)) =
                 self.links.iter_mut().min_by_key(|(_, link)| (link.told, link.pages_told))
             {
@@ -324,8 +340,10 @@ impl Source {
             }
         }
         let at = shared.now + (2.0 * self.gain_interval).min(ANNOUNCE_DELAY_MAX);
-        self.announce_at = Some(at);
-        shared.wake(at);
+        let is_stale =
+            |link: &Link| link.is_open && (link.told < self.log.len() || link.pages_told < shared.pages());
+        self.announce_at = self.links.values().any(is_stale).then_some(at);
+        self.announce_at.into_iter().for_each(|at| shared.wake(at));
     }
 
     pub(super) fn announce_all(&mut self, shared: &mut Shared) {
@@ -335,7 +353,7 @@ impl Source {
 
     pub(super) fn tick(&mut self, shared: &mut Shared) {
         match self.announce_at {
-            Some(at) if at <= shared.now => self.announce_all(shared),
+            Some(at) if at <= shared.now => self.announce(shared),
             Some(at) => shared.wake(at),
             None => {}
         }

@@ -60,6 +60,8 @@ pub async fn peer(args: args::Peer) -> Result<Outcome> {
         },
         dest_root: args.dest_root.unwrap_or_else(|| args.data_dir.join("dest")),
         data_dir: args.data_dir,
+        max_upload: args.max_upload,
+        max_download: args.max_download,
         mode: Mode::Node,
     })?;
     daemon.run(async { drop(stop.await) }).await?;

@@ -113,6 +113,8 @@ fn start(folder: &Path, peers: u32, daemons: &mut Daemons) -> Result<Trackers> {
             profile: Profile { name: name.parse()?, zone: None, labels: Default::default() },
             data_dir: folder.join(&name),
             dest_root: folder.join(&name).join("dest"),
+            max_upload: None,
+            max_download: None,
             mode: Mode::Unlisted,
         })?;
         daemons.spawn(peer.run(std::future::pending()));

@@ -106,6 +106,8 @@ async fn as_temporary_peer(
         profile: Profile { name, zone: cluster.zone.clone(), labels: Default::default() },
         data_dir: folder.clone(),
         dest_root: folder,
+        max_upload: None,
+        max_download: None,
         mode: Mode::Temporary,
     })?;
     let (request, mut replies) = Request::new(Get { what, damaged: None });

@@ -4,3 +4,4 @@ pub mod get;
 pub mod lists;
 mod report;
 pub mod send;
+pub mod sim;

@@ -160,6 +160,12 @@ impl Report {
         let share = |milliseconds: u64| milliseconds as f64 / 1e3 / last.seconds;
         if last.seconds < 0.5 && state.read_bytes < 4 << 20 {
             "round trips and syncing; the content is too small to fill a link"
+        } else if self
+            .plan
+            .max_rate
+            .is_some_and(|rate| state.sent_bytes as f64 > 0.8 * rate as f64 * last.seconds)
+        {
+            "--max-rate"
         } else if share(last.summary.disk_ms) > 0.6 {
             "writing to disk on the slowest nodes"
         } else if state.reading_seconds > 0.8 * last.seconds {

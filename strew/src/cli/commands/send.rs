@@ -39,7 +39,13 @@ impl args::Tuning {
     fn plan(&self, size: Option<u64>) -> Result<Plan, Usage> {
         let usual = Plan::new(self.strategy, size);
         let block_size = self.block_size.unwrap_or(usual.block_size);
-        let plan = Plan { block_size, max_degree: self.max_degree.unwrap_or(usual.max_degree), ..usual };
+        let plan = Plan {
+            block_size,
+            max_degree: self.max_degree.unwrap_or(usual.max_degree),
+            max_rate: self.max_rate,
+            compress: self.compress,
+            ..usual
+        };
         plan.check().map(|()| plan).map_err(|error| Usage(error.0))
     }
 }

@@ -1,0 +1,113 @@
+"""Ways to get one file from host 0 to `out/payload` on every other host.
+
+Each is a generator: what comes before its `yield` starts the daemons and is not timed; what comes
+after is timed, from a file that nothing has read or hashed yet. A second `yield` hands over the
+commands that report the result: they must then exit 0, and the clock runs until they do.
+"""
+
+import os
+import shutil
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from network import Network
+
+HERE = Path(__file__).resolve().parent
+
+
+def http(net: Network, payload: Path) -> Iterator[None]:
+    """Every host downloads from nginx on the source."""
+    config = net.home(0) / "nginx.conf"
+    config.write_text(
+        "daemon off; user root; worker_processes auto; pid nginx.pid; error_log stderr; events {}\n"
+        f"http {{ access_log off; sendfile on; server {{ listen {net.address(0)}:80; root {payload.parent}; }} }}"
+    )
+    net.spawn(0, "nginx", "-p", net.home(0), "-c", config)
+    time.sleep(0.5)
+    yield
+    url = f"http://{net.address(0)}/{payload.name}"
+    for host in net.receivers:
+        net.spawn(host, "sh", "-c", f"curl -sSf --noproxy '*' -o part {url} && mv part out/payload")
+
+
+def pipe(net: Network, payload: Path) -> Iterator[None]:
+    """The hand-made `nc | tee | nc` chain: no checks, no encryption, no repair."""
+    for host in net.receivers:
+        onward = f"nc -N {net.address(host + 1)} 9000" if host + 1 in net.receivers else "cat >/dev/null"
+        whole = f'[ "$(stat -c %s part)" = {payload.stat().st_size} ] && mv part out/payload'
+        script = f"nc -dl {net.address(host)} 9000 | {{ tee part; {whole}; }} | {{ sleep 0.5; {onward}; }}"
+        net.spawn(host, "sh", "-c", script)
+    time.sleep(1.5)
+    yield
+    net.spawn(0, "sh", "-c", f"nc -N {net.address(1)} 9000 < {payload}")
+
+
+def libtorrent(net: Network, payload: Path) -> Iterator[None]:
+    """libtorrent 2 over plain TCP, tuned for a LAN, with every address known in advance."""
+    everyone = [net.address(host) for host in net.hosts]
+    piped: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    hosts: list[Any] = [
+        net.spawn(host, sys.executable, HERE / "libtorrent_host.py", host, payload, *everyone, **piped)
+        for host in net.hosts
+    ]
+    for process in hosts:
+        if not process.stdout.readline():
+            raise RuntimeError("a libtorrent host did not start: pip install libtorrent")
+    yield
+    hosts[0].stdin.close()
+    hosts[0].stdout.readline()
+    for process in hosts[1:]:
+        process.stdin.close()
+
+
+def strew(net: Network, payload: Path) -> Iterator[list[subprocess.Popen] | None]:
+    """The product. STREW names the binary; STREW_SEND and STREW_PEER add flags."""
+    binary = os.path.abspath(shutil.which(os.environ.get("STREW", "target/release/strew")) or "")
+    if not os.path.isfile(binary):
+        raise RuntimeError("no strew binary: run `cargo build --release`, or set STREW")
+    keys = net.work / "keys"
+    subprocess.run([binary, "init", keys], check=True, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+    address = f"{net.address(0)}:7440"
+    net.spawn(0, binary, "tracker", "--key", keys / "tracker.pem", "--data-dir", "data")
+
+    def joining(host: int, role: str) -> list[object]:
+        zone = f"rack{net.scenario.hosts[host].rack}"
+        return ["--tracker", address, "--key", keys / f"{role}.pem", "--zone", zone]
+
+    def start_peer(host: int) -> None:
+        own = ["--name", f"h{host}", "--data-dir", "data", "--dest-root", "out"]
+        flags = f"{scenario.peer_flags} {os.environ.get('STREW_PEER', '')}".split()
+        net.spawn(host, binary, "peer", *joining(host, "peer"), *own, *flags, env=environment)
+
+    def send(path: Path) -> subprocess.Popen:
+        flags = f"{scenario.send_flags} {os.environ.get('STREW_SEND', '')}".split()
+        return net.spawn(0, binary, "send", path, "--to", "all", *joining(0, "admin"), *flags, env=environment)
+
+    scenario, environment = net.scenario, dict(os.environ)
+    if scenario.small_buffers:
+        # The lab's own folder may forbid executable files.
+        environment["LD_PRELOAD"] = str(Path(binary).with_name("small_buffers.so"))
+        subprocess.run(
+            ["cc", "-shared", "-fPIC", "-o", environment["LD_PRELOAD"], HERE / "small_buffers.c"], check=True
+        )
+    for host in net.receivers:
+        if share := scenario.hosts[host].joins_at:
+            net.agenda.append((share * (scenario.copy_seconds() or 0), partial(start_peer, host)))
+        else:
+            start_peer(host)
+    waiting = ["--tracker", address, "--key", keys / "admin.pem", "--wait", len(net.receivers) - len(net.agenda)]
+    if net.spawn(0, binary, "peers", *waiting).wait(timeout=30):
+        raise RuntimeError("the peers did not join")
+    if scenario.background:
+        send(payload.with_name("background"))
+        time.sleep(3)
+    yield None
+    yield [send(payload.with_name(name)) for name in scenario.names]
+
+
+CONTENDERS = {way.__name__: way for way in (strew, libtorrent, pipe, http)}

@@ -1,0 +1,125 @@
+//! Joins thousands of make-believe peers to a real tracker, each over its own QUIC connection, and
+//! times how long a broadcast takes to give them all their sources.
+//!
+//! Usage: `cargo run --release --example tracker_load -- target/release/strew [PEERS]`
+
+use std::{
+    io::{BufRead, BufReader},
+    process::{Child, Command, Stdio},
+    sync::Arc,
+    time::Instant,
+};
+
+use anyhow::{Context, Result, bail};
+use strew_protocol::{
+    control::{Change, Join, Order, Profile, Register, Report},
+    endpoint::Endpoint,
+    keys::{self, Key},
+    session::{PATIENCE, Session, Trackers},
+    signing::{self, Signer},
+    spec::{Plan, Strategy},
+};
+use tokio::sync::{Semaphore, mpsc};
+
+const PEERS_PER_SOCKET: usize = 100;
+/// The generator shares its cores with the tracker, so it paces its own handshakes.
+const JOINS_AT_ONCE: usize = 200;
+
+struct Tracker(Child);
+
+impl Drop for Tracker {
+    fn drop(&mut self) {
+        let _ = self.0.kill();
+        let _ = self.0.wait();
+    }
+}
+
+#[tokio::main(flavor = "current_thread")]
+async fn main() -> Result<()> {
+    let mut args = std::env::args().skip(1);
+    let binary = std::fs::canonicalize(args.next().context("name the strew binary")?)?;
+    let peers: usize = args.next().map_or(Ok(5000), |count| count.parse())?;
+    let folder = tempfile::tempdir()?;
+    keys::init(folder.path())?;
+    let flags = "tracker --key tracker.pem --data-dir data --host 127.0.0.1 --port 0".split(' ');
+    let mut tracker =
+        Tracker(Command::new(binary).args(flags).current_dir(&folder).stderr(Stdio::piped()).spawn()?);
+    let greeting =
+        BufReader::new(tracker.0.stderr.take().context("no log")?).lines().next().context("no log")??;
+    let trackers: Trackers = greeting.rsplit(' ').next().unwrap_or_default().parse()?;
+    let key = Key::load(&folder.path().join("admin.pem"))?;
+
+    let (started, turns) = (Instant::now(), Arc::new(Semaphore::new(JOINS_AT_ONCE)));
+    let (steps, mut done) = mpsc::unbounded_channel();
+    let endpoints = (0..peers.div_ceil(PEERS_PER_SOCKET))
+        .map(|_| Endpoint::client(&key))
+        .collect::<Result<Vec<_>, _>>()?;
+    for number in 0..peers {
+        let peer = peer(
+            number,
+            endpoints[number / PEERS_PER_SOCKET].clone(),
+            trackers.clone(),
+            turns.clone(),
+            steps.clone(),
+        );
+        let steps = steps.clone();
+        tokio::spawn(async move { steps.send(peer.await).is_ok() });
+    }
+    let mut all_peers = async || {
+        for _ in 0..peers {
+            done.recv().await.context("the peers have ended")??;
+        }
+        anyhow::Ok(())
+    };
+    all_peers().await?;
+    println!("{peers} peers joined in {:.2} s", started.elapsed().as_secs_f64());
+
+    let (started, signer) = (Instant::now(), Signer::from_seed(&signing::random()));
+    let mut origin = Session::connect(&endpoints[0], &trackers, PATIENCE).await?;
+    let change = Change { dest: "load".parse()?, selector: "all".parse()?, once: false, force: false };
+    let (proof, plan) = (signer.prove(&origin.connection), Plan::new(Strategy::Swarm, Some(1 << 30)));
+    origin.send(&Report::Register(Register { key: signer.public(), proof, zone: None, plan, change }.into()));
+    tokio::spawn(async move { while origin.next().await.is_ok() {} });
+    all_peers().await?;
+    println!("all had their sources {:.2} s after the send began", started.elapsed().as_secs_f64());
+    let status = std::fs::read_to_string(format!("/proc/{}/status", tracker.0.id()))?;
+    println!(
+        "the tracker's peak memory:{}",
+        status.lines().find_map(|line| line.strip_prefix("VmHWM:")).unwrap_or_default()
+    );
+    Ok(())
+}
+
+/// Reports one step when it has joined, and one when it has sources.
+async fn peer(
+    number: usize,
+    endpoint: Endpoint,
+    trackers: Trackers,
+    turns: Arc<Semaphore>,
+    steps: mpsc::UnboundedSender<Result<()>>,
+) -> Result<()> {
+    let (mut turn, signer) = (Some(turns.acquire().await?), Signer::from_seed(&signing::random()));
+    let mut session = Session::connect(&endpoint, &trackers, PATIENCE).await?;
+    session.send(&Report::Join(Box::new(Join {
+        key: signer.public(),
+        proof: signer.prove(&session.connection),
+        profile: Profile { name: format!("load{number}").parse()?, zone: None, labels: Default::default() },
+        address: ([127, 0, 0, 1], 9).into(),
+        temporary: false,
+        holdings: Vec::new(),
+    })));
+    let mut has_sources = false;
+    loop {
+        let is_step = match session.next().await? {
+            Order::Joined => turn.take().is_some(),
+            Order::Sources { sources, .. } => {
+                !sources.is_empty() && !std::mem::replace(&mut has_sources, true)
+            }
+            Order::Refused(why) => bail!(why),
+            _ => false,
+        };
+        if is_step {
+            let _ = steps.send(Ok(()));
+        }
+    }
+}

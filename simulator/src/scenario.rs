@@ -1,0 +1,103 @@
+//! What is simulated, and the least time that physics allows for it.
+
+use strew_protocol::{
+    Seconds,
+    spec::{Plan, Strategy},
+};
+
+#[derive(Debug, Clone)]
+pub struct Scenario {
+    pub size: u64,
+    pub plan: Plan,
+    /// Host 0 is the origin.
+    pub hosts: Vec<Host>,
+    /// Each rack's uplink, in bytes per second each way.
+    pub rack_rate: f64,
+    /// One way, between any two hosts, and to the tracker.
+    pub latency: Seconds,
+    /// How many blocks the origin reads ahead, if not as many as the real one.
+    pub spool_blocks: Option<u32>,
+    pub incidents: Vec<Incident>,
+    pub seed: u64,
+}
+
+/// Rates are bytes of payload per second, and may be infinite.
+#[derive(Debug, Clone, Copy)]
+pub struct Host {
+    pub up: f64,
+    pub down: f64,
+    pub disk: f64,
+    pub rack: u32,
+    /// Counted from the start of the send. At 0 the host is there from the start.
+    pub joins: Seconds,
+    /// The run ends when every timed host has the content.
+    pub timed: bool,
+}
+
+#[derive(Debug, Clone, Copy)]
+pub struct Incident {
+    pub fault: Fault,
+    pub at: Seconds,
+    /// May be infinite.
+    pub lasts: Seconds,
+}
+
+/// Each names its host.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Fault {
+    /// Both of its links fall to this rate.
+    Slow(usize, f64),
+    Freeze(usize),
+    /// It loses power, and with it all unfinished work.
+    Die(usize),
+    /// Every block that it sends is wrong.
+    Corrupt(usize),
+    TrackerOutage,
+}
+
+impl Host {
+    pub fn new(rate: f64) -> Self {
+        Self { up: rate, down: rate, disk: f64::INFINITY, rack: 0, joins: 0.0, timed: true }
+    }
+}
+
+impl Scenario {
+    pub const LATENCY: Seconds = 100e-6;
+
+    /// Equal hosts, one rack, and no faults.
+    pub fn flat(peers: usize, size: u64, rate: f64, strategy: Strategy) -> Self {
+        Self {
+            size,
+            plan: Plan::new(strategy, Some(size)),
+            hosts: vec![Host::new(rate); peers + 1],
+            rack_rate: f64::INFINITY,
+            latency: Self::LATENCY,
+            spool_blocks: None,
+            incidents: Vec::new(),
+            seed: 1,
+        }
+    }
+
+    pub fn blocks(&self) -> u32 {
+        self.plan.block_size.count(self.size) as u32
+    }
+
+    /// The fluid bound, without incidents: the origin, the slowest timed host, a rack's uplink, or
+    /// all uplinks shared.
+    pub fn ideal_seconds(&self) -> Seconds {
+        let (size, origin) = (self.size as f64, self.hosts[0]);
+        let timed = || self.hosts[1..].iter().filter(|host| host.timed);
+        let shared = self.hosts.iter().map(|host| host.up).sum::<f64>() / timed().count() as f64;
+        let crossing =
+            if timed().any(|host| host.rack != origin.rack) { self.rack_rate } else { f64::INFINITY };
+        let supply = size / origin.up.min(origin.disk).min(shared).min(crossing);
+        timed().map(|host| host.joins + size / host.down.min(host.disk)).fold(supply, f64::max)
+    }
+
+    /// What a run of this shape takes at most, going by what runs have taken.
+    pub fn memory_bytes(peers: usize, blocks: u64) -> u64 {
+        const HOST_BYTES: u64 = 32 << 10;
+        const BYTES_PER_HOST_AND_BLOCK: u64 = 16;
+        (peers as u64 + 1).saturating_mul(HOST_BYTES + blocks.saturating_mul(BYTES_PER_HOST_AND_BLOCK))
+    }
+}

@@ -1,0 +1,267 @@
+//! The event loop. It plays the part of the daemons' drivers, for all hosts at once.
+
+mod hosts;
+mod incidents;
+mod tracker;
+mod wires;
+
+use std::{
+    cmp::Reverse,
+    collections::{BTreeMap, BinaryHeap, VecDeque},
+};
+
+use strew_peer::transfer::Spool;
+use strew_protocol::{
+    Seconds,
+    control::{Order, Report},
+    link::{ToLeecher, ToSource},
+    spec::Block,
+};
+use strew_tracker::SessionId;
+
+use self::{hosts::Host, tracker::TrackerHost, wires::Wire};
+use crate::{
+    Scenario,
+    check::Checker,
+    network::{Flow, Network},
+};
+
+/// The cluster has been up for this long when the send starts.
+const START: Seconds = 10.0;
+pub const ORIGIN: usize = 0;
+
+#[derive(Debug, Clone, PartialEq)]
+pub struct Outcome {
+    /// When each timed host had the content, the earliest first.
+    pub finishes: Vec<Seconds>,
+    pub origin_copies: f64,
+    /// To and from the tracker, from the start of the send.
+    pub tracker_messages_per_node: f64,
+}
+
+impl Outcome {
+    /// The time by which this share of the timed hosts had the content.
+    pub fn quantile(&self, share: f64) -> Seconds {
+        let rank = (share * self.finishes.len() as f64).ceil() as usize;
+        self.finishes.get(rank.saturating_sub(1)).copied().unwrap_or(0.0)
+    }
+}
+
+/// With `check`, the design's invariants are checked at each step. An error is a broken invariant,
+/// or a run that cannot finish. `progress` gets the share of the blocks that have arrived.
+pub fn run(scenario: &Scenario, check: bool, progress: impl FnMut(f64)) -> Result<Outcome, String> {
+    let mut world = World::new(scenario, check);
+    world.run(progress).map_err(|why| format!("at {:.3} s: {why}", world.now - START))?;
+    let mut finishes: Vec<_> =
+        world.timed().filter_map(|host| Some(world.hosts[host].delivered_at? - START)).collect();
+    finishes.sort_by(f64::total_cmp);
+    Ok(Outcome {
+        finishes,
+        origin_copies: world.origin_sent_bytes as f64 / scenario.size.max(1) as f64,
+        tracker_messages_per_node: world.tracker.messages as f64 / (scenario.hosts.len() - 1) as f64,
+    })
+}
+
+struct World<'a> {
+    scenario: &'a Scenario,
+    now: Seconds,
+    hosts: Vec<Host>,
+    wires: Vec<Wire>,
+    network: Network,
+    tracker: TrackerHost,
+    spool: Spool,
+    /// For each page that the origin has made, the number of blocks up to its end.
+    page_ends: Vec<u32>,
+    is_reading: bool,
+    /// All messages take equally long, so they arrive in the order in which they were sent.
+    messages: VecDeque<(Seconds, u32, Arrival)>,
+    /// When to tick each host. An entry counts only if the host still agrees.
+    ticks: BinaryHeap<Reverse<(u64, u32)>>,
+    timers: BTreeMap<(u64, u64), Timer>,
+    timers_made: u64,
+    checker: Option<Checker>,
+    /// Timed hosts that lack the content.
+    waiting: usize,
+    stored_blocks: u64,
+    progress_at: Seconds,
+    origin_sent_bytes: u64,
+}
+
+/// What reaches a host. A frozen one takes it when it thaws.
+enum Arrival {
+    ToSource(Flow, ToSource),
+    ToLeecher(Flow, ToLeecher),
+    Page(Flow, u32),
+    Block {
+        wire: Flow,
+        block: Block,
+        is_good: bool,
+    },
+    Written(Flow, Block),
+    Dialled {
+        wire: Flow,
+        since: Seconds,
+    },
+    Opened(Flow),
+    Closed(Flow),
+    Order(SessionId, Box<Order>),
+    /// For the tracker, from this host.
+    Report(SessionId, Box<Report>),
+    Connect,
+    Disconnected(SessionId),
+    Read {
+        blocks: u32,
+    },
+}
+
+enum Timer {
+    Arrival(usize, Arrival),
+    Begin(usize),
+    End(usize),
+    /// The host has been silent since then, unless it has spoken again.
+    IdleTimeout(usize, Seconds),
+    /// Each host reports its progress, and the checker looks around.
+    Second,
+}
+
+impl<'a> World<'a> {
+    fn new(scenario: &'a Scenario, check: bool) -> Self {
+        let usual = Spool::blocks(scenario.plan.block_size);
+        let mut world = Self {
+            scenario,
+            now: 0.0,
+            hosts: scenario.hosts.iter().map(|_| Host::default()).collect(),
+            wires: Vec::new(),
+            network: Network::new(scenario),
+            tracker: TrackerHost::new(scenario.seed),
+            spool: Spool::new(scenario.spool_blocks.unwrap_or(usual)),
+            page_ends: Vec::new(),
+            is_reading: false,
+            messages: VecDeque::new(),
+            ticks: BinaryHeap::new(),
+            timers: BTreeMap::new(),
+            timers_made: 0,
+            checker: check.then(|| Checker::new(scenario)),
+            waiting: 0,
+            stored_blocks: 0,
+            progress_at: START,
+            origin_sent_bytes: 0,
+        };
+        world.waiting = world.timed().count();
+        let first_join = scenario.hosts[1..].iter().map(|host| host.joins).fold(f64::INFINITY, f64::min);
+        for (index, host) in scenario.hosts.iter().enumerate() {
+            let at = match host.joins {
+                // A send needs a live target.
+                _ if index == ORIGIN => START + first_join,
+                0.0 => 0.0,
+                joins => START + joins - 4.0 * scenario.latency.min(joins),
+            };
+            world.set(at, Timer::Arrival(index, Arrival::Connect));
+            world.progress_at = world.progress_at.max(at);
+        }
+        for (index, incident) in scenario.incidents.iter().enumerate() {
+            world.set(START + incident.at, Timer::Begin(index));
+            let end = Some(START + incident.at + incident.lasts).filter(|end| end.is_finite());
+            end.into_iter().for_each(|end| world.set(end, Timer::End(index)));
+            world.progress_at = world.progress_at.max(end.unwrap_or(0.0));
+        }
+        world.set(START + 1.0, Timer::Second);
+        world
+    }
+
+    fn timed(&self) -> impl Iterator<Item = usize> {
+        (1..self.hosts.len()).filter(|&host| self.scenario.hosts[host].timed)
+    }
+
+    fn run(&mut self, mut progress: impl FnMut(f64)) -> Result<(), String> {
+        let all_blocks = f64::from(self.scenario.blocks()) * (self.hosts.len() - 1) as f64;
+        let patience = self.patience();
+        let mut steps = 0_u32;
+        while self.waiting > 0 {
+            self.step();
+            if let Some(violation) = self.checker.as_mut().and_then(|checker| checker.violation.take()) {
+                return Err(violation);
+            }
+            if self.now > self.progress_at + patience {
+                let stuck: Vec<_> =
+                    self.timed().filter(|&host| self.hosts[host].delivered_at.is_none()).take(8).collect();
+                return Err(format!(
+                    "nothing has arrived for {patience:.0} s; {} hosts cannot finish, such as {stuck:?}",
+                    self.waiting
+                ));
+            }
+            steps = steps.wrapping_add(1);
+            if steps.is_multiple_of(1 << 16) {
+                progress((self.stored_blocks as f64 / all_blocks).min(1.0));
+            }
+        }
+        Ok(())
+    }
+
+    /// Longer than every timeout in the product, and than a block to each host on the slowest link.
+    fn patience(&self) -> Seconds {
+        let slowed = self.scenario.incidents.iter().filter_map(|incident| match incident.fault {
+            crate::Fault::Slow(_, rate) => Some(rate),
+            _ => None,
+        });
+        let rates = self.scenario.hosts.iter().flat_map(|host| [host.up, host.down, host.disk]).chain(slowed);
+        let block_seconds =
+            self.scenario.plan.block_size.bytes() as f64 / rates.fold(self.scenario.rack_rate, f64::min);
+        120.0 + 100.0 * self.scenario.latency + block_seconds * (self.hosts.len() + 64) as f64
+    }
+
+    fn step(&mut self) {
+        let time = |bits: Option<u64>| bits.map_or(Seconds::INFINITY, Seconds::from_bits);
+        let message = self.messages.front().map_or(Seconds::INFINITY, |message| message.0);
+        let (network, tracker) = (self.network.next_wake(), self.tracker.wake_at);
+        let tick = time(self.ticks.peek().map(|tick| tick.0.0));
+        let timer = time(self.timers.first_key_value().map(|(key, _)| key.0));
+        let next = message.min(network).min(tick).min(timer).min(tracker);
+        self.now = self.now.max(next);
+        if next == message {
+            if let Some((_, host, arrival)) = self.messages.pop_front() {
+                self.arrive(host as usize, arrival);
+            }
+        } else if next == network {
+            if let Some(wire) = self.network.wake() {
+                self.finish_block(wire);
+            }
+        } else if next == tick {
+            if let Some(Reverse((_, host))) = self.ticks.pop() {
+                self.tick(host as usize, next);
+            }
+        } else if next == tracker {
+            self.tick_tracker();
+        } else if let Some((_, timer)) = self.timers.pop_first() {
+            self.fire(timer);
+        }
+    }
+
+    fn fire(&mut self, timer: Timer) {
+        match timer {
+            Timer::Arrival(host, arrival) => self.arrive(host, arrival),
+            Timer::Begin(incident) => self.apply(incident, true),
+            Timer::End(incident) => self.apply(incident, false),
+            Timer::IdleTimeout(host, since) => self.time_out(host, since),
+            Timer::Second => {
+                (0..self.hosts.len()).for_each(|host| self.report_progress(host));
+                let now = self.now;
+                self.check(|checker| checker.review_paths(now));
+                self.set(now + 1.0, Timer::Second);
+            }
+        }
+    }
+
+    fn send(&mut self, host: usize, arrival: Arrival) {
+        self.messages.push_back((self.now + self.scenario.latency, host as u32, arrival));
+    }
+
+    fn set(&mut self, at: Seconds, timer: Timer) {
+        self.timers_made += 1;
+        self.timers.insert((at.to_bits(), self.timers_made), timer);
+    }
+
+    fn check(&mut self, observe: impl FnOnce(&mut Checker)) {
+        self.checker.as_mut().map(observe);
+    }
+}

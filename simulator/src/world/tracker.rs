@@ -1,0 +1,173 @@
+//! The tracker's host: its sessions, and the records that outlive it.
+
+use std::collections::BTreeMap;
+
+use strew_protocol::{
+    Seconds,
+    control::{Change, Holding, Join, Profile, Register, Report},
+    hash::Id,
+    keys::Role,
+    manifest::{Kind, Seal},
+    signing::{PublicKey, Signature},
+};
+use strew_tracker::{Action, Record, SessionId, Settings, Tracker};
+
+use super::{Arrival, ORIGIN, START, Timer, World};
+
+/// How often a host without a tracker tries again.
+const RETRY_INTERVAL: Seconds = 0.5;
+
+pub struct TrackerHost {
+    /// `None` during an outage.
+    process: Option<Tracker>,
+    settings: Settings,
+    records: BTreeMap<Vec<u8>, Record>,
+    sessions: BTreeMap<SessionId, usize>,
+    sessions_made: u64,
+    pub outages: u8,
+    pub wake_at: Seconds,
+    pub messages: u64,
+}
+
+impl TrackerHost {
+    pub fn new(seed: u64) -> Self {
+        let settings = Settings { forget_after: 3600.0, seed };
+        let (process, records, sessions) =
+            (Some(Tracker::new(settings, Vec::new(), 0.0)), BTreeMap::new(), BTreeMap::new());
+        Self { process, settings, records, sessions, sessions_made: 0, outages: 0, wake_at: 0.0, messages: 0 }
+    }
+}
+
+impl World<'_> {
+    pub(super) fn connect(&mut self, index: usize) {
+        if self.hosts[index].session.is_some() {
+            return;
+        }
+        if self.tracker.process.is_none() {
+            return self.set(self.now + RETRY_INTERVAL, Timer::Arrival(index, Arrival::Connect));
+        }
+        self.tracker.sessions_made += 1;
+        let session = SessionId(self.tracker.sessions_made);
+        self.tracker.sessions.insert(session, index);
+        self.hosts[index].session = Some(session);
+        self.report(index, self.introduction(index));
+        if index == ORIGIN && self.is_sealed() {
+            self.report(index, Report::Seal(self.seal()));
+        }
+    }
+
+    /// A host's node id is its number. Proofs are a driver's business, and are left blank.
+    fn introduction(&self, index: usize) -> Report {
+        let (host, mut key, proof) = (&self.hosts[index], PublicKey([0; 32]), Signature::default());
+        key.0[..8].copy_from_slice(&(index as u64).to_le_bytes());
+        let name = |text: String| text.try_into().expect("letters and digits make a name");
+        let zone = Some(name(format!("rack{}", self.scenario.hosts[index].rack)));
+        match (index, host.broadcast) {
+            (ORIGIN, Some(broadcast)) => Report::Resume { broadcast, key, proof },
+            (ORIGIN, None) => {
+                let dest = "content".parse().expect("a word is a dest");
+                let change = Change { dest, selector: Default::default(), once: false, force: false };
+                Report::Register(Register { key, proof, zone, plan: self.scenario.plan, change }.into())
+            }
+            (_, broadcast) => {
+                let holding = if host.is_whole { Holding::Stored } else { Holding::Fetching };
+                Report::Join(Box::new(Join {
+                    key,
+                    proof,
+                    profile: Profile { name: name(format!("h{index:06}")), zone, labels: BTreeMap::new() },
+                    address: ([127, 0, 0, 1], 0).into(),
+                    temporary: false,
+                    holdings: broadcast.map(|broadcast| (broadcast, holding)).into_iter().collect(),
+                }))
+            }
+        }
+    }
+
+    pub(super) fn seal(&self) -> Seal {
+        Seal { id: Id([0; 32]), size: self.scenario.size, kind: Kind::File { mode: 0 } }
+    }
+
+    pub(super) fn report(&mut self, host: usize, report: Report) {
+        if let Some(session) = self.hosts[host].session {
+            self.send(host, Arrival::Report(session, report.into()));
+        }
+    }
+
+    pub(super) fn hear_report(&mut self, host: usize, session: SessionId, report: Report) {
+        let Some(tracker) =
+            self.tracker.process.as_mut().filter(|_| self.tracker.sessions.contains_key(&session))
+        else {
+            return;
+        };
+        self.tracker.messages += u64::from(self.now >= START);
+        self.checker.iter_mut().for_each(|checker| checker.reported(host, &report));
+        tracker.handle(session, if host == ORIGIN { Role::Admin } else { Role::Peer }, report, self.now);
+        // As in the daemon, reports that arrive together are handled before the next tick.
+        self.tracker.wake_at = self.now;
+    }
+
+    pub(super) fn tick_tracker(&mut self) {
+        let Some(tracker) = &mut self.tracker.process else { return };
+        tracker.tick(self.now);
+        self.tracker.wake_at = tracker.next_wake();
+        while let Some(action) = self.tracker.process.as_mut().and_then(Tracker::poll_action) {
+            match action {
+                Action::Save(key, record) => drop(self.tracker.records.insert(key, *record)),
+                Action::Erase(key) => drop(self.tracker.records.remove(&key)),
+                Action::Close(session) => self.end_session(session),
+                Action::Send(session, order) => {
+                    let Some(&host) = self.tracker.sessions.get(&session) else { continue };
+                    self.tracker.messages += u64::from(self.now >= START);
+                    self.check(|checker| checker.ordered(host, &order));
+                    self.send(host, Arrival::Order(session, order.into()));
+                }
+            }
+        }
+        self.check(crate::check::Checker::review_orders);
+    }
+
+    pub(super) fn end_session(&mut self, session: SessionId) {
+        let Some(host) = self.tracker.sessions.remove(&session) else { return };
+        if let Some(tracker) = &mut self.tracker.process {
+            tracker.disconnected(session, self.now);
+            self.tracker.wake_at = self.now;
+        }
+        self.check(|checker| checker.left(host));
+        self.send(host, Arrival::Disconnected(session));
+    }
+
+    /// The session that the tracker still takes for this host's.
+    pub(super) fn end_sessions_of(&mut self, host: usize) {
+        let sessions = self.tracker.sessions.iter().filter(|&(_, &other)| other == host);
+        sessions
+            .map(|(&session, _)| session)
+            .collect::<Vec<_>>()
+            .into_iter()
+            .for_each(|session| self.end_session(session));
+    }
+
+    pub(super) fn stop_tracker(&mut self) {
+        (self.tracker.process, self.tracker.wake_at) = (None, Seconds::INFINITY);
+        self.check(crate::check::Checker::tracker_stopped);
+        // Nobody is told. Each host finds out at its idle timeout, or from the next tracker.
+        for (session, host) in std::mem::take(&mut self.tracker.sessions) {
+            let at = self.now + strew_protocol::endpoint::IDLE_TIMEOUT.as_secs_f64();
+            self.set(at, Timer::Arrival(host, Arrival::Disconnected(session)));
+        }
+    }
+
+    pub(super) fn start_tracker(&mut self) {
+        let tracker = &mut self.tracker;
+        tracker.settings.seed = tracker.settings.seed.wrapping_add(1 << 32);
+        tracker.process =
+            Some(Tracker::new(tracker.settings, tracker.records.values().cloned().collect(), self.now));
+        tracker.wake_at = self.now;
+        let keep_alive = strew_protocol::endpoint::KEEP_ALIVE.as_secs_f64();
+        for host in 0..self.hosts.len() {
+            if let Some(session) = self.hosts[host].session {
+                let at = self.now + keep_alive * (host + 1) as f64 / self.hosts.len() as f64;
+                self.set(at, Timer::Arrival(host, Arrival::Disconnected(session)));
+            }
+        }
+    }
+}
