@@ -2,6 +2,8 @@
 
 use strew_protocol::{link::Run, spec::Block};
 
+use super::{Span, span};
+
 /// A bitmap that grows as needed.
 #[derive(Debug, Clone, Default)]
 pub struct BlockSet {
@@ -53,6 +55,10 @@ impl BlockSet {
         indices.flat_map(|index| bits(index, self.words[index] & !other.word(index)))
     }
 
+    pub(super) fn busy_memory(&self) -> Span {
+        span(&self.words[self.words.len().saturating_sub(2)..])
+    }
+
     fn word(&self, index: usize) -> u64 {
         self.words.get(index).copied().unwrap_or(0)
     }
@@ -82,6 +88,10 @@ pub fn runs(blocks: impl Iterator<Item = Block>) -> Vec<Run> {
 pub struct Counts(Vec<u8>);
 
 impl Counts {
+    pub(super) fn busy_memory(&self) -> Span {
+        span(&self.0[self.0.len().saturating_sub(64)..])
+    }
+
     pub fn get(&self, block: Block) -> u8 {
         self.0.get(block as usize).copied().unwrap_or(0)
     }

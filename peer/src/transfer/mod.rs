@@ -100,7 +100,8 @@ struct Shared {
     page_ends: Vec<u32>,
     sealed: bool,
     now: Seconds,
-    wake_at: Seconds,
+    /// For the leecher half, and for the source half.
+    wake_at: [Seconds; 2],
     links_made: u32,
     actions: VecDeque<Action>,
 }
@@ -118,8 +119,12 @@ impl Shared {
         self.actions.push_back(action);
     }
 
-    fn wake(&mut self, at: Seconds) {
-        self.wake_at = self.wake_at.min(at);
+    fn wake_leecher(&mut self, at: Seconds) {
+        self.wake_at[0] = self.wake_at[0].min(at);
+    }
+
+    fn wake_source(&mut self, at: Seconds) {
+        self.wake_at[1] = self.wake_at[1].min(at);
     }
 
     fn new_link(&mut self) -> LinkId {
@@ -137,7 +142,7 @@ impl Transfer {
             page_ends: Vec::new(),
             sealed: false,
             now,
-            wake_at: now,
+            wake_at: [now; 2],
             links_made: 0,
             actions: VecDeque::new(),
         };
@@ -173,12 +178,15 @@ impl Transfer {
         now: Seconds,
     ) -> Option<LinkId> {
         self.shared.now = now;
+        // It may displace a link, whose slots are then free.
+        self.shared.wake_source(now);
         self.source.accept(&mut self.shared, node, share, spare)
     }
 
     /// The origin has dialled us, and has proved who it is.
     pub fn accept_origin(&mut self, share: Share, now: Seconds) -> LinkId {
         self.shared.now = now;
+        self.shared.wake_leecher(now);
         self.leecher.accept_origin(&mut self.shared, share)
     }
 
@@ -238,16 +246,20 @@ impl Transfer {
 
     /// When [`Self::tick`] may have work next. Any other call may move it closer.
     pub fn next_wake(&self) -> Seconds {
-        self.shared.wake_at
+        self.shared.wake_at[0].min(self.shared.wake_at[1])
     }
 
     pub fn tick(&mut self, now: Seconds) {
-        (self.shared.now, self.shared.wake_at) = (now, Seconds::INFINITY);
-        if !self.is_complete {
+        self.shared.now = now;
+        let [may_fetch, may_serve] = self.shared.wake_at.map(|at| at <= now);
+        self.shared.wake_at = self.shared.wake_at.map(|at| if at <= now { Seconds::INFINITY } else { at });
+        if may_fetch && !self.is_complete {
             self.leecher.tick(&mut self.shared);
         }
-        self.source.tick(&mut self.shared);
-        self.advance(true, true);
+        if may_serve {
+            self.source.tick(&mut self.shared);
+        }
+        self.advance(may_fetch, may_serve);
     }
 
     pub fn poll_action(&mut self) -> Option<Action> {
@@ -267,6 +279,14 @@ impl Transfer {
         self.leecher.idle_seconds()
     }
 
+    /// Gives the address and length of the memory that the next event of one half will use, for a
+    /// driver of many transfers to prefetch.
+    pub fn visit_busy_memory(&self, is_for_leecher: bool, mut visit: impl FnMut(usize, usize)) {
+        let own = [span(self.shared.actions.as_slices().0), self.shared.held.busy_memory()];
+        let half = if is_for_leecher { self.leecher.busy_memory() } else { self.source.busy_memory() };
+        own.into_iter().chain(half).for_each(|(address, bytes)| visit(address, bytes.clamp(1, 2048)));
+    }
+
     fn advance(&mut self, may_fetch: bool, may_serve: bool) {
         let shared = &mut self.shared;
         if !self.is_complete && shared.sealed && shared.held.len() == shared.known() {
@@ -282,4 +302,11 @@ impl Transfer {
             self.source.schedule(shared);
         }
     }
+}
+
+/// An address and a length.
+type Span = (usize, usize);
+
+fn span<T>(items: &[T]) -> Span {
+    (items.as_ptr().addr(), size_of_val(items))
 }

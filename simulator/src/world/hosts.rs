@@ -18,7 +18,7 @@ use crate::network::Flow;
 
 #[derive(Default)]
 pub struct Host {
-    pub transfer: Option<Box<Transfer>>,
+    pub transfer: Option<Transfer>,
     /// By link id.
     pub wires: Vec<Option<Flow>>,
     tick_at: Option<Seconds>,
@@ -143,7 +143,7 @@ impl World<'_> {
             Order::Sources { sources, spares, .. } => self.handle(index, Event::Sources { sources, spares }),
             Order::Leechers { leechers, copies } => self.handle(index, Event::Leechers { leechers, copies }),
             Order::Registered { spec, .. } if self.hosts[index].transfer.is_none() => {
-                self.hosts[index].transfer = Some(Transfer::origin(spec.plan, self.now).into());
+                self.hosts[index].transfer = Some(Transfer::origin(spec.plan, self.now));
                 self.hosts[index].broadcast = Some(spec.broadcast);
                 self.read_input();
             }
@@ -161,8 +161,7 @@ impl World<'_> {
         (host.broadcast, host.has_version) = (Some(hold.spec.broadcast), hold.version.is_some());
         if host.transfer.is_none() {
             let seed = self.scenario.seed.rotate_left(32) ^ index as u64;
-            host.transfer =
-                Some(Transfer::leecher(hold.spec.plan, NodeId(ORIGIN as u64), seed, self.now).into());
+            host.transfer = Some(Transfer::leecher(hold.spec.plan, NodeId(ORIGIN as u64), seed, self.now));
             self.perform(index);
         }
         self.deliver(index);
@@ -184,9 +183,8 @@ impl World<'_> {
         (0..self.hosts[index].wires.len() as u32).for_each(|link| self.close(index, LinkId(link)));
         let host = &mut self.hosts[index];
         (host.tick_at, host.backlog) = (None, Vec::new());
-        host.transfer = host
-            .is_whole
-            .then(|| Transfer::holder(self.scenario.plan, self.page_ends.clone(), self.now).into());
+        host.transfer =
+            host.is_whole.then(|| Transfer::holder(self.scenario.plan, self.page_ends.clone(), self.now));
         if !host.is_whole {
             (host.pages, host.broadcast) = (0, None);
             self.check(|checker| checker.wiped(index));

@@ -2,6 +2,7 @@
 
 mod hosts;
 mod incidents;
+mod prefetch;
 mod tracker;
 mod wires;
 
@@ -219,6 +220,7 @@ impl<'a> World<'a> {
         let next = message.min(network).min(tick).min(timer).min(tracker);
         self.now = self.now.max(next);
         if next == message {
+            self.prefetch();
             if let Some((_, host, arrival)) = self.messages.pop_front() {
                 self.arrive(host as usize, arrival);
             }

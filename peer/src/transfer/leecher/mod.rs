@@ -12,9 +12,10 @@ use strew_protocol::{
 };
 
 use super::{
-    Action, LinkId, Shared,
+    Action, LinkId, Shared, Span,
     blocks::{BlockSet, Counts},
     pipe::{LinkLatency, Pipe, Start},
+    span,
 };
 
 const REVIEW_INTERVAL: Seconds = 1.0;
@@ -34,6 +35,8 @@ pub struct Leecher {
     has_tracker: bool,
     /// Blocks that are held, or requested and not overdue.
     claimed: BlockSet,
+    /// Blocks with an overdue request. Only these can be asked of two sources.
+    overdue: BlockSet,
     /// One past the highest block that any source has named.
     frontier: Block,
     /// How many of the sources have each block.
@@ -91,6 +94,7 @@ impl Leecher {
             spares: Vec::new(),
             has_tracker: true,
             claimed: BlockSet::default(),
+            overdue: BlockSet::default(),
             frontier: 0,
             holders: Counts::default(),
             passed: BlockSet::default(),
@@ -106,6 +110,10 @@ impl Leecher {
 
     pub fn idle_seconds(&self) -> Seconds {
         self.idle_seconds
+    }
+
+    pub(super) fn busy_memory(&self) -> [Span; 3] {
+        [span(&self.links), self.claimed.busy_memory(), self.holders.busy_memory()]
     }
 
     pub fn set_tracker(&mut self, connected: bool) {
@@ -284,7 +292,7 @@ impl Leecher {
             self.review_at = shared.now + REVIEW_INTERVAL;
             self.review(shared);
         }
-        shared.wake(self.review_at);
+        shared.wake_leecher(self.review_at);
     }
 
     /// Looks for sources that are dead, frozen or slow, on a time scale taken from the others.

@@ -45,7 +45,9 @@ impl Leecher {
         let first = shared.pages();
         let patience = 3.0 * self.pipe.latency() + JITTER;
         let asked = match &self.page_request {
-            Some(request) if shared.now < request.at + patience => return shared.wake(request.at + patience),
+            Some(request) if shared.now < request.at + patience => {
+                return shared.wake_leecher(request.at + patience);
+            }
             request => request.as_ref().map(|request| request.link),
         };
         let able = self.links.iter().filter(|link| link.pages > first && Some(link.id) != asked);
@@ -56,7 +58,7 @@ impl Leecher {
         let count = (link.pages - first).min(PAGES_ASKED_MAX);
         shared.act(Action::ToSource(link.id, ToSource::WantPages { first, count }));
         self.page_request = Some(PageRequest { link: link.id, end: first + count, at: shared.now });
-        shared.wake(shared.now + patience);
+        shared.wake_leecher(shared.now + patience);
     }
 
     /// Nobody else can get these blocks before we do, so no window holds them back.
@@ -103,8 +105,8 @@ impl Leecher {
             .take_while(|&block| block < shared.known())
             .peekable();
         let cursor = unclaimed.peek().copied();
-        let has_overdue = link.requests.iter().any(|request| request.overdue);
-        let mut candidates = unclaimed.filter(|&block| !has_overdue || !link.is_asked_for(block));
+        let mut candidates =
+            unclaimed.filter(|&block| !self.overdue.contains(block) || !link.is_asked_for(block));
         let block = if shared.plan.strategy == Strategy::Swarm && link.share == Share::ALL {
             // Ties fall at random, or leechers that start together would all want the same block.
             let salt = self.rng.next_u32();
@@ -120,8 +122,7 @@ impl Leecher {
     }
 
     fn request(&mut self, shared: &mut Shared, index: usize, block: Block) {
-        for other in
-            self.links.iter().filter(|link| link.requests.iter().any(|r| r.overdue && r.block == block))
+        for other in self.links.iter().filter(|link| self.overdue.contains(block) && link.is_asked_for(block))
         {
             shared.act(Action::ToSource(other.id, ToSource::Cancel(block)));
         }
@@ -131,7 +132,7 @@ impl Leecher {
         shared.act(Action::ToSource(link.id, ToSource::Request(block)));
         self.idle_seconds += self.idle_since.take().map_or(0.0, |since| shared.now - since);
         if self.links.len() > 1 {
-            shared.wake(shared.now + self.patience(shared, &self.links[index]));
+            shared.wake_leecher(shared.now + self.patience(shared, &self.links[index]));
         }
     }
 
@@ -147,7 +148,7 @@ impl Leecher {
                     self.pipe.finish(request.start, &mut link.latency, shared.now);
                 }
                 shared.act(Action::ToSource(from, ToSource::Got(block)));
-            } else if link.is_asked_for(block) {
+            } else if self.overdue.contains(block) && link.is_asked_for(block) {
                 shared.act(Action::ToSource(link.id, ToSource::Cancel(block)));
             } else if link.node == self.origin && link.has.contains(block) {
                 shared.act(Action::ToSource(link.id, ToSource::Got(block)));
@@ -177,11 +178,12 @@ impl Leecher {
             let patience = self.patience(shared, &self.links[index]);
             for request in self.links[index].requests.iter_mut().filter(|request| !request.overdue) {
                 if shared.now < request.start.at + patience {
-                    shared.wake(request.start.at + patience);
+                    shared.wake_leecher(request.start.at + patience);
                     break;
                 }
                 request.overdue = true;
                 overdue.push(request.block);
+                self.overdue.insert(request.block);
             }
         }
         overdue

@@ -15,9 +15,10 @@ use strew_protocol::{
 
 use self::origin::Origin;
 use super::{
-    Action, LinkId, Shared,
+    Action, LinkId, Shared, Span,
     blocks::{self, BlockSet, Counts},
     pipe::{LinkLatency, Pipe, Slack, Start},
+    span,
 };
 
 /// A leecher that waits for a block hears from us this often.
@@ -102,6 +103,10 @@ impl Source {
 
     pub(super) fn latency(&mut self, link: LinkId) -> Option<&mut LinkLatency> {
         self.links.get_mut(&link).map(|link| &mut link.latency)
+    }
+
+    pub(super) fn busy_memory(&self) -> [Span; 3] {
+        [span(self.slots.as_slices().0), span(self.queue.as_slice()), self.requested.busy_memory()]
     }
 
     pub fn link_count(&self) -> usize {
@@ -235,7 +240,7 @@ impl Source {
                 self.queue.push(Reverse((link.round + rounds, id, block)));
             }
         }
-        shared.wake(self.heartbeat_at);
+        shared.wake_source(self.heartbeat_at);
     }
 
     pub(super) fn abort_upload(&mut self, shared: &mut Shared, id: LinkId, block: Block) {
@@ -278,7 +283,7 @@ impl Source {
         {
             if shared.now < at + patience {
                 if !self.queue.is_empty() || self.origin.is_some() {
-                    shared.wake(at + patience);
+                    shared.wake_source(at + patience);
                 }
                 return false;
             }
@@ -294,7 +299,7 @@ impl Source {
         link.jobs.push(Job { block, start: self.pipe.start(shared.now), is_sent, has_slot: true });
         self.slots.push_back((shared.now, id, block));
         self.job_count += 1;
-        shared.wake(self.heartbeat_at);
+        shared.wake_source(self.heartbeat_at);
     }
 
     fn end_job(&mut self, id: LinkId, block: Block) -> Option<Job> {
@@ -343,7 +348,7 @@ impl Source {
         let is_stale =
             |link: &Link| link.is_open && (link.told < self.log.len() || link.pages_told < shared.pages());
         self.announce_at = self.links.values().any(is_stale).then_some(at);
-        self.announce_at.into_iter().for_each(|at| shared.wake(at));
+        self.announce_at.into_iter().for_each(|at| shared.wake_source(at));
     }
 
     pub(super) fn announce_all(&mut self, shared: &mut Shared) {
@@ -354,7 +359,7 @@ impl Source {
     pub(super) fn tick(&mut self, shared: &mut Shared) {
         match self.announce_at {
             Some(at) if at <= shared.now => self.announce(shared),
-            Some(at) => shared.wake(at),
+            Some(at) => shared.wake_source(at),
             None => {}
         }
         if self.heartbeat_at <= shared.now {
@@ -369,7 +374,7 @@ impl Source {
             self.review_leechers(shared);
         }
         if self.job_count > 0 || self.origin.is_some() {
-            shared.wake(self.heartbeat_at);
+            shared.wake_source(self.heartbeat_at);
         }
     }
 }

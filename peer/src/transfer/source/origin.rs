@@ -168,7 +168,7 @@ impl Source {
         };
         let Some((id, block)) = choice else {
             if origin.unoffered.is_empty() && !origin.spool.is_empty() {
-                shared.wake(shared.now + patience);
+                shared.wake_source(shared.now + patience);
             }
             return false;
         };
