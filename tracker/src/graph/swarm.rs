@@ -3,15 +3,17 @@
 
 use rand::{RngExt, seq::SliceRandom};
 use rand_chacha::ChaCha8Rng;
-use strew_protocol::{Seconds, spec::Plan};
+use strew_protocol::{
+    Seconds,
+    spec::{Plan, Share},
+};
 
 use super::{
     forest,
     links::{Edge, Links, V},
 };
 
-/// Enough inlets that none is a heavy load, and few enough that each stays busy.
-const STRIPES_MAX: u32 = 4;
+const STRIPES_MAX: u32 = Share::COUNT_MAX as u32;
 const SOURCES_MAX: usize = 16;
 /// A source is the emptiest of this many. The emptiest of all would be the newest, and latecomers
 /// would form a chain.
@@ -28,8 +30,10 @@ pub struct Swarm {
 }
 
 impl Swarm {
+    /// An inlet shares its source's uplink equally with up to the max degree of links, so it cannot
+    /// carry more than that part of the blocks.
     pub fn stripes(max_degree: u32) -> u8 {
-        (max_degree / 3).clamp(1, STRIPES_MAX) as u8
+        max_degree.min(STRIPES_MAX) as u8
     }
 
     pub fn new(stripes: u8, plan: &Plan) -> Self {
@@ -120,7 +124,13 @@ impl Swarm {
             members[upstream.other].iter().copied().filter(|&v| !links.avoids(leecher, v)).min_by_key(|&v| {
                 // The origin's uplink is taken by its own zone.
                 let vertex = &links.vertices[v];
-                (Some(v) == origin, crossing(v, &vertex.leechers), vertex.avoided.len(), vertex.load)
+                (
+                    Some(v) == origin,
+                    links.edge(v, leecher).is_some(),
+                    crossing(v, &vertex.leechers),
+                    vertex.avoided.len(),
+                    vertex.load,
+                )
             });
         let Some(source) = source else { return };
         let weight = links.edge(source, leecher).is_none().into();

@@ -80,7 +80,7 @@ fn every_leecher_has_a_path_and_no_source_exceeds_the_max_degree() {
         (Strategy::Stripes, 2),
         (Strategy::Central, u32::MAX),
     ];
-    for (seed, (strategy, max_degree)) in (0..450).zip(plans.into_iter().cycle()) {
+    for (seed, (strategy, max_degree)) in (0..270).zip(plans.into_iter().cycle()) {
         let mut rng = ChaCha8Rng::seed_from_u64(seed);
         let (nodes, zones) = (rng.random_range(1..40), rng.random_range(1..6));
         let mut graph = graph(strategy, max_degree, seed);
@@ -118,7 +118,7 @@ fn every_leecher_has_a_path_and_no_source_exceeds_the_max_degree() {
                     break;
                 }
             }
-            for block in 0..4 {
+            for block in 0..12 {
                 assert!(reached(&graph, &holders, block).is_superset(&leechers), "seed {seed}");
             }
         }
@@ -136,7 +136,7 @@ fn crowd(strategy: Strategy, nodes: u64, zones: u64) -> Graph {
 fn a_block_enters_each_zone_once_and_no_zone_sends_more_than_a_copy() {
     let graph = crowd(Strategy::Swarm, 120, 6);
     let (mut entered, mut left) = ([0; 6], [0; 6]);
-    for (leecher, block) in (1000..1120).flat_map(|node| (0..4).map(move |block| (node, block))) {
+    for (leecher, block) in (1000..1120).flat_map(|node| (0..12).map(move |block| (node, block))) {
         for (source, share) in graph.sources(NodeId(leecher)) {
             let from = if source == ORIGIN { 0 } else { source.0 % 6 };
             if from != leecher % 6 && share.contains(block) {
@@ -145,8 +145,8 @@ fn a_block_enters_each_zone_once_and_no_zone_sends_more_than_a_copy() {
             }
         }
     }
-    assert_eq!(entered, [0, 4, 4, 4, 4, 4]);
-    assert!(left.iter().all(|&blocks| blocks <= 4), "{left:?}");
+    assert_eq!(entered, [0, 12, 12, 12, 12, 12]);
+    assert!(left.iter().all(|&blocks| blocks <= 12), "{left:?}");
 }
 
 #[test]

@@ -80,7 +80,7 @@ impl Leecher {
     fn best_link(&self, shared: &Shared) -> Option<usize> {
         let per_weight = self.window(shared) / self.links.iter().map(|link| link.weight).sum::<f64>();
         let has_room = |link: &Link| {
-            let sole_source = f64::from(link.share != Share::ALL);
+            let sole_source = f64::from(shared.plan.strategy == Strategy::Stripes);
             link.cursor.is_some() && link.requests.len() as f64 <= link.weight * per_weight + sole_source
         };
         let wait = |link: &Link| (link.requests.len() + 1) as f64 * link.latency.mean.unwrap_or(0.0);

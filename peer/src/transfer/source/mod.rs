@@ -25,6 +25,9 @@ use super::{
 const HEARTBEAT: Seconds = 0.5;
 /// A job loses its slot after this many times the usual latency.
 const SLOT_PATIENCE: f64 = 2.5;
+/// A link in the mesh has one turn in this many rounds. One into another zone has a turn in each,
+/// since that whole zone waits for it.
+const MESH_ROUNDS: u64 = 8;
 const FEW_BLOCKS_BREADTH: usize = 16;
 /// Without a new block, the next leecher has its turn after a pause of at most this long.
 const ANNOUNCE_DELAY_MAX: Seconds = 0.1;
@@ -36,7 +39,7 @@ pub struct Source {
     gained_at: Seconds,
     gain_interval: Seconds,
     announce_at: Option<Seconds>,
-    /// Waiting requests by their round, in which each link has one turn. A cancelled one stays
+    /// Waiting requests by their round. A cancelled one stays
     /// until it comes up.
     queue: BinaryHeap<Reverse<(u64, LinkId, Block)>>,
     round: u64,
@@ -227,7 +230,8 @@ impl Source {
         // A block that we have not passed on yet goes ahead of those that others can get elsewhere,
         // and so does one that the leecher can get from nobody else. Waiting outweighs both in time.
         let is_mesh = shared.plan.strategy == Strategy::Swarm && link.share == Share::ALL;
-        let rounds = if is_mesh { 1 + u64::from(self.requested.get(block).min(3)) } else { 0 };
+        let step = if is_mesh { MESH_ROUNDS } else { 1 };
+        let delay = if is_mesh { step * u64::from(self.requested.get(block).min(3)) } else { 0 };
         self.requested.add(block, 1);
         match link.jobs.iter_mut().find(|job| job.block == block && !job.is_sent) {
             Some(offer) => {
@@ -236,8 +240,8 @@ impl Source {
             }
             None => {
                 link.waiting.push(block);
-                link.round = link.round.max(self.round) + 1;
-                self.queue.push(Reverse((link.round + rounds, id, block)));
+                link.round = link.round.max(self.round) + step;
+                self.queue.push(Reverse((link.round + delay, id, block)));
             }
         }
         shared.wake_source(self.heartbeat_at);
