@@ -12,6 +12,9 @@ use strew_protocol::{
 use super::{Arrival, ORIGIN, Timer, World};
 use crate::network::Flow;
 
+/// Rates are what one TCP copy gets. QUIC's longer headers, its acknowledgements and our messages
+/// put this much more on a link: 71.2 MB for 64 MiB in the lab's `flat`, against 70.2 MB.
+const OVERHEAD: f64 = 1.015;
 /// One-way trips from a dial to its first message at the other end.
 const HANDSHAKE_TRIPS: f64 = 3.0;
 /// How long a peer holds a link for a broadcast that it has not heard of, and how often it looks.
@@ -152,7 +155,7 @@ impl World<'_> {
         let wire = &self.wires[id as usize];
         if let Some(&block) = wire.blocks.front() {
             let (from, bytes) = (wire.source.host as usize, self.block_bytes(block));
-            self.network.start(id, from, wire.leecher.host as usize, bytes as f64, self.now);
+            self.network.start(id, from, wire.leecher.host as usize, bytes as f64 * OVERHEAD, self.now);
             self.origin_sent_bytes += if from == ORIGIN { bytes } else { 0 };
         }
     }
