@@ -113,7 +113,7 @@ SCENARIOS = {
     "late": Scenario(
         "as flat, 8 hosts join when the rest are half done", 64 * MIB, changed(FLAT, range(9, 17), joins_at=0.5)
     ),
-    "four": Scenario("as flat, in four sends at once", 64 * MIB, FLAT, files=4),
+    "four": Scenario("four sends at once, each as flat", 256 * MIB, FLAT, files=4),
     "behind": Scenario("256 KiB on the links of flat, while 1 GiB is being sent", MIB // 4, FLAT, background=1 << 30),
     "text": Scenario("as flat, but a text log", 64 * MIB, FLAT, text=True),
     "max-rate": Scenario(

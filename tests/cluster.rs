@@ -22,6 +22,8 @@ pub const BLOCK: usize = 16 << 10;
 pub struct Cluster {
     daemons: BTreeMap<String, Process>,
     pub address: String,
+    /// The threads that drive QUIC in each process that starts from now on.
+    pub threads: usize,
     folder: tempfile::TempDir,
     logs: AtomicU32,
 }
@@ -43,8 +45,13 @@ impl Cluster {
     /// Keys, and no daemon.
     pub fn empty() -> Self {
         let folder = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
-        let cluster =
-            Self { daemons: BTreeMap::new(), address: String::new(), folder, logs: AtomicU32::new(0) };
+        let cluster = Self {
+            daemons: BTreeMap::new(),
+            address: String::new(),
+            threads: 1,
+            folder,
+            logs: AtomicU32::new(0),
+        };
         cluster.run("init keys").ok();
         cluster
     }
@@ -117,6 +124,7 @@ impl Cluster {
             command.env(variable, self.folder.path());
         }
         command.env("STREW_TRACKER", &self.address).env("STREW_KEY", "keys/admin.pem");
+        command.env("TOKIO_WORKER_THREADS", self.threads.to_string());
         command
     }
 

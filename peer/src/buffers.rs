@@ -6,6 +6,10 @@ use bytes::Bytes;
 
 use crate::lock;
 
+/// Buffers start on a page. Just past one, where malloc puts them, the kernel's copies are several
+/// times slower on some AMD CPUs.
+const PAGE_BYTES: usize = 4096;
+
 /// Never holds more buffers than were once in use together.
 #[derive(Clone)]
 pub struct Pool {
@@ -26,11 +30,19 @@ impl Pool {
     /// A whole block's worth, with whatever it held before.
     pub fn take(&self) -> Buffer {
         let used = lock(&self.free).pop();
-        Buffer { bytes: used.unwrap_or_else(|| vec![0; self.block_bytes].into()), pool: self.clone() }
+        Buffer {
+            bytes: used.unwrap_or_else(|| vec![0; self.block_bytes + PAGE_BYTES].into()),
+            pool: self.clone(),
+        }
     }
 }
 
 impl Buffer {
+    fn range(&self) -> std::ops::Range<usize> {
+        let start = self.bytes.as_ptr().addr().wrapping_neg() % PAGE_BYTES;
+        start..start + self.pool.block_bytes
+    }
+
     pub fn freeze(self, len: usize) -> Bytes {
         Bytes::from_owner(self).slice(..len)
     }
@@ -38,13 +50,14 @@ impl Buffer {
 
 impl AsRef<[u8]> for Buffer {
     fn as_ref(&self) -> &[u8] {
-        &self.bytes
+        &self.bytes[self.range()]
     }
 }
 
 impl AsMut<[u8]> for Buffer {
     fn as_mut(&mut self) -> &mut [u8] {
-        &mut self.bytes
+        let range = self.range();
+        &mut self.bytes[range]
     }
 }
 

@@ -26,8 +26,11 @@ const ACCEPTED_MAX: usize = 16_384;
 #[derive(Clone)]
 pub struct Connections {
     endpoint: Endpoint,
-    dialled: Arc<DashMap<SocketAddr, Arc<OnceCell<Arc<Connection>>>>>,
+    dialled: Arc<DashMap<Lane, Arc<OnceCell<Arc<Connection>>>>>,
 }
+
+/// An address, and which of the connections to it.
+type Lane = (SocketAddr, usize);
 
 pub struct Connection {
     pub quic: quinn::Connection,
@@ -53,16 +56,20 @@ impl Connections {
         Self { endpoint, dialled: Arc::default() }
     }
 
-    pub async fn open(&self, address: SocketAddr) -> Option<Channel> {
+    pub fn lanes_max(&self) -> usize {
+        self.endpoint.socket_count()
+    }
+
+    pub async fn open(&self, lane: Lane) -> Option<Channel> {
         // Dials that failed or were given up leave empty cells.
         self.dialled.retain(|_, cell| cell.initialized() || Arc::strong_count(cell) > 1);
-        let cell = self.dialled.entry(address).or_default().clone();
-        let connection = cell.get_or_try_init(|| self.dial(address)).await.ok()?.clone();
+        let cell = self.dialled.entry(lane).or_default().clone();
+        let connection = cell.get_or_try_init(|| self.dial(lane)).await.ok()?.clone();
         let (writer, reader) = connection.quic.open_bi().await.ok()?;
         Some(Channel { connection, writer, reader: FrameReader::new(reader, FRAME_BYTES_MAX) })
     }
 
-    async fn dial(&self, address: SocketAddr) -> Result<Arc<Connection>, ()> {
+    async fn dial(&self, lane @ (address, _): Lane) -> Result<Arc<Connection>, ()> {
         let failed = |error: &dyn std::fmt::Display| debug!("cannot reach {address}: {error}");
         let connecting = self.endpoint.dial(address, Service::Peer).map_err(|error| failed(&error))?;
         let connection = Connection::new(connecting.await.map_err(|error| failed(&error))?);
@@ -79,7 +86,7 @@ impl Connections {
                 () = kept.receive_blocks() => {}
                 () = unused => {}
             }
-            dialled.remove(&address);
+            dialled.remove(&lane);
             kept.quic.close(0u8.into(), b"");
         });
         Ok(connection)

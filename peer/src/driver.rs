@@ -188,11 +188,16 @@ impl Driver {
                 let is_origin = self.spec.origin.is_proven(&channel.connection.quic, &proof);
                 (is_origin.then(|| self.transfer.accept_origin(open.share, now)), Side::Leecher)
             }
+            Dialler::Lane => {
+                let link = self.links.values().find(|link| link.token == open.token);
+                return link.map_or((), |link| link.add_lane(channel));
+            }
         };
         if let Some(id) = id {
             let link = Link::spawn(
                 id,
                 side,
+                open.token,
                 self.content.clone(),
                 self.host.limits.clone(),
                 self.inputs.clone(),
@@ -240,13 +245,14 @@ impl Driver {
     fn dial(&mut self, id: LinkId, Contact { address, share, .. }: Contact, spare: bool) {
         let Host { signer, connections, .. } = self.host.clone();
         let (broadcast, is_origin) = (self.spec.broadcast, self.is_origin);
+        let token = u64::from_le_bytes(signing::random());
         let connect = async move {
-            let channel = connections.open(address).await?;
+            let channel = connections.open((address, 0)).await?;
             let dialler = match is_origin {
                 true => Dialler::Origin { proof: signer.prove(&channel.connection.quic) },
                 false => Dialler::Leecher { node: signer.public().node(), spare },
             };
-            Some((channel, Some(Open { broadcast, share, dialler })))
+            Some((channel, Some((Open { broadcast, share, token, dialler }, connections))))
         };
         let side = if is_origin { Side::Source } else { Side::Leecher };
         self.links.insert(
@@ -254,6 +260,7 @@ impl Driver {
             Link::spawn(
                 id,
                 side,
+                token,
                 self.content.clone(),
                 self.host.limits.clone(),
                 self.inputs.clone(),

@@ -8,12 +8,15 @@ mod connections;
 mod content;
 pub mod daemon;
 mod driver;
+mod lanes;
 mod limits;
 mod link;
 pub mod local;
 pub mod origin;
 mod store;
 pub mod transfer;
+
+use strew_protocol::lock;
 
 /// Runs hashing or disk work off the threads that drive QUIC.
 async fn blocking<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> T {
@@ -23,9 +26,4 @@ async fn blocking<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) 
         // The runtime is shutting down, and drops this task next.
         Err(_) => std::future::pending().await,
     }
-}
-
-/// A panic ends the process, so no lock is ever seen poisoned.
-fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
 }

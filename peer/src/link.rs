@@ -17,9 +17,10 @@ use tracing::debug;
 
 use crate::{
     blocking,
-    connections::{Channel, Connection},
+    connections::{Channel, Connections},
     content::{Content, Stored},
     driver::Input,
+    lanes::{self, LANES_MAX, Lanes, Route},
     limits::Limits,
     lock,
     transfer::{Event, LinkId},
@@ -36,6 +37,8 @@ const PACED_BYTES: usize = 64 << 10;
 pub struct Link {
     outbox: mpsc::Sender<Outgoing>,
     uploads: mpsc::Sender<(Block, Loading)>,
+    lanes: mpsc::Sender<Channel>,
+    pub token: u64,
     intake: Arc<Intake>,
     task: AbortHandle,
 }
@@ -58,6 +61,7 @@ pub struct Intake {
     content: Arc<Content>,
     limits: Limits,
     inputs: mpsc::Sender<Input>,
+    pub lanes: Lanes,
     /// Only these blocks may arrive, which bounds the memory that a source can make us use.
     requested: Mutex<Vec<Block>>,
 }
@@ -69,26 +73,47 @@ enum Loading {
 }
 
 impl Link {
-    /// `connect` yields the stream, and the first message if we are the end that dials.
+    /// `connect` yields the stream, and if we are the end that dials, the first message and our dialler.
     pub fn spawn(
         id: LinkId,
         side: Side,
+        token: u64,
         content: Arc<Content>,
         limits: Limits,
         inputs: mpsc::Sender<Input>,
-        connect: impl Future<Output = Option<(Channel, Option<Open>)>> + Send + 'static,
+        connect: impl Future<Output = Option<(Channel, Option<(Open, Connections)>)>> + Send + 'static,
     ) -> Self {
-        let intake = Arc::new(Intake { id, content, limits, inputs, requested: Mutex::default() });
+        let intake = Arc::new(Intake {
+            id,
+            content,
+            limits,
+            inputs,
+            lanes: Lanes::default(),
+            requested: Mutex::default(),
+        });
+        let (lanes, offered) = mpsc::channel(LANES_MAX);
         let ((outbox, outgoing), (uploads, queued)) = (mpsc::channel(OUTBOX), mpsc::channel(REQUESTS_MAX));
         let shared = intake.clone();
         let task = tokio::spawn(async move {
-            if let Some((channel, open)) = connect.await {
-                let error = shared.run(side, channel, open, outgoing, queued).await;
+            if let Some((channel, dialled)) = connect.await {
+                let (first, open) =
+                    (channel.connection.quic.clone(), dialled.as_ref().map(|(open, _)| open.clone()));
+                let lanes = async {
+                    match dialled {
+                        Some((open, connections)) => lanes::widen(&shared, &connections, &first, open).await,
+                        None => lanes::accept(&shared, offered).await,
+                    }
+                };
+                let error = tokio::select! {
+                    biased;
+                    error = shared.run(side, channel, open, outgoing, queued) => error,
+                    () = lanes => FrameError::Closed,
+                };
                 debug!("link {} has ended: {error}", id.0);
             }
             shared.tell(Event::Closed(id)).await;
         });
-        Self { outbox, uploads, intake, task: task.abort_handle() }
+        Self { outbox, uploads, lanes, token, intake, task: task.abort_handle() }
     }
 
     /// Returns false if the link has fallen too far behind.
@@ -97,6 +122,10 @@ impl Link {
             lock(&self.intake.requested).push(block);
         }
         !matches!(self.outbox.try_send(message), Err(mpsc::error::TrySendError::Full(_)))
+    }
+
+    pub fn add_lane(&self, channel: Channel) {
+        let _ = self.lanes.try_send(channel);
     }
 
     pub fn upload(&self, block: Block) -> bool {
@@ -114,15 +143,6 @@ impl Drop for Link {
     }
 }
 
-/// Routes a connection's blocks to a link for as long as it lives.
-struct Route(Arc<Connection>, u64);
-
-impl Drop for Route {
-    fn drop(&mut self) {
-        self.0.intakes.remove(&self.1);
-    }
-}
-
 impl Intake {
     async fn tell(&self, event: Event) {
         let _ = self.inputs.send(Input::Event(event)).await;
@@ -131,13 +151,14 @@ impl Intake {
     async fn run(
         self: &Arc<Self>,
         side: Side,
-        Channel { connection, mut writer, mut reader }: Channel,
+        channel: Channel,
         open: Option<Open>,
         mut outgoing: mpsc::Receiver<Outgoing>,
         uploads: mpsc::Receiver<(Block, Loading)>,
     ) -> FrameError {
-        let route = Route(connection, writer.id().into());
-        route.0.intakes.insert(route.1, self.clone());
+        let route = Route::new(&channel, self);
+        self.lanes.add(&route);
+        let Channel { connection, mut writer, mut reader } = channel;
         let _ = writer.set_priority(MESSAGE_PRIORITY);
         let mut bytes = frame::greeting();
         if let Some(open) = open {
@@ -162,7 +183,7 @@ impl Intake {
             for count in 0_u64.. {
                 // The least round trip soon settles, so it is looked up ever less often.
                 if count.is_power_of_two() || count % 256 == 0 {
-                    let least = route.0.quic.min_rtt().as_secs_f64();
+                    let least = connection.quic.min_rtt().as_secs_f64();
                     if std::mem::replace(&mut round_trip, least) != least {
                         self.tell(Event::RoundTrip(self.id, least)).await;
                     }
@@ -178,7 +199,7 @@ impl Intake {
         tokio::select! {
             biased;
             () = write => FrameError::Closed,
-            _ = self.upload(&route, uploads) => FrameError::Closed,
+            _ = self.upload(uploads) => FrameError::Closed,
             Err::<(), _>(error) = read => error,
         }
     }
@@ -215,11 +236,7 @@ impl Intake {
     }
 
     /// Returns only when the link is broken.
-    async fn upload(
-        &self,
-        Route(connection, link): &Route,
-        mut uploads: mpsc::Receiver<(Block, Loading)>,
-    ) -> Option<()> {
+    async fn upload(&self, mut uploads: mpsc::Receiver<(Block, Loading)>) -> Option<()> {
         // A small send should not wait behind a large one on the same connection.
         let size = self.content.manifest().spec().plan.size;
         let priority = -(size.unwrap_or(u64::MAX).max(1).ilog2() as i32 / 4);
@@ -233,13 +250,12 @@ impl Intake {
                 self.tell(Event::Withdrawn(self.id, block)).await;
                 continue;
             };
+            let (connection, link) = self.lanes.next()?;
             let packed_bytes = packed.as_ref().map_or(0, |packed| packed.len() as u32);
-            let (mut bytes, mut header) = (
-                packed.unwrap_or(bytes),
-                Bytes::from(BlockHeader { link: *link, block, packed_bytes }.to_bytes()),
-            );
+            let (mut bytes, mut header) =
+                (packed.unwrap_or(bytes), Bytes::from(BlockHeader { link, block, packed_bytes }.to_bytes()));
             self.content.sent_bytes.fetch_add(bytes.len() as u64, Relaxed);
-            let mut stream = connection.quic.open_uni().await.ok()?;
+            let mut stream = connection.open_uni().await.ok()?;
             let _ = stream.set_priority(priority);
             let step = if self.limits.upload.is_set() { PACED_BYTES } else { usize::MAX };
             while !bytes.is_empty() {
@@ -275,6 +291,7 @@ impl Intake {
             self.limits.download.pass(part.len()).await;
         }
         self.content.fetched_bytes.fetch_add(len as u64, Relaxed);
+        self.lanes.count_arrival();
         let intake = self.clone();
         let store = blocking(move || {
             let (content, arrived) = (&intake.content, buffer.freeze(len));

@@ -54,3 +54,8 @@ impl Clock {
         self.started + std::time::Duration::from_secs_f64(since)
     }
 }
+
+/// A panic ends the process, so no lock is ever seen poisoned.
+pub fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
+}

@@ -24,6 +24,8 @@ pub const PAGES_ASKED_MAX: u32 = 32;
 pub struct Open {
     pub broadcast: BroadcastId,
     pub share: Share,
+    /// Random. The link's further lanes repeat it.
+    pub token: u64,
     pub dialler: Dialler,
 }
 
@@ -37,6 +39,8 @@ pub enum Dialler {
     Origin {
         proof: Signature,
     },
+    /// Not a new link, but one more connection for the blocks of an open one. An empty frame accepts it.
+    Lane,
 }
 
 /// Consecutive blocks.
@@ -83,7 +87,7 @@ pub enum ToSource {
 /// Starts a block's stream.
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub struct BlockHeader {
-    /// The QUIC id of the link's own stream.
+    /// The QUIC id of the stream that opened the link, or the lane, on this connection.
     pub link: u64,
     pub block: Block,
     /// The length of the zstd frame that follows, or 0 if the block follows as it is.

@@ -96,3 +96,12 @@ fn the_seed_decides_everything() {
     assert_eq!(with_seed(1), with_seed(1));
     assert_ne!(with_seed(1), with_seed(2));
 }
+
+#[test]
+fn nobody_lags_for_having_drawn_weak_sources() {
+    for seed in 0..4 {
+        let mut scenario = Scenario { seed, ..Scenario::flat(20, 32 << 20, RATE / 4.0, Strategy::Swarm) };
+        scenario.hosts.iter_mut().skip(1).step_by(2).for_each(|host| host.up /= 5.0);
+        assert_copies(&scenario, 1.0, 1.12);
+    }
+}

@@ -230,7 +230,10 @@ impl Broadcast {
         self.sender.is_none() && self.unsettled == 0
     }
 
-    pub fn give_up_on_absent(&mut self, now: Seconds) {
+    pub fn review(&mut self, now: Seconds) {
+        if self.graph.help_laggards(|id| Some(self.members.get(&id)?.target.summary)) {
+            self.settle.ask(now);
+        }
         let is_late = |target: &Target| {
             target.state == TargetState::Away && self.started + target.seconds + TARGET_GRACE <= now
         };

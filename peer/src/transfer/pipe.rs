@@ -1,10 +1,6 @@
 //! Measures one direction of the node's link, to tell how many blocks keep it busy.
 
-use strew_protocol::{
-    Seconds,
-    link::REQUESTS_MAX,
-    spec::{BlockSize, Plan},
-};
+use strew_protocol::{Seconds, link::REQUESTS_MAX, spec::BlockSize};
 
 /// Caps the memory that blocks on their way can take.
 const WINDOW_BYTES_MAX: usize = 32 << 20;
@@ -49,8 +45,7 @@ impl Pipe {
         Start { at: now, delivered: self.delivered }
     }
 
-    /// Returns how long the block took beyond the round trip, in blocks at the current rate.
-    pub fn finish(&mut self, start: Start, link: &mut LinkLatency, now: Seconds) -> f64 {
+    pub fn finish(&mut self, start: Start, link: &mut LinkLatency, now: Seconds) {
         self.delivered += 1;
         let sample = (now - start.at).max(1e-6);
         let delay = (link.round_trip + HANDLING).min(sample);
@@ -61,7 +56,6 @@ impl Pipe {
         // Early samples count for more: the first ones often come in a burst.
         let step = 1.0 + GAIN.max(4.0 / self.delivered as f64);
         self.latency = Some(self.latency.map_or(sample, |median| sample.clamp(median / step, median * step)));
-        self.rate * (sample - delay)
     }
 
     /// Twice the product, so that a window which is the limit grows, and `queued` blocks more.
@@ -80,43 +74,5 @@ impl Pipe {
     /// The usual time from start to finish, or a guess before the first block.
     pub fn latency(&self) -> Seconds {
         self.latency.unwrap_or(0.25)
-    }
-}
-
-/// How many uploads may wait in queues.
-///
-/// Too few, and the uplink idles while they wait at their leechers. Too many, and they wait in our
-/// own uplink, as do our requests behind them. The quickest of a few uploads has waited nowhere
-/// else, so it shows our own queue, and that is held to a few blocks.
-pub struct Slack {
-    pub blocks: f64,
-    range: (f64, f64),
-    least: f64,
-    samples: u32,
-}
-
-impl Slack {
-    const FIRST: f64 = 8.0;
-    const LEAST: f64 = 2.0;
-    const MOST: f64 = 12.0;
-    const OWN_QUEUE: f64 = 5.0;
-    const SAMPLES: u32 = 8;
-
-    /// An origin has no requests to delay, and nothing makes up for its idle time, so it takes the most.
-    pub fn new(plan: &Plan, is_origin: bool) -> Self {
-        let most = Self::MOST.min(plan.breadth() as f64);
-        let range = (if is_origin { most } else { Self::LEAST }, most);
-        Self { blocks: Self::FIRST.clamp(range.0, range.1), range, least: f64::INFINITY, samples: 0 }
-    }
-
-    /// `waited` is what [`Pipe::finish`] returned.
-    pub fn observe(&mut self, waited: f64) {
-        self.least = self.least.min(waited);
-        self.samples += 1;
-        if self.samples == Self::SAMPLES {
-            self.blocks =
-                (self.blocks + (Self::OWN_QUEUE - self.least) / 2.0).clamp(self.range.0, self.range.1);
-            (self.least, self.samples) = (f64::INFINITY, 0);
-        }
     }
 }

@@ -7,13 +7,18 @@ mod socket;
 use std::{
     io,
     net::{IpAddr, SocketAddr},
-    sync::Arc,
+    sync::{
+        Arc,
+        atomic::{AtomicUsize, Ordering::Relaxed},
+    },
+    task::{Context, Poll},
     time::Duration,
 };
 
 use aws_lc_rs::hmac;
 use quinn::{
-    AckFrequencyConfig, ClientConfig, EndpointConfig, MtuDiscoveryConfig, ServerConfig, TransportConfig,
+    AckFrequencyConfig, AsyncUdpSocket, ClientConfig, EndpointConfig, MtuDiscoveryConfig, ServerConfig,
+    TransportConfig,
     crypto::rustls::{QuicClientConfig, QuicServerConfig},
 };
 use rustls::{
@@ -26,6 +31,7 @@ use crate::{
     Invalid,
     keys::{Key, Role},
     session::canonical,
+    signing,
 };
 
 /// A connection that is silent for this long is dead.
@@ -36,6 +42,9 @@ const LINKS_MAX: u32 = 256;
 const BLOCK_STREAMS_MAX: u32 = 256;
 /// One acknowledgement covers this much. It must stay below the least congestion window.
 const ACK_BYTES: u32 = 68 << 10;
+const SOCKETS_MAX: usize = 16;
+/// Every packet carries one.
+const CONNECTION_ID_BYTES: usize = 4;
 /// Handshakes that may wait for their turn.
 const INCOMING_MAX: usize = 16_384;
 
@@ -52,9 +61,14 @@ pub struct Listen {
     pub port: u16,
 }
 
+/// With several threads it has several sockets, since one task reads each.
 #[derive(Clone)]
 pub struct Endpoint {
-    quic: quinn::Endpoint,
+    /// They share one port, and the kernel deals the senders out to them.
+    listeners: Vec<quinn::Endpoint>,
+    /// Answers to a shared port could reach the wrong socket, so these have ports of their own.
+    diallers: Vec<quinn::Endpoint>,
+    turns: Arc<AtomicUsize>,
     to_tracker: ClientConfig,
     to_peer: ClientConfig,
     server: Option<(Service, ServerConfig)>,
@@ -63,54 +77,38 @@ pub struct Endpoint {
 impl Endpoint {
     /// An endpoint that only dials.
     pub fn client(key: &Key) -> Result<Self, Invalid> {
-        Self::new(key, Listen::default(), None, EndpointConfig::default())
+        Self::new(key, Listen::default(), None, &signing::random::<32>())
     }
 
     /// An endpoint that also accepts. With the same `secret` after a restart, it can tell the old
     /// connections that they are dead, which spares them the idle timeout.
     pub fn server(key: &Key, listen: Listen, service: Service, secret: &[u8]) -> Result<Self, Invalid> {
-        let reset_key = blake3::derive_key("strew 1 stateless reset", secret);
-        let id_key = blake3::derive_key("strew 1 connection ids", secret);
-        let id_key = u64::from_le_bytes(*id_key.first_chunk().expect("32 bytes hold 8"));
-        let mut config = EndpointConfig::new(Arc::new(hmac::Key::new(hmac::HMAC_SHA256, &reset_key)));
-        config.cid_generator(move || Box::new(quinn_proto::HashedConnectionIdGenerator::from_key(id_key)));
-        // After a restart, all of the old connections knock within a second or two.
-        config.min_reset_interval(Duration::from_micros(100));
-        Self::new(key, listen, Some(service), config)
+        Self::new(key, listen, Some(service), secret)
     }
 
-    fn new(
-        key: &Key,
-        listen: Listen,
-        service: Option<Service>,
-        mut config: EndpointConfig,
-    ) -> Result<Self, Invalid> {
+    fn new(key: &Key, listen: Listen, service: Option<Service>, secret: &[u8]) -> Result<Self, Invalid> {
         let unusable = |error| Invalid(format!("the key file is damaged: {error}"));
         let server = service.map(|service| server_config(key, service)).transpose().map_err(unusable)?;
         let to_tracker = client_config(key, Service::Tracker).map_err(unusable)?;
         let to_peer = client_config(key, Service::Peer).map_err(unusable)?;
-        config.max_udp_payload_size(socket::PACKET_BYTES_MAX).expect("QUIC allows this size");
-        let quic = Socket::bind(listen)
-            .and_then(|socket| {
-                quinn::Endpoint::new_with_abstract_socket(
-                    config,
-                    server.clone(),
-                    socket,
-                    Arc::new(quinn::TokioRuntime),
-                )
-            })
-            .map_err(|error| {
-                let advice = match error.kind() {
-                    io::ErrorKind::AddrNotAvailable => "give --host an address of this machine",
-                    _ => "choose another with --port",
-                };
-                Invalid(format!("cannot listen on UDP port {}: {error}; {advice}", listen.port))
-            })?;
-        Ok(Self { quic, to_tracker, to_peer, server: service.zip(server) })
+        let (listeners, diallers) = bind(listen, server.as_ref(), secret).map_err(|error| {
+            let advice = match error.kind() {
+                io::ErrorKind::AddrNotAvailable => "give --host an address of this machine",
+                _ => "choose another with --port",
+            };
+            Invalid(format!("cannot listen on UDP port {}: {error}; {advice}", listen.port))
+        })?;
+        let (turns, server) = (Arc::default(), service.zip(server));
+        Ok(Self { listeners, diallers, turns, to_tracker, to_peer, server })
     }
 
     pub fn address(&self) -> SocketAddr {
-        self.quic.local_addr().expect("a bound socket has an address")
+        self.listeners[0].local_addr().expect("a bound socket has an address")
+    }
+
+    /// How many connections can take in data at full speed.
+    pub fn socket_count(&self) -> usize {
+        self.diallers.len()
     }
 
     /// The handshake succeeds only with a server whose certificate has the service's role.
@@ -126,11 +124,17 @@ impl Endpoint {
         let (mut config, mut transport) = (config.clone(), transport(service, address));
         transport.keep_alive_interval(Some(KEEP_ALIVE));
         config.transport_config(transport.into());
-        self.quic.connect_with(config, address, role.server_name())
+        let dialler = &self.diallers[self.turns.fetch_add(1, Relaxed) % self.diallers.len()];
+        dialler.connect_with(config, address, role.server_name())
     }
 
     pub async fn accept(&self) -> Option<quinn::Incoming> {
-        self.quic.accept().await
+        let mut accepts: Vec<_> = self.listeners.iter().map(|listener| Box::pin(listener.accept())).collect();
+        let first = self.turns.fetch_add(1, Relaxed) % accepts.len();
+        accepts.rotate_left(first);
+        let mut poll =
+            |cx: &mut Context| accepts.iter_mut().map(|accept| accept.as_mut().poll(cx)).find(Poll::is_ready);
+        std::future::poll_fn(|cx| poll(cx).unwrap_or(Poll::Pending)).await
     }
 
     pub async fn handshake(
@@ -144,9 +148,52 @@ impl Endpoint {
 
     /// Tells every connection's other end, without waiting for an answer.
     pub async fn close(&self) {
-        self.quic.close(0u8.into(), b"");
-        let _ = tokio::time::timeout(Duration::from_millis(2), self.quic.wait_idle()).await;
+        let sockets = || self.listeners.iter().chain(&self.diallers);
+        sockets().for_each(|quic| quic.close(0u8.into(), b""));
+        let idle = async {
+            for quic in sockets() {
+                quic.wait_idle().await;
+            }
+        };
+        let _ = tokio::time::timeout(Duration::from_millis(2), idle).await;
     }
+}
+
+/// Returns the listeners and the diallers. A single socket is both.
+fn bind(
+    mut listen: Listen,
+    server: Option<&ServerConfig>,
+    secret: &[u8],
+) -> io::Result<(Vec<quinn::Endpoint>, Vec<quinn::Endpoint>)> {
+    let count = tokio::runtime::Handle::current().metrics().num_workers().min(SOCKETS_MAX);
+    let open = |socket, number: usize, server: Option<&ServerConfig>| {
+        // With one key for all, a socket could be made to reset another's connections.
+        let key = blake3::derive_key("strew 1 stateless reset", &[secret, &[number as u8]].concat());
+        let mut config = EndpointConfig::new(Arc::new(hmac::Key::new(hmac::HMAC_SHA256, &key)));
+        config.cid_generator(|| Box::new(quinn_proto::RandomConnectionIdGenerator::new(CONNECTION_ID_BYTES)));
+        // After a restart, all of the old connections knock within a second or two.
+        config.min_reset_interval(Duration::from_micros(100));
+        config.max_udp_payload_size(socket::PACKET_BYTES_MAX).expect("QUIC allows this size");
+        quinn::Endpoint::new_with_abstract_socket(
+            config,
+            server.cloned(),
+            socket,
+            Arc::new(quinn::TokioRuntime),
+        )
+    };
+    let sole = Socket::bind(listen, false)?;
+    if count == 1 {
+        let sole = open(sole, 0, server)?;
+        return Ok((vec![sole.clone()], vec![sole]));
+    }
+    // Only a socket that shares nothing shows that the port is free.
+    listen.port = sole.local_addr()?.port();
+    drop(sole);
+    let listeners = (0..if server.is_some() { count } else { 1 })
+        .map(|number| open(Socket::bind(listen, true)?, number, server));
+    let diallers = (count..2 * count)
+        .map(|number| open(Socket::bind(Listen { port: 0, ..listen }, false)?, number, None));
+    Ok((listeners.collect::<io::Result<_>>()?, diallers.collect::<io::Result<_>>()?))
 }
 
 type TlsError = Box<dyn std::error::Error>;

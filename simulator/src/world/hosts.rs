@@ -23,6 +23,7 @@ pub struct Host {
     pub wires: Vec<Option<Flow>>,
     tick_at: Option<Seconds>,
     pub pages: u32,
+    pub sent_bytes: u64,
     /// Incidents of each kind that are going on.
     pub freezes: u8,
     pub deaths: u8,
@@ -259,6 +260,7 @@ impl World<'_> {
         };
         Summary {
             held_bytes: self.scenario.plan.block_size.offset(blocks).min(self.scenario.size),
+            sent_bytes: self.hosts[index].sent_bytes,
             ..Summary::default()
         }
     }

@@ -58,7 +58,7 @@ pub fn run(scenario: &Scenario, check: bool, progress: impl FnMut(f64)) -> Resul
     finishes.sort_by(f64::total_cmp);
     Ok(Outcome {
         finishes,
-        origin_copies: world.origin_sent_bytes as f64 / scenario.size.max(1) as f64,
+        origin_copies: world.hosts[ORIGIN].sent_bytes as f64 / scenario.size.max(1) as f64,
         tracker_messages_per_node: world.tracker.messages as f64 / (scenario.hosts.len() - 1) as f64,
     })
 }
@@ -85,7 +85,6 @@ struct World<'a> {
     waiting: usize,
     stored_blocks: u64,
     progress_at: Seconds,
-    origin_sent_bytes: u64,
 }
 
 /// What reaches a host. A frozen one takes it when it thaws.
@@ -146,7 +145,6 @@ impl<'a> World<'a> {
             waiting: 0,
             stored_blocks: 0,
             progress_at: START,
-            origin_sent_bytes: 0,
         };
         world.waiting = world.timed().count();
         let first_join = scenario.hosts[1..].iter().map(|host| host.joins).fold(f64::INFINITY, f64::min);

@@ -156,7 +156,7 @@ impl World<'_> {
         if let Some(&block) = wire.blocks.front() {
             let (from, bytes) = (wire.source.host as usize, self.block_bytes(block));
             self.network.start(id, from, wire.leecher.host as usize, bytes as f64 * OVERHEAD, self.now);
-            self.origin_sent_bytes += if from == ORIGIN { bytes } else { 0 };
+            self.hosts[from].sent_bytes += bytes;
         }
     }
 

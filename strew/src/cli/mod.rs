@@ -48,7 +48,9 @@ fn run(Cli { command, json, .. }: Cli) -> Result<Outcome> {
     // Half of the cores drive QUIC, and the other half hash and write. Threads beyond that would
     // spend their time waking each other.
     let cores = std::thread::available_parallelism().map_or(1, usize::from);
-    let workers = if matches!(command, Command::Demo(_)) { cores } else { cores.div_ceil(2) };
+    let usual = if matches!(command, Command::Demo(_)) { cores } else { cores.div_ceil(2) };
+    let chosen = std::env::var("TOKIO_WORKER_THREADS").ok().and_then(|count| count.parse().ok());
+    let workers = chosen.unwrap_or(usual).clamp(1, 1024);
     let runtime = tokio::runtime::Builder::new_multi_thread()
         .worker_threads(workers)
         .enable_all()

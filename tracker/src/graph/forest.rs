@@ -99,8 +99,10 @@ impl Tree<'_> {
         if orphans.is_empty() {
             return;
         }
-        // Those that can pass the stripe on go first, and make room for the rest.
-        orphans.sort_by_key(|&v| (self.entry(v).is_none(), vertices[v].listed));
+        // Those that can pass the stripe on go first, and make room for the rest. Away from home the
+        // emptiest lead, so that the stripes do not all run down one chain.
+        let load = |v: V| if self.at_home { 0 } else { vertices[v].load };
+        orphans.sort_by_key(|&v| (self.entry(v).is_none(), load(v), vertices[v].listed));
         self.list_free();
         let mut displacements = orphans.len();
         let mut orphans = VecDeque::from(orphans);

@@ -15,7 +15,7 @@ use rand::{RngExt, SeedableRng, seq::IndexedRandom};
 use rand_chacha::ChaCha8Rng;
 use strew_protocol::{
     Seconds,
-    control::Complaint,
+    control::{Complaint, Summary},
     name::Name,
     spec::{NodeId, Plan, Share, Strategy},
 };
@@ -143,6 +143,14 @@ impl Graph {
             self.links.unlink(last.other, v);
         }
         self.links.link(source, v, 0, 1);
+    }
+
+    /// Returns whether any link has changed.
+    pub fn help_laggards(&mut self, summary: impl Fn(NodeId) -> Option<Summary>) -> bool {
+        if self.strategy == Strategy::Swarm {
+            self.swarm.help_laggards(&mut self.links, |v| summary(self.nodes[v]));
+        }
+        !self.links.new_sources.is_empty()
     }
 
     pub fn settle(&mut self, now: Seconds) -> Settled {

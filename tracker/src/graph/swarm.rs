@@ -1,10 +1,13 @@
 //! A random mesh inside each zone. Each stripe enters a zone through one link, its inlet, and the
 //! zones pass stripes on to each other along a forest.
 
+use std::{cmp::Reverse, collections::VecDeque};
+
 use rand::{RngExt, seq::SliceRandom};
 use rand_chacha::ChaCha8Rng;
 use strew_protocol::{
     Seconds,
+    control::Summary,
     spec::{Plan, Share},
 };
 
@@ -18,6 +21,9 @@ const SOURCES_MAX: usize = 16;
 /// A source is the emptiest of this many. The emptiest of all would be the newest, and latecomers
 /// would form a chain.
 const SAMPLE: usize = 24;
+
+/// A leecher lags if it holds less than this part of its zone's median.
+const LAGGING: f64 = 0.92;
 
 pub struct Swarm {
     sources_wanted: usize,
@@ -76,6 +82,33 @@ impl Swarm {
         members.iter().for_each(|members| self.fill(links, members, origin, now, rng));
         self.new.fill(false);
         self.repair(links, &members, now)
+    }
+
+    /// Chance gives some leechers mostly weak sources, and a downlink that has idled cannot catch up
+    /// later. So each that lags gets one more source, from the half that has sent the most.
+    pub fn help_laggards(&self, links: &mut Links, summary: impl Fn(V) -> Option<Summary>) {
+        let mut zones = vec![Vec::new(); self.inlets.len()];
+        links.present().for_each(|v| zones[self.zone_of[v]].extend(summary(v).map(|summary| (v, summary))));
+        for mut members in zones {
+            members.sort_by_key(|(_, summary)| Reverse(summary.sent_bytes));
+            let mut strong: VecDeque<V> = members[..members.len() / 2].iter().map(|&(v, _)| v).collect();
+            members.sort_by_key(|(_, summary)| summary.held_bytes);
+            let median = members.get(members.len() / 2).map_or(0, |(_, summary)| summary.held_bytes);
+            members.retain(|(_, summary)| (summary.held_bytes as f64) < LAGGING * median as f64);
+            for (leecher, _) in members {
+                let vertex = &links.vertices[leecher];
+                // A source's last slot is left for latecomers.
+                let is_good =
+                    |&v: &V| fits(links, v, leecher) && links.vertices[v].load + 1 < links.max_degree;
+                if let Some(index) = strong.iter().take(SAMPLE).position(is_good)
+                    && !vertex.complete
+                    && vertex.sources.len() < self.sources_wanted * 3 / 2
+                {
+                    links.link(strong[index], leecher, links.full_mask(), 1);
+                    strong.rotate_left(index + 1);
+                }
+            }
+        }
     }
 
     fn route_zones(&mut self, links: &Links, members: &[Vec<V>], now: Seconds) {

@@ -131,7 +131,7 @@ impl Tracker {
         if self.housekeeping_at <= now {
             self.housekeeping_at = now + HOUSEKEEPING_INTERVAL;
             self.nodes.forget(now - self.settings.forget_after, &mut self.out);
-            self.broadcasts.values_mut().for_each(|broadcast| broadcast.give_up_on_absent(now));
+            self.broadcasts.values_mut().for_each(|broadcast| broadcast.review(now));
             let has_expired = |b: &Broadcast| {
                 b.sender.as_ref().is_some_and(|s| s.session.is_none() && s.lease_until <= now)
             };

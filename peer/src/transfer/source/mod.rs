@@ -17,17 +17,22 @@ use self::origin::Origin;
 use super::{
     Action, LinkId, Shared, Span,
     blocks::{self, BlockSet, Counts},
-    pipe::{LinkLatency, Pipe, Slack, Start},
+    pipe::{LinkLatency, Pipe, Start},
     span,
 };
 
 /// A leecher that waits for a block hears from us this often.
 const HEARTBEAT: Seconds = 0.5;
+/// Uploads beyond the bandwidth-delay product. With fewer, the uplink idles while they wait at their
+/// leechers.
+const SLACK: usize = 12;
 /// A job loses its slot after this many times the usual latency.
 const SLOT_PATIENCE: f64 = 2.5;
 /// A link in the mesh has one turn in this many rounds. One into another zone has a turn in each,
 /// since that whole zone waits for it.
-const MESH_ROUNDS: u64 = 8;
+const MESH_ROUNDS: u64 = 64;
+/// A leecher this many blocks behind the others has twice as many turns, up to four times as many.
+const LAG_BLOCKS: f64 = 24.0;
 const FEW_BLOCKS_BREADTH: usize = 16;
 /// Without a new block, the next leecher has its turn after a pause of at most this long.
 const ANNOUNCE_DELAY_MAX: Seconds = 0.1;
@@ -43,6 +48,8 @@ pub struct Source {
     /// until it comes up.
     queue: BinaryHeap<Reverse<(u64, LinkId, Block)>>,
     round: u64,
+    /// The mean of the blocks that all leechers have asked for lately.
+    position: f64,
     /// How often each block has been requested.
     requested: Counts,
     /// The jobs that count against the window, oldest first.
@@ -50,7 +57,6 @@ pub struct Source {
     /// All jobs, those that have lost their slot too.
     job_count: usize,
     pipe: Pipe,
-    slack: Slack,
     heartbeat_at: Seconds,
     origin: Option<Box<Origin>>,
 }
@@ -67,6 +73,8 @@ struct Link {
     waiting: Vec<Block>,
     /// The round of its latest request.
     round: u64,
+    /// The mean of the blocks that it has asked for lately.
+    position: f64,
     jobs: Vec<Job>,
     /// Kept by a spooling origin only.
     got: BlockSet,
@@ -94,11 +102,11 @@ impl Source {
             announce_at: None,
             queue: BinaryHeap::new(),
             round: 0,
+            position: 0.0,
             requested: Counts::default(),
             slots: VecDeque::new(),
             job_count: 0,
             pipe: Pipe::new(plan.block_size),
-            slack: Slack::new(plan, is_origin),
             heartbeat_at: 0.0,
             origin: is_origin.then(|| Origin::new(plan).into()),
         }
@@ -152,6 +160,7 @@ impl Source {
             pages_told: 0,
             waiting: Vec::new(),
             round: 0,
+            position: 0.0,
             jobs: Vec::new(),
             got: BlockSet::default(),
             latency: LinkLatency::default(),
@@ -209,9 +218,7 @@ impl Source {
             }
             ToSource::Got(block) if block < shared.known() => {
                 if let Some(job) = self.end_job(id, block).filter(|job| job.is_sent) {
-                    let waited =
-                        self.pipe.finish(job.start, &mut self.links.get_mut(&id)?.latency, shared.now);
-                    self.slack.observe(waited);
+                    self.pipe.finish(job.start, &mut self.links.get_mut(&id)?.latency, shared.now);
                 }
                 self.note_got(shared, id, block);
                 return Some(block);
@@ -230,7 +237,10 @@ impl Source {
         // A block that we have not passed on yet goes ahead of those that others can get elsewhere,
         // and so does one that the leecher can get from nobody else. Waiting outweighs both in time.
         let is_mesh = shared.plan.strategy == Strategy::Swarm && link.share == Share::ALL;
-        let step = if is_mesh { MESH_ROUNDS } else { 1 };
+        link.position += (f64::from(block) - link.position) / 4.0;
+        self.position += (f64::from(block) - self.position) / 32.0;
+        let lag = ((self.position - link.position) / LAG_BLOCKS).clamp(-2.0, 2.0);
+        let step = if is_mesh { (MESH_ROUNDS as f64 / lag.exp2()) as u64 } else { MESH_ROUNDS / 8 };
         let delay = if is_mesh { step * u64::from(self.requested.get(block).min(3)) } else { 0 };
         self.requested.add(block, 1);
         match link.jobs.iter_mut().find(|job| job.block == block && !job.is_sent) {
@@ -282,9 +292,9 @@ impl Source {
     /// so it gives up its slot.
     fn has_free_slot(&mut self, shared: &mut Shared) -> bool {
         let patience = SLOT_PATIENCE * self.pipe.latency() + 0.002;
-        while let Some(&(at, id, block)) =
-            self.slots.front().filter(|_| self.slots.len() as f64 + 0.5 > self.pipe.window(self.slack.blocks))
-        {
+        while let Some(&(at, id, block)) = self.slots.front().filter(|_| {
+            self.slots.len() as f64 + 0.5 > self.pipe.window(SLACK.min(shared.plan.breadth()) as f64)
+        }) {
             if shared.now < at + patience {
                 if !self.queue.is_empty() || self.origin.is_some() {
                     shared.wake_source(at + patience);

@@ -1,0 +1,152 @@
+//! The kernel's UDP socket, with a send queue of a few milliseconds.
+//!
+//! TCP keeps little in a host's own queue. UDP fills that queue until it drops, and each request and
+//! acknowledgement waits behind the blocks.
+
+use std::{
+    io::{self, IoSliceMut},
+    net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket},
+    sync::Mutex,
+    task::{Context, Poll, ready},
+    time::{Duration, Instant},
+};
+
+use quinn::udp::{RecvMeta, Transmit, UdpSocketState};
+use rustix::event::{PollFd, PollFlags, Timespec};
+use socket2::{Domain, SockRef, Type};
+use tokio::io::{Interest, unix::AsyncFd};
+
+use super::PACKET_BYTES_MAX;
+use crate::{endpoint::Listen, lock};
+
+/// The kernel clamps both buffers to its own limits.
+const BUFFER_BYTES_MAX: usize = 8 << 20;
+/// The queue outlasts a late wake-up, and always holds a whole batch.
+const QUEUE_TIME: Duration = Duration::from_millis(4);
+const QUEUE_BYTES_MIN: usize = 64 << 10;
+const RATE_INTERVAL: Duration = Duration::from_millis(10);
+
+#[derive(Debug)]
+pub struct Kernel {
+    /// Watched for reading only. Watching for room would wake us for each packet that leaves.
+    socket: AsyncFd<UdpSocket>,
+    pub state: UdpSocketState,
+    queue: Mutex<Queue>,
+}
+
+#[derive(Debug)]
+struct Queue {
+    bytes_max: usize,
+    since: Instant,
+    sent_bytes: usize,
+}
+
+impl Kernel {
+    /// With `is_shared`, other such sockets may take the same port, and a part of its senders each.
+    pub fn bind(Listen { host, port }: Listen, is_shared: bool) -> io::Result<Self> {
+        let open = |host: IpAddr| {
+            let address = SocketAddr::new(host, port);
+            let socket = socket2::Socket::new(Domain::for_address(address), Type::DGRAM, None)?;
+            if host.is_ipv6() {
+                socket.set_only_v6(false)?;
+            }
+            socket.set_reuse_port(is_shared)?;
+            socket.set_recv_buffer_size(BUFFER_BYTES_MAX)?;
+            socket.set_send_buffer_size(QUEUE_BYTES_MIN)?;
+            socket.bind(&address.into())?;
+            io::Result::Ok(UdpSocket::from(socket))
+        };
+        let socket = match open(host.unwrap_or(Ipv6Addr::UNSPECIFIED.into())) {
+            Err(error) if host.is_none() && error.kind() != io::ErrorKind::AddrInUse => {
+                open(Ipv4Addr::UNSPECIFIED.into())
+            }
+            opened => opened,
+        }?;
+        Ok(Self {
+            state: UdpSocketState::new((&socket).into())?,
+            socket: watch(socket, Interest::READABLE)?,
+            queue: Queue { bytes_max: QUEUE_BYTES_MIN, since: Instant::now(), sent_bytes: 0 }.into(),
+        })
+    }
+
+    pub fn address(&self) -> io::Result<SocketAddr> {
+        self.socket.get_ref().local_addr()
+    }
+
+    /// The kernel takes twice the size that it was given, and reports room below that size. The
+    /// upper half is left for small packets.
+    pub fn has_room(&self) -> bool {
+        let mut watched = [PollFd::new(&self.socket, PollFlags::OUT)];
+        rustix::event::poll(&mut watched, Some(&Timespec::default())) != Ok(0)
+    }
+
+    pub async fn room(&self) {
+        if self.has_room() {
+            return;
+        }
+        match self.socket.get_ref().try_clone().and_then(|twin| watch(twin, Interest::WRITABLE)) {
+            Ok(twin) => drop(twin.writable().await),
+            Err(_) => tokio::time::sleep(QUEUE_TIME / 4).await,
+        }
+    }
+
+    /// Fails only if the queue is full. Any other error is a lost packet.
+    pub fn send(&self, transmit: &Transmit) -> io::Result<()> {
+        self.state.send((&self.socket).into(), transmit)?;
+        let mut queue = lock(&self.queue);
+        queue.sent_bytes += transmit.contents.len();
+        let elapsed = queue.since.elapsed();
+        // A full queue's worth ends the interval early, so that a fast link gets its size at once.
+        if elapsed >= RATE_INTERVAL || queue.sent_bytes > 8 * queue.bytes_max {
+            let wanted = queue.sent_bytes as f64 * QUEUE_TIME.div_duration_f64(elapsed);
+            let least = QUEUE_BYTES_MIN.max(queue.bytes_max * 3 / 4);
+            let bytes_max = (wanted as usize).clamp(least, BUFFER_BYTES_MAX);
+            if bytes_max != queue.bytes_max {
+                let _ = SockRef::from(&self.socket).set_send_buffer_size(bytes_max);
+            }
+            *queue = Queue { bytes_max, since: Instant::now(), sent_bytes: 0 };
+        }
+        Ok(())
+    }
+
+    pub fn poll_recv(
+        &self,
+        cx: &mut Context,
+        buffers: &mut [IoSliceMut<'_>],
+        meta: &mut [RecvMeta],
+    ) -> Poll<io::Result<usize>> {
+        loop {
+            let mut guard = ready!(self.socket.poll_read_ready(cx))?;
+            let received = self.state.recv((&self.socket).into(), buffers, meta);
+            // A short batch has emptied the socket, and the next packet raises a new event.
+            if received.as_ref().map_or_else(
+                |error| error.kind() == io::ErrorKind::WouldBlock,
+                |&count| count < buffers.len(),
+            ) {
+                guard.clear_ready();
+            }
+            if let Ok(count) = received {
+                return Poll::Ready(Ok(count));
+            }
+        }
+    }
+}
+
+#[allow(unsafe_code)]
+fn watch(socket: UdpSocket, interest: Interest) -> io::Result<AsyncFd<UdpSocket>> {
+    // SAFETY: the socket owns its descriptor, and is never replaced or closed while it is watched.
+    Ok(unsafe { AsyncFd::register_with_interest(socket, interest) }?)
+}
+
+/// The largest packet that the first hop towards `address` takes. Nothing is sent to find out.
+pub fn packet_bytes_towards(address: SocketAddr) -> u16 {
+    let ask = |any: IpAddr| {
+        UdpSocket::bind((any, 0)).and_then(|socket| socket.connect(address).map(|()| socket)).ok()
+    };
+    let (mtu, headers) = match address {
+        SocketAddr::V4(_) => (ask(Ipv4Addr::UNSPECIFIED.into()).map(rustix::net::sockopt::ip_mtu), 28),
+        SocketAddr::V6(_) => (ask(Ipv6Addr::UNSPECIFIED.into()).map(rustix::net::sockopt::ipv6_mtu), 48),
+    };
+    let mtu = mtu.and_then(Result::ok).unwrap_or(1500);
+    mtu.saturating_sub(headers).clamp(1200, PACKET_BYTES_MAX.into()) as u16
+}
