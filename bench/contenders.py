@@ -20,17 +20,21 @@ from network import Network
 HERE = Path(__file__).resolve().parent
 
 
-def http(net: Network, payload: Path) -> Iterator[None]:
-    """Every host downloads from nginx on the source."""
-    config = net.home(0) / "nginx.conf"
+def serve(net: Network, host: int, folder: Path) -> str:
+    config = net.home(host) / "nginx.conf"
     config.write_text(
         "daemon off; user root; worker_processes auto; pid nginx.pid; error_log stderr; events {}\n"
-        f"http {{ access_log off; sendfile on; server {{ listen {net.address(0)}:80; root {payload.parent}; }} }}"
+        f"http {{ access_log off; sendfile on; server {{ listen {net.address(host)}:80; root {folder}; }} }}"
     )
-    net.spawn(0, "nginx", "-p", net.home(0), "-c", config)
+    net.spawn(host, "nginx", "-p", net.home(host), "-c", config)
     time.sleep(0.5)
+    return f"http://{net.address(host)}"
+
+
+def http(net: Network, payload: Path) -> Iterator[None]:
+    """Every host downloads from nginx on the source."""
+    url = f"{serve(net, 0, payload.parent)}/{payload.name}"
     yield
-    url = f"http://{net.address(0)}/{payload.name}"
     for host in net.receivers:
         net.spawn(host, "sh", "-c", f"curl -sSf --noproxy '*' -o part {url} && mv part out/payload")
 
@@ -84,11 +88,11 @@ def strew(net: Network, payload: Path) -> Iterator[list[subprocess.Popen] | None
         flags = f"{scenario.peer_flags} {os.environ.get('STREW_PEER', '')}".split()
         net.spawn(host, binary, "peer", *joining(host, "peer"), *own, *flags, env=environment)
 
-    def send(path: Path) -> subprocess.Popen:
+    def send(path: Path | str) -> subprocess.Popen:
         flags = f"{scenario.send_flags} {os.environ.get('STREW_SEND', '')}".split()
         return net.spawn(0, binary, "send", path, "--to", "all", *joining(0, "admin"), *flags, env=environment)
 
-    scenario, environment = net.scenario, dict(os.environ)
+    scenario, environment = net.scenario, dict(os.environ, NO_PROXY="*")
     if scenario.small_buffers:
         # The lab's own folder may forbid executable files.
         environment["LD_PRELOAD"] = str(Path(binary).with_name("small_buffers.so"))
@@ -106,8 +110,9 @@ def strew(net: Network, payload: Path) -> Iterator[list[subprocess.Popen] | None
     if scenario.background:
         send(payload.with_name("background"))
         time.sleep(3)
+    folder = serve(net, net.hosts[-1], payload.parent) if scenario.from_url else payload.parent
     yield None
-    yield [send(payload.with_name(name)) for name in scenario.names]
+    yield [send(f"{folder}/{name}") for name in scenario.names]
 
 
 CONTENDERS = {way.__name__: way for way in (strew, libtorrent, pipe, http)}

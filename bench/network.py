@@ -32,7 +32,7 @@ class Network:
         self.prefix = f"lab{os.getpid()}"
         self.switch = f"{self.prefix}-sw"
         self.hosts = range(len(scenario.hosts))
-        self.receivers = self.hosts[1:]
+        self.receivers = self.hosts[1 : -1 if scenario.from_url else None]
         self.processes: dict[int, list[subprocess.Popen]] = {}
         self.relays: list[subprocess.Popen] = []
         # What to do, by seconds from the start of the clock.

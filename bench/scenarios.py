@@ -34,6 +34,7 @@ class Scenario:
     small_buffers: bool = False
     files: int = 1  # `size` is split among this many sends at once
     background: int = 0  # the size of an untimed send that is already running
+    from_url: bool = False  # the last host is no peer, and serves the file over HTTP
     send_flags: str = ""
     peer_flags: str = ""
     limit: float | None = None  # the Mbit/s of payload that those flags allow
@@ -116,6 +117,9 @@ SCENARIOS = {
     "four": Scenario("four sends at once, each as flat", 256 * MIB, FLAT, files=4),
     "behind": Scenario("256 KiB on the links of flat, while 1 GiB is being sent", MIB // 4, FLAT, background=1 << 30),
     "text": Scenario("as flat, but a text log", 64 * MIB, FLAT, text=True),
+    "url": Scenario(
+        "as flat, from nginx on one more host", 64 * MIB, (*FLAT, Host(50, 50, judged=False)), from_url=True
+    ),
     "max-rate": Scenario(
         "4 receivers, unshaped, --max-rate 80Mbit", 64 * MIB, alike(4, None), send_flags="--max-rate 80Mbit", limit=80
     ),

@@ -76,7 +76,7 @@ async fn main() -> Result<()> {
 
     let (started, signer) = (Instant::now(), Signer::from_seed(&signing::random()));
     let mut origin = Session::connect(&endpoints[0], &trackers, PATIENCE).await?;
-    let change = Change { dest: "load".parse()?, selector: "all".parse()?, once: false, force: false };
+    let change = Change::new("load".parse()?, "all".parse()?);
     let (proof, plan) = (signer.prove(&origin.connection), Plan::new(Strategy::Swarm, Some(1 << 30)));
     origin.send(&Report::Register(Register { key: signer.public(), proof, zone: None, plan, change }.into()));
     tokio::spawn(async move { while origin.next().await.is_ok() {} });

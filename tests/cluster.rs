@@ -4,6 +4,10 @@ use std::{
     collections::BTreeMap,
     fs::{self, File},
     io::Write,
+    os::{
+        fd::AsRawFd,
+        unix::{ffi::OsStrExt, fs::MetadataExt},
+    },
     path::{Path, PathBuf},
     process::{Child, Command, Stdio},
     sync::atomic::{AtomicU32, Ordering},
@@ -82,6 +86,17 @@ impl Cluster {
         self.daemons.insert(name.into(), peer);
     }
 
+    /// `wrapper` gets the binary as its last argument. Returns the node's folder as the peer sees it.
+    pub fn start_peer_through(&mut self, name: &str, wrapper: &mut Command) -> PathBuf {
+        let usual = self.command("");
+        wrapper.arg(usual.get_program()).current_dir(self.path(""));
+        let peer =
+            self.start(wrapper.envs(usual.get_envs().filter_map(|(name, value)| Some((name, value?)))));
+        let inside = format!("/proc/{}/cwd/{name}", peer.child.id());
+        self.daemons.insert(name.into(), peer);
+        inside.into()
+    }
+
     pub fn peer_line(name: &str) -> String {
         format!(
             "peer --key keys/peer.pem --name {name} --data-dir {name}/data --dest-root {name}/out --host 127.0.0.1 --port 0"
@@ -158,6 +173,19 @@ impl Cluster {
         self.start(&mut command).wait()
     }
 
+    pub fn run_with_s3(&self, endpoint: &str, secret: &str, line: &str) -> Ended {
+        let variables =
+            [("AWS_ENDPOINT_URL", endpoint), ("AWS_ACCESS_KEY_ID", "key"), ("AWS_SECRET_ACCESS_KEY", secret)];
+        self.start(self.command(line).envs(variables)).wait()
+    }
+
+    /// Leaves a socket at this path, which may be too long to bind.
+    pub fn socket(&self, relative: &str) {
+        let folder = File::open(self.path("")).unwrap();
+        std::os::unix::net::UnixListener::bind(format!("/proc/self/fd/{}/{relative}", folder.as_raw_fd()))
+            .unwrap();
+    }
+
     pub fn json(&self, line: &str) -> Value {
         self.run(&format!("{line} --json")).ok().json()
     }
@@ -169,6 +197,7 @@ impl Cluster {
     /// Writes a file of noise, and returns its bytes.
     pub fn file(&self, name: &str, size: usize) -> Vec<u8> {
         let bytes = noise(name, size);
+        fs::create_dir_all(self.path(name).parent().unwrap()).unwrap();
         fs::write(self.path(name), &bytes).unwrap();
         bytes
     }
@@ -184,7 +213,7 @@ impl Cluster {
     /// The sizes of the versions and unfinished parts in a node's store.
     pub fn stored(&self, node: &str) -> Vec<u64> {
         let entries = fs::read_dir(self.path(node).join("out/.strew")).unwrap().flatten();
-        let content = entries.filter(|entry| entry.file_name() != "peer.format");
+        let content = entries.filter(|entry| entry.path().extension().is_none());
         content.filter_map(|entry| Some(entry.metadata().ok()?.len())).collect()
     }
 
@@ -198,6 +227,9 @@ impl Drop for Cluster {
         for (name, daemon) in self.daemons.iter().filter(|_| thread::panicking()) {
             eprintln!("--- {name}\n{}", daemon.log());
         }
+        self.daemons.clear();
+        // It may hold read-only folders.
+        let _ = strew_peer::delete(self.folder.path());
     }
 }
 
@@ -266,6 +298,33 @@ pub fn noise(seed: &str, size: usize) -> Vec<u8> {
     let mut bytes = vec![0; size];
     blake3::Hasher::new().update(seed.as_bytes()).finalize_xof().fill(&mut bytes);
     bytes
+}
+
+/// Each path in a tree, with its kind and mode, and the hash of its bytes or its target.
+pub fn snapshot(root: &Path) -> BTreeMap<PathBuf, (u32, String)> {
+    let (root, mut found) = (root.canonicalize().unwrap(), BTreeMap::new());
+    let mut paths = vec![root.clone()];
+    while let Some(path) = paths.pop() {
+        let metadata = path.symlink_metadata().unwrap();
+        let bytes = match fs::read_link(&path) {
+            Ok(target) => target.as_os_str().as_bytes().to_vec(),
+            Err(_) if metadata.is_file() => fs::read(&path).unwrap(),
+            Err(_) => {
+                paths.extend(fs::read_dir(&path).unwrap().map(|entry| entry.unwrap().path()));
+                Vec::new()
+            }
+        };
+        let hash = blake3::hash(&bytes).to_hex()[..16].into();
+        found.insert(path.strip_prefix(&root).unwrap().into(), (metadata.mode(), hash));
+    }
+    found
+}
+
+/// Says so past the test runner, which hides what a passing test prints. CI allows no skipping.
+pub fn skip(needed: &str) {
+    let said = format!("SKIPPED {}: it needs {needed}", thread::current().name().unwrap());
+    assert!(std::env::var_os("STREW_TEST_ALL").is_none(), "{said}");
+    std::io::stderr().write_all(format!("{said}\n").as_bytes()).unwrap();
 }
 
 #[track_caller]

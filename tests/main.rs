@@ -3,7 +3,12 @@
 mod bad_input;
 mod cluster;
 mod commands;
+mod disk;
+mod errands;
 mod get;
 mod send;
+mod servers;
 mod sim;
+mod trees;
+mod urls;
 mod versions;

@@ -31,12 +31,12 @@ fn sizes_around_a_block_arrive_from_a_file_and_from_a_pipe_with_their_blake3_id(
 #[test]
 fn every_strategy_delivers_and_loads_the_origin_as_it_should() {
     let cluster = Cluster::new(6);
-    let bytes = cluster.file("data", 4 << 20);
     // A tree's origin gains leechers when its own have finished, so only some bounds are exact.
     for (strategy, least, most) in
         [("swarm", 1, 3), ("tree", 2, 4), ("chain", 1, 2), ("stripes", 1, 3), ("central", 6, 6)]
     {
-        let report = cluster.json(&format!("send data --dest {strategy} --to all --strategy {strategy}"));
+        let bytes = cluster.file(strategy, 4 << 20);
+        let report = cluster.json(&format!("send {strategy} --to all --strategy {strategy}"));
         let copies = report["origin_sent_bytes"].as_f64().unwrap() / bytes.len() as f64;
         assert!((f64::from(least)..=f64::from(most)).contains(&copies), "{strategy}: {copies} copies");
         assert!((1..=6).all(|node| cluster.holds(&format!("n{node}"), strategy, &bytes)), "{strategy}");
@@ -161,6 +161,7 @@ fn text_crosses_compressed_and_noise_as_it_is() {
             );
             assert!(cluster.holds(node, &format!("{name}-{mode}"), bytes));
         }
+        cluster.run(&format!("rm {name}-{mode} --to all")).ok();
     }
 }
 
@@ -171,8 +172,8 @@ fn no_rate_limit_is_exceeded() {
     cluster.start_peer("down", "--max-download 2MB/s");
     cluster.start_peer("a-up", "--max-upload 2MB/s");
     cluster.await_peers(3);
-    cluster.file("data", 1_000_000);
     for flags in ["--to n1 --max-rate 2MB/s", "--to down", "--to a-up,n1 --strategy chain"] {
+        fs::write(cluster.path("data"), noise(flags, 1_000_000)).unwrap();
         assert!(cluster.json(&format!("send data {flags}"))["seconds"].as_f64().unwrap() > 0.4, "{flags}");
     }
 }

@@ -1,13 +1,11 @@
-//! The bytes of one broadcast on this node: its manifest, its file, and the blocks in memory.
+//! The bytes of one broadcast on this node: its manifest, its body, and the blocks in memory.
 
 use std::{
     collections::{HashMap, VecDeque},
-    fs::File,
     io,
-    os::unix::fs::FileExt,
     sync::{
         Arc, Condvar, Mutex, MutexGuard,
-        atomic::{AtomicU64, Ordering::Relaxed},
+        atomic::{AtomicBool, AtomicU64, Ordering::Relaxed},
     },
     time::{Duration, Instant},
 };
@@ -15,15 +13,17 @@ use std::{
 use bytes::Bytes;
 use strew_protocol::{
     Clock,
+    block::{Shape, Verified, spans},
     control::Summary,
-    manifest::{Manifest, Verified},
+    manifest::{Kind, Manifest},
     spec::Block,
 };
 
 use crate::{
+    body::Body,
     buffers::Pool,
     lock,
-    transfer::{Packing, Spool},
+    transfer::{BlockSet, Packing, Spool},
 };
 
 /// Most requests are for a block that has just arrived. From here it needs no read and no hash.
@@ -34,20 +34,28 @@ const RECENT_BYTES_MAX: usize = 32 << 20;
 const WRITE_BACK_BYTES: u64 = 32 << 20;
 const ZSTD_LEVEL: i32 = 1;
 
+/// Positions of entries in a pack.
+pub type Picks = Vec<u16>;
+
 pub struct Content {
     pub pool: Pool,
     pub fetched_bytes: AtomicU64,
     pub sent_bytes: AtomicU64,
+    pub held_bytes: AtomicU64,
+    pub has_leechers: AtomicBool,
+    /// An origin that reads a stream has none.
+    pub body: Option<Arc<Body>>,
+    reused_bytes: AtomicU64,
     block_bytes: usize,
     manifest: Mutex<Manifest>,
-    /// An origin that reads a stream has none.
-    file: Option<File>,
     memory: Mutex<Memory>,
     spool_drained: Condvar,
     packing: Mutex<Packing>,
     clock: Clock,
     disk: Mutex<Disk>,
-    /// Held while the file is synced. The system reports a failed write only once, so it stays here.
+    /// A block's writer holds the one for its number. More writers would only wait in the kernel.
+    writers: Box<[Mutex<()>]>,
+    /// Held during a sync. The system reports a failed write only once, so it stays here.
     sync_error: Mutex<Option<String>>,
 }
 
@@ -62,12 +70,15 @@ struct Memory {
     blocks: HashMap<Block, Stored>,
     /// The blocks that may be dropped, oldest first. The others are in the spool.
     recent: VecDeque<Block>,
+    /// Packs of which only these entries are still missing.
+    gaps: HashMap<Block, Picks>,
     spool: Spool,
     is_closed: bool,
 }
 
 #[derive(Default)]
 struct Disk {
+    written: BlockSet,
     writers: u32,
     busy_since: Option<Instant>,
     busy: Duration,
@@ -76,26 +87,26 @@ struct Disk {
 }
 
 impl Content {
-    pub fn new(manifest: Manifest, file: Option<File>) -> Arc<Self> {
+    pub fn new(manifest: Manifest, body: Option<Arc<Body>>) -> Arc<Self> {
         let block_size = manifest.spec().plan.block_size;
         let (block_bytes, spool) = (block_size.bytes(), Spool::new(Spool::blocks(block_size)));
+        let (blocks, recent, gaps) = Default::default();
         Arc::new(Self {
             pool: Pool::new(block_bytes),
             fetched_bytes: AtomicU64::new(0),
             sent_bytes: AtomicU64::new(0),
+            held_bytes: AtomicU64::new(0),
+            has_leechers: AtomicBool::new(false),
+            reused_bytes: AtomicU64::new(0),
             block_bytes,
             packing: Packing::new(manifest.spec().plan.compress).into(),
             clock: Clock::start(),
             manifest: manifest.into(),
-            file,
-            memory: Mutex::new(Memory {
-                blocks: HashMap::new(),
-                recent: VecDeque::new(),
-                spool,
-                is_closed: false,
-            }),
+            body,
+            memory: Mutex::new(Memory { blocks, recent, gaps, spool, is_closed: false }),
             spool_drained: Condvar::new(),
             disk: Mutex::default(),
+            writers: (0..crate::core_count()).map(|_| Mutex::default()).collect(),
             sync_error: Mutex::default(),
         })
     }
@@ -104,24 +115,44 @@ impl Content {
         lock(&self.manifest)
     }
 
-    /// The block as it should be sent, if that takes no reading and no compressing. Otherwise the
-    /// rest of the work, which blocks. `None` from that means that the block is no longer there.
-    pub fn load(self: &Arc<Self>, block: Block) -> Result<Stored, impl FnOnce() -> Option<Stored> + use<>> {
-        let stored = self.in_memory(block);
-        let is_packed = stored.as_ref().is_some_and(|stored| stored.packed.is_some());
+    /// The block, or the picked files of a pack, as it should be sent, if that takes no reading and
+    /// no compressing. Otherwise the rest of the work, which blocks. `None` from that means that the
+    /// block is no longer there.
+    pub fn load(
+        self: &Arc<Self>,
+        block: Block,
+        picks: Option<Picks>,
+    ) -> Result<Stored, impl FnOnce() -> Option<Stored> + use<>> {
+        let stored = lock(&self.memory).blocks.get(&block).cloned();
+        let is_packed = picks.is_none() && stored.as_ref().is_some_and(|stored| stored.packed.is_some());
         let packs = !is_packed && lock(&self.packing).tries(self.clock.now());
-        if let Some(stored) = stored.as_ref().filter(|_| !packs) {
+        if let Some(stored) = stored.as_ref().filter(|_| !packs && picks.is_none()) {
             return Ok(stored.clone());
         }
         let content = self.clone();
         Err(move || {
-            let bytes = stored.map(|stored| stored.bytes).or_else(|| content.read(block))?;
+            let whole = stored.map(|stored| stored.bytes).or_else(|| content.read(block))?;
+            let bytes =
+                picks.as_ref().map_or_else(|| whole.clone(), |picks| content.gather(block, &whole, picks));
             let packed = packs.then(|| content.pack(&bytes)).flatten();
-            if let Some(stored) = lock(&content.memory).blocks.get_mut(&block).filter(|_| packed.is_some()) {
+            if let Some(stored) =
+                lock(&content.memory).blocks.get_mut(&block).filter(|_| packed.is_some() && picks.is_none())
+            {
                 stored.packed.clone_from(&packed);
             }
             Some(Stored { bytes, packed })
         })
+    }
+
+    /// Picks that make no sense get bytes that fail at their sender's own check.
+    fn gather(&self, block: Block, whole: &[u8], picks: &[u16]) -> Bytes {
+        let Some(Shape::Pack(entries)) = self.manifest().expected(block).map(|expected| expected.shape)
+        else {
+            return Bytes::new();
+        };
+        let picked =
+            (0..=u16::MAX).zip(spans(&entries)).filter(|(position, _)| picks.binary_search(position).is_ok());
+        picked.map(|(_, (_, range))| &whole[range]).collect::<Vec<_>>().concat().into()
     }
 
     fn pack(&self, bytes: &[u8]) -> Option<Bytes> {
@@ -140,63 +171,85 @@ impl Content {
         Some(buffer.freeze(len))
     }
 
-    fn in_memory(&self, block: Block) -> Option<Stored> {
-        lock(&self.memory).blocks.get(&block).cloned()
-    }
-
     /// Nothing on disk is taken on trust.
     fn read(&self, block: Block) -> Option<Bytes> {
-        let expected = self.manifest().expected(block)?;
-        let mut buffer = self.pool.take();
-        self.file.as_ref()?.read_exact_at(&mut buffer.as_mut()[..expected.len], expected.offset).ok()?;
-        let verified = expected.verify(buffer.freeze(expected.len))?;
+        let (expected, mut buffer) = (self.manifest().expected(block)?, self.pool.take());
+        let (is_read, len) = (self.body.as_ref()?.read(&expected, buffer.as_mut()).is_ok(), expected.len);
+        let Some(verified) = is_read.then(|| expected.verify(buffer.freeze(len))).flatten() else {
+            if lock(&self.disk).written.remove(block) {
+                self.held_bytes.fetch_sub(len as u64, Relaxed);
+            }
+            return None;
+        };
         self.remember(&verified, None);
         Some(verified.bytes().clone())
     }
 
-    /// Blocks. A block that was asked for twice is written once.
-    pub fn write(self: &Arc<Self>, block: &Verified, packed: Option<Bytes>) -> io::Result<()> {
-        if self.in_memory(block.block()).is_some() {
-            return Ok(());
+    /// The entries of a pack that are missing, if the others are here.
+    pub fn gaps(&self, block: Block) -> Option<Picks> {
+        lock(&self.memory).gaps.get(&block).cloned()
+    }
+
+    /// Blocks. Stores bytes that the node already had. They are the whole block unless it has `gaps`.
+    pub fn reuse(self: &Arc<Self>, bytes: &Verified, gaps: Picks) -> io::Result<()> {
+        self.reused_bytes.fetch_add(bytes.bytes().len() as u64, Relaxed);
+        if gaps.is_empty() {
+            return self.write(bytes);
         }
-        self.using_disk(|file| file.write_all_at(block.bytes(), block.offset()))?;
-        self.remember(block, packed);
+        self.put(bytes)?;
+        lock(&self.memory).gaps.insert(bytes.expected().block, gaps);
+        Ok(())
+    }
+
+    /// Blocks. Stores a block, or all that it lacked. A block that was asked for twice is written once.
+    pub fn write(self: &Arc<Self>, bytes: &Verified) -> io::Result<()> {
+        let block = bytes.expected().block;
+        let _writer = lock(&self.writers[block as usize % self.writers.len()]);
+        if !lock(&self.disk).written.contains(block) {
+            self.put(bytes)?;
+            lock(&self.disk).written.insert(block);
+            lock(&self.memory).gaps.remove(&block);
+        }
+        Ok(())
+    }
+
+    fn put(self: &Arc<Self>, bytes: &Verified) -> io::Result<()> {
+        self.using_disk(|body| body.write(bytes))?;
+        self.held_bytes.fetch_add(bytes.bytes().len() as u64, Relaxed);
         let mut disk = lock(&self.disk);
-        disk.unsynced_bytes += block.bytes().len() as u64;
+        disk.unsynced_bytes += bytes.bytes().len() as u64;
         if disk.unsynced_bytes >= WRITE_BACK_BYTES && !disk.is_writing_back {
             (disk.unsynced_bytes, disk.is_writing_back) = (0, true);
             let content = self.clone();
             tokio::task::spawn_blocking(move || {
-                let _ = content.sync(File::sync_data);
+                let _ = content.sync(Body::write_back);
                 lock(&content.disk).is_writing_back = false;
             });
         }
         Ok(())
     }
 
-    /// Blocks. Gives the whole file its permission bits, and makes it durable.
-    pub fn finish(&self, mode: u32) -> io::Result<()> {
-        self.using_disk(|file| {
-            rustix::fs::fchmod(file, rustix::fs::Mode::from_raw_mode(mode & 0o777))?;
-            self.sync(File::sync_all)
-        })
+    /// Blocks. Completes the content with its permission bits and links, and makes it durable.
+    pub fn finish(&self, kind: Kind) -> io::Result<()> {
+        let packs: Vec<_> = self.manifest().packs().cloned().collect();
+        self.using_disk(|_| self.sync(|body| body.finish(&packs, kind)))
     }
 
-    fn sync(&self, sync: fn(&File) -> io::Result<()>) -> io::Result<()> {
+    fn sync(&self, sync: impl FnOnce(&Body) -> io::Result<()>) -> io::Result<()> {
         let mut error = lock(&self.sync_error);
-        if let Some(Err(new)) = self.file.as_ref().map(sync) {
+        if let Some(Err(new)) = self.body.as_deref().map(sync) {
             *error = Some(new.to_string());
         }
         error.clone().map_or(Ok(()), |error| Err(io::Error::other(error)))
     }
 
-    fn using_disk(&self, work: impl FnOnce(&File) -> io::Result<()>) -> io::Result<()> {
-        let file = self.file.as_ref().ok_or(io::ErrorKind::Unsupported)?;
+    fn using_disk(&self, work: impl FnOnce(&Body) -> io::Result<()>) -> io::Result<()> {
+        let body = self.body.as_ref().ok_or(io::ErrorKind::Unsupported)?;
         let mut disk = lock(&self.disk);
         disk.writers += 1;
         disk.busy_since.get_or_insert_with(Instant::now);
         drop(disk);
-        let result = work(file);
+        let result = work(body);
         let mut disk = lock(&self.disk);
         disk.writers -= 1;
         if disk.writers == 0 {
@@ -206,10 +259,11 @@ impl Content {
         result
     }
 
-    fn remember(&self, block: &Verified, packed: Option<Bytes>) {
-        let mut memory = lock(&self.memory);
-        if memory.blocks.insert(block.block(), Stored { bytes: block.bytes().clone(), packed }).is_none() {
-            self.make_recent(&mut memory, block.block());
+    /// `block` must be whole.
+    pub fn remember(&self, block: &Verified, packed: Option<Bytes>) {
+        let (mut memory, number) = (lock(&self.memory), block.expected().block);
+        if memory.blocks.insert(number, Stored { bytes: block.bytes().clone(), packed }).is_none() {
+            self.make_recent(&mut memory, number);
         }
     }
 
@@ -250,12 +304,11 @@ impl Content {
         self.spool_drained.notify_all();
     }
 
-    pub fn summary(&self, held_blocks: u32, idle_seconds: f64) -> Summary {
-        let size = self.manifest().seal().map_or(u64::MAX, |seal| seal.size);
+    pub fn summary(&self, idle_seconds: f64) -> Summary {
         Summary {
-            held_bytes: size.min(u64::from(held_blocks) * self.block_bytes as u64),
+            held_bytes: self.held_bytes.load(Relaxed),
             fetched_bytes: self.fetched_bytes.load(Relaxed),
-            reused_bytes: 0,
+            reused_bytes: self.reused_bytes.load(Relaxed),
             sent_bytes: self.sent_bytes.load(Relaxed),
             idle_ms: (idle_seconds * 1e3) as u64,
             disk_ms: lock(&self.disk).busy.as_millis() as u64,

@@ -1,28 +1,34 @@
 //! The task that drives one [`Transfer`]: it turns its actions into I/O, and I/O into its events.
 
-use std::{collections::HashMap, io, sync::Arc, time::Duration};
+use std::{
+    collections::HashMap,
+    io,
+    ops::Range,
+    sync::{Arc, atomic::Ordering::Relaxed},
+    time::Duration,
+};
 
 use strew_protocol::{
-    Clock, Seconds,
+    Clock, Invalid, Seconds,
     control::{Complaint, Contact, Summary},
-    link::{Dialler, Open},
-    manifest::{Kind, SignedPage},
+    link::{Dialler, LeecherFrame, Open},
+    manifest::{PageError, SignedPage},
     signing::{self, Signer},
-    spec::{BroadcastId, Spec},
+    spec::{Block, BroadcastId, Spec},
 };
 use tokio::{
     sync::mpsc,
-    task::AbortHandle,
+    task::{AbortHandle, JoinSet},
     time::{self, MissedTickBehavior},
 };
 use tracing::warn;
 
 use crate::{
-    blocking,
     connections::{Connections, Incoming},
     content::Content,
     limits::Limits,
     link::{Link, Outgoing, Side},
+    reuse::{self, Donor},
     transfer::{Action, Event, LinkId, Transfer},
 };
 
@@ -43,9 +49,11 @@ pub enum Input {
 pub enum Notice {
     Complain(Complaint),
     Progress(Summary),
-    /// The whole file is durable.
+    /// Every block is written, though not yet synced.
     Complete(Summary),
     Failed(io::Error),
+    /// The origin has signed a manifest that breaks a rule.
+    Refused(Invalid),
     /// Content that was whole no longer matches its hashes.
     Damaged,
     /// It is whole, and nobody is fetching it.
@@ -77,6 +85,8 @@ struct Driver {
     is_origin: bool,
     is_whole: bool,
     links: HashMap<LinkId, Link>,
+    /// Where new pages go to be looked for on this node, and the task that looks.
+    reuse: Option<(mpsc::UnboundedSender<Range<Block>>, JoinSet<()>)>,
     inputs: mpsc::Sender<Input>,
     clock: Clock,
     leeched_at: Seconds,
@@ -84,23 +94,26 @@ struct Driver {
 
 impl Handle {
     /// The host is the origin if the manifest says so, and a holder if the manifest is sealed.
-    pub fn spawn(host: Host, content: Arc<Content>) -> Self {
+    pub fn spawn(host: Host, content: Arc<Content>, donors: Vec<Donor>) -> Self {
         let (clock, manifest) = (Clock::start(), content.manifest());
         let (spec, now) = (manifest.spec().clone(), clock.now());
         let (is_origin, is_sealed) = (spec.origin == host.signer.public(), manifest.seal().is_some());
-        let transfer = if is_origin {
+        let mut transfer = if is_origin {
             Transfer::origin(spec.plan, now)
         } else if is_sealed {
-            let ends = manifest.pages().iter().scan(0, |end, signed| {
-                *end += signed.page.hashes.len() as u32;
-                Some(*end)
-            });
-            Transfer::holder(spec.plan, ends.collect(), now)
+            Transfer::holder(spec.plan, manifest.page_ends().collect(), now)
         } else {
             Transfer::leecher(spec.plan, spec.origin.node(), u64::from_le_bytes(signing::random()), now)
         };
         drop(manifest);
         let (inputs, inbox) = mpsc::channel(INBOX);
+        // A tree has blocks without bytes, which every node has.
+        let reuse = (!is_origin && !is_sealed && (spec.plan.is_tree() || !donors.is_empty())).then(|| {
+            let ((pages, queue), mut task) = (mpsc::unbounded_channel(), JoinSet::new());
+            task.spawn(reuse::run(content.clone(), donors, queue, inputs.clone()));
+            transfer.look_before_asking();
+            (pages, task)
+        });
         let driver = Driver {
             host: Host { limits: host.limits.and(spec.plan.max_rate, spec.plan.max_rate), ..host },
             spec,
@@ -109,6 +122,7 @@ impl Handle {
             is_origin,
             is_whole: is_origin || is_sealed,
             links: HashMap::new(),
+            reuse,
             inputs: inputs.clone(),
             clock,
             leeched_at: now,
@@ -156,6 +170,7 @@ impl Driver {
             while let Some(action) = self.transfer.poll_action() {
                 self.perform(action);
             }
+            self.content.has_leechers.store(self.transfer.leecher_count() > 0, Relaxed);
             if wake_at != self.transfer.next_wake() {
                 wake_at = self.transfer.next_wake();
                 timer.as_mut().reset(self.clock.instant(wake_at));
@@ -209,15 +224,18 @@ impl Driver {
 
     fn accept_page(&mut self, link: LinkId, index: u32, page: SignedPage, now: Seconds) {
         let mut manifest = self.content.manifest();
-        if index as usize != manifest.pages().len() {
+        if index as usize != manifest.page_ends().len() {
             return;
         }
+        let first = manifest.blocks();
         let event = match manifest.accept(page) {
             Ok(()) => {
-                Event::Page { blocks: manifest.hashes().len() as u32, sealed: manifest.seal().is_some() }
+                self.reuse.iter().for_each(|(pages, _)| drop(pages.send(first..manifest.blocks())));
+                Event::Page { blocks: manifest.blocks(), sealed: manifest.seal().is_some() }
             }
-            Err(error) => {
-                warn!("broadcast {}: {error}", self.spec.broadcast);
+            Err(PageError::Refused(why)) => return self.notify(Notice::Refused(why)),
+            Err(PageError::Forged) => {
+                warn!("page {index} of broadcast {} is not signed by its origin", self.spec.broadcast);
                 Event::Corrupt(link)
             }
         };
@@ -227,7 +245,7 @@ impl Driver {
     fn perform(&mut self, action: Action) {
         let send = |id: LinkId, message| (id, self.links.get(&id).is_none_or(|link| link.send(message)));
         let (id, keeps_up) = match action {
-            Action::ToSource(id, message) => send(id, Outgoing::ToSource(message)),
+            Action::ToSource(id, message) => send(id, Outgoing::ToSource(LeecherFrame::Message(message))),
             Action::ToLeecher(id, message) => send(id, Outgoing::ToLeecher(message)),
             Action::SendPages { link, first, count } => send(link, Outgoing::Pages { first, count }),
             Action::Upload(id, block) => (id, self.links.get(&id).is_none_or(|link| link.upload(block))),
@@ -269,19 +287,9 @@ impl Driver {
         );
     }
 
-    /// Serving goes on while the file is synced.
     fn finish(&mut self) {
-        self.is_whole = true;
-        let Some(Kind::File { mode }) = self.content.manifest().seal().map(|seal| seal.kind) else { return };
-        let (content, notices, broadcast) =
-            (self.content.clone(), self.host.notices.clone(), self.spec.broadcast);
-        let (blocks, idle_seconds) = (self.transfer.held().len(), self.transfer.idle_seconds());
-        tokio::spawn(blocking(move || {
-            let notice = content
-                .finish(mode)
-                .map_or_else(Notice::Failed, |()| Notice::Complete(content.summary(blocks, idle_seconds)));
-            notices.send((broadcast, notice)).is_ok()
-        }));
+        (self.is_whole, self.reuse) = (true, None);
+        self.notify(Notice::Complete(self.content.summary(self.transfer.idle_seconds())));
     }
 
     fn report(&mut self) {
@@ -289,9 +297,7 @@ impl Driver {
             self.leeched_at = self.clock.now();
         }
         if !self.is_whole {
-            self.notify(Notice::Progress(
-                self.content.summary(self.transfer.held().len(), self.transfer.idle_seconds()),
-            ));
+            self.notify(Notice::Progress(self.content.summary(self.transfer.idle_seconds())));
         } else if self.clock.now() - self.leeched_at > LINGER {
             self.notify(Notice::Idle);
         }

@@ -3,20 +3,32 @@
 //! [`transfer`] decides and does no I/O. [`daemon`] and [`origin`] drive it over QUIC. Internal to
 //! strew.
 
+mod body;
 mod buffers;
 mod connections;
 mod content;
 pub mod daemon;
 mod driver;
+pub mod kept;
 mod lanes;
 mod limits;
 mod link;
 pub mod local;
 pub mod origin;
+mod reuse;
 mod store;
 pub mod transfer;
 
 use strew_protocol::lock;
+
+pub use self::store::delete;
+
+/// Asking the system takes several calls.
+fn core_count() -> usize {
+    static COUNT: std::sync::LazyLock<usize> =
+        std::sync::LazyLock::new(|| std::thread::available_parallelism().map_or(1, usize::from));
+    *COUNT
+}
 
 /// Runs hashing or disk work off the threads that drive QUIC.
 async fn blocking<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> T {

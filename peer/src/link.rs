@@ -6,7 +6,8 @@ use bytes::Bytes;
 use quinn::RecvStream;
 use strew_protocol::{
     frame::{self, FrameError},
-    link::{BlockHeader, Open, REQUESTS_MAX, SourceFrame, ToLeecher, ToSource},
+    invalid,
+    link::{BlockHeader, LeecherFrame, Open, REQUESTS_MAX, SourceFrame, ToLeecher, ToSource},
     spec::Block,
 };
 use tokio::{
@@ -18,7 +19,7 @@ use tracing::debug;
 use crate::{
     blocking,
     connections::{Channel, Connections},
-    content::{Content, Stored},
+    content::{Content, Picks, Stored},
     driver::Input,
     lanes::{self, LANES_MAX, Lanes, Route},
     limits::Limits,
@@ -44,7 +45,7 @@ pub struct Link {
 }
 
 pub enum Outgoing {
-    ToSource(ToSource),
+    ToSource(LeecherFrame),
     ToLeecher(ToLeecher),
     Pages { first: u32, count: u32 },
 }
@@ -62,8 +63,9 @@ pub struct Intake {
     limits: Limits,
     inputs: mpsc::Sender<Input>,
     pub lanes: Lanes,
-    /// Only these blocks may arrive, which bounds the memory that a source can make us use.
-    requested: Mutex<Vec<Block>>,
+    /// At a leecher, the only blocks that may arrive, which bounds the memory that a source can make
+    /// us use. At a source, the requests that came with picks.
+    requests: Mutex<Vec<(Block, Option<Picks>)>>,
 }
 
 /// Reading and compressing start when the upload is decided, and not when its turn comes.
@@ -89,7 +91,7 @@ impl Link {
             limits,
             inputs,
             lanes: Lanes::default(),
-            requested: Mutex::default(),
+            requests: Mutex::default(),
         });
         let (lanes, offered) = mpsc::channel(LANES_MAX);
         let ((outbox, outgoing), (uploads, queued)) = (mpsc::channel(OUTBOX), mpsc::channel(REQUESTS_MAX));
@@ -117,9 +119,16 @@ impl Link {
     }
 
     /// Returns false if the link has fallen too far behind.
-    pub fn send(&self, message: Outgoing) -> bool {
-        if let Outgoing::ToSource(ToSource::Request(block)) = message {
-            lock(&self.intake.requested).push(block);
+    pub fn send(&self, mut message: Outgoing) -> bool {
+        match message {
+            Outgoing::ToSource(LeecherFrame::Message(ToSource::Request(block))) => {
+                let picks = self.intake.content.gaps(block);
+                lock(&self.intake.requests).push((block, picks.clone()));
+                message = picks
+                    .map_or(message, |picks| Outgoing::ToSource(LeecherFrame::RequestSome { block, picks }));
+            }
+            Outgoing::ToLeecher(ToLeecher::Refused { block, .. }) => drop(self.intake.settle_request(block)),
+            _ => {}
         }
         !matches!(self.outbox.try_send(message), Err(mpsc::error::TrySendError::Full(_)))
     }
@@ -129,7 +138,7 @@ impl Link {
     }
 
     pub fn upload(&self, block: Block) -> bool {
-        let loading = match self.intake.content.load(block) {
+        let loading = match self.intake.content.load(block, self.intake.settle_request(block).flatten()) {
             Ok(stored) => Loading::Done(stored),
             Err(work) => Loading::Working(tokio::task::spawn_blocking(work)),
         };
@@ -189,7 +198,7 @@ impl Intake {
                     }
                 }
                 let input = match side {
-                    Side::Source => Input::Event(Event::FromLeecher(self.id, reader.next().await?)),
+                    Side::Source => self.hear(reader.next().await?)?,
                     Side::Leecher => self.note(reader.next().await?),
                 };
                 self.inputs.send(input).await.map_err(|_| FrameError::Closed)?;
@@ -209,13 +218,27 @@ impl Intake {
             Outgoing::ToSource(message) => frame::put(bytes, &message),
             Outgoing::ToLeecher(message) => frame::put(bytes, &SourceFrame::Message(message)),
             Outgoing::Pages { first, count } => {
-                let manifest = self.content.manifest();
-                for (index, page) in (first..first + count).zip(manifest.pages().iter().skip(first as usize))
-                {
-                    frame::put(bytes, &SourceFrame::Page { index, page: page.clone() });
+                for index in first..first + count {
+                    let page = self.content.manifest().page(index);
+                    page.into_iter().for_each(|page| frame::put(bytes, &SourceFrame::Page { index, page }));
                 }
             }
         }
+    }
+
+    fn hear(&self, frame: LeecherFrame) -> Result<Input, FrameError> {
+        let mut requests = lock(&self.requests);
+        let message = match frame {
+            LeecherFrame::RequestSome { .. } if requests.len() >= REQUESTS_MAX => {
+                invalid!("too many requests")
+            }
+            LeecherFrame::RequestSome { block, picks } => {
+                requests.push((block, Some(picks)));
+                ToSource::Request(block)
+            }
+            LeecherFrame::Message(message) => message,
+        };
+        Ok(Input::Event(Event::FromLeecher(self.id, message)))
     }
 
     fn note(&self, frame: SourceFrame) -> Input {
@@ -230,9 +253,10 @@ impl Intake {
         }
     }
 
-    fn settle_request(&self, block: Block) -> bool {
-        let mut requested = lock(&self.requested);
-        requested.iter().position(|&other| other == block).map(|index| requested.remove(index)).is_some()
+    fn settle_request(&self, block: Block) -> Option<Option<Picks>> {
+        let mut requests = lock(&self.requests);
+        let index = requests.iter().position(|&(other, _)| other == block)?;
+        Some(requests.remove(index).1)
     }
 
     /// Returns only when the link is broken.
@@ -258,7 +282,7 @@ impl Intake {
             let mut stream = connection.open_uni().await.ok()?;
             let _ = stream.set_priority(priority);
             let step = if self.limits.upload.is_set() { PACED_BYTES } else { usize::MAX };
-            while !bytes.is_empty() {
+            while !(bytes.is_empty() && header.is_empty()) {
                 let part = bytes.split_to(step.min(bytes.len()));
                 self.limits.upload.pass(part.len()).await;
                 // The leecher stops a stream only when it has closed the link, which `read` reports.
@@ -273,15 +297,17 @@ impl Intake {
         BlockHeader { block, packed_bytes, .. }: BlockHeader,
         mut stream: RecvStream,
     ) {
-        let expected = self.content.manifest().expected(block);
-        let Some(expected) =
-            expected.filter(|expected| packed_bytes as usize <= expected.len && self.settle_request(block))
-        else {
+        let (whole, asked) = (self.content.manifest().expected(block), self.settle_request(block));
+        let is_whole = asked == Some(None);
+        let expected = whole
+            .zip(asked)
+            .and_then(|(whole, picks)| picks.map_or(Some(whole.clone()), |picks| whole.narrow(&picks)));
+        let Some(expected) = expected.filter(|expected| packed_bytes as usize <= expected.len) else {
             return self.tell(Event::Corrupt(self.id)).await;
         };
         let (mut buffer, len) =
             (self.content.pool.take(), if packed_bytes > 0 { packed_bytes as usize } else { expected.len });
-        let step = if self.limits.download.is_set() { PACED_BYTES } else { len };
+        let step = if self.limits.download.is_set() { PACED_BYTES } else { usize::MAX };
         for part in buffer.as_mut()[..len].chunks_mut(step) {
             // An upload that is cut off looks like a short stream, and is no sign of bad bytes.
             if stream.read_exact(part).await.is_err() {
@@ -299,11 +325,10 @@ impl Intake {
                 0 => (Some(arrived), None),
                 _ => (content.unpack(&arrived), Some(Bytes::copy_from_slice(&arrived))),
             };
-            let input = match bytes
-                .and_then(|bytes| expected.verify(bytes))
-                .map(|block| content.write(&block, packed))
-            {
-                Some(Ok(())) => Input::Event(Event::Stored(intake.id, block)),
+            let input = match bytes.and_then(|bytes| expected.verify(bytes)).map(|block| {
+                content.write(&block).map(|()| is_whole.then(|| content.remember(&block, packed)))
+            }) {
+                Some(Ok(_)) => Input::Event(Event::Stored(intake.id, block)),
                 Some(Err(error)) => Input::DiskFailed(error),
                 None => Input::Event(Event::Corrupt(intake.id)),
             };

@@ -38,11 +38,12 @@ pub enum Report {
         broadcast: BroadcastId,
         summary: Summary,
     },
-    /// The content, or a newer version, is at its dest.
+    /// The node has applied this change to the content's dest, or a later one.
     Delivered {
         broadcast: BroadcastId,
+        serial: u64,
     },
-    /// The node has given up, or no longer holds the content.
+    /// The node no longer holds the content. With an error, it has given up.
     Dropped {
         broadcast: BroadcastId,
         error: Option<String>,
@@ -50,6 +51,16 @@ pub enum Report {
     Complain {
         broadcast: BroadcastId,
         complaint: Complaint,
+    },
+    Removed {
+        dest: Dest,
+        error: Option<String>,
+    },
+    /// `was_wanted` says that the node has once been ordered to deliver the content.
+    Verified {
+        errand: u64,
+        problem: Option<String>,
+        was_wanted: bool,
     },
     /// Asks for content that the node has no order for. `Found` answers.
     Find {
@@ -75,17 +86,28 @@ pub enum Report {
         under: Option<Dest>,
     },
     Status,
+    /// Asks whom a send would reach.
+    Preview(Box<Change>),
+    /// `Outcomes` answers, until all are settled.
+    Errand(Box<Change>, Task),
 }
 
 impl Report {
     pub fn is_allowed(&self, role: Role) -> bool {
         match self {
-            Self::Register(_) | Self::Resume { .. } | Self::Seal(_) | Self::Unregister => role == Role::Admin,
+            Self::Register(_)
+            | Self::Resume { .. }
+            | Self::Seal(_)
+            | Self::Unregister
+            | Self::Preview(_)
+            | Self::Errand(..) => role == Role::Admin,
             Self::Join(_)
             | Self::Progress { .. }
             | Self::Stored { .. }
             | Self::Delivered { .. }
             | Self::Dropped { .. }
+            | Self::Removed { .. }
+            | Self::Verified { .. }
             | Self::Complain { .. }
             | Self::Find { .. } => role != Role::Tracker,
             Self::Peers { .. } | Self::Versions { .. } | Self::Status => true,
@@ -147,6 +169,34 @@ pub enum Order {
     Peers(Vec<PeerInfo>),
     Versions(Vec<VersionInfo>),
     Status(Status),
+    /// Remove the dest and all of its versions.
+    Remove(Dest),
+    /// Check that this content lies intact at its dest. With `repairs`, withdraw it if not.
+    Verify {
+        errand: u64,
+        broadcast: BroadcastId,
+        repairs: bool,
+    },
+    /// Answers `Preview`, with whether each target is alive.
+    Previewed(Vec<(Name, bool)>),
+    Outcomes(Vec<(Name, Outcome)>),
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub enum Task {
+    Switch { number: u64 },
+    Remove,
+    Verify { repairs: bool },
+}
+
+/// One node's part in an errand.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Outcome {
+    pub state: TargetState,
+    pub version: Option<u64>,
+    /// What a check has found, even if it has been repaired since.
+    pub problem: Option<String>,
+    pub fetched_bytes: u64,
 }
 
 /// What selectors see of a node.
@@ -175,8 +225,10 @@ pub enum Holding {
     /// On its way, for a `get`.
     Getting,
     Stored,
-    /// It is what lies at its dest.
-    Delivered,
+    /// It lies at its dest, by this change.
+    Delivered {
+        serial: u64,
+    },
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -188,7 +240,7 @@ pub struct Register {
     pub change: Change,
 }
 
-/// What a send asks for.
+/// What a command asks of a dest.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Change {
     pub dest: Dest,
@@ -197,6 +249,16 @@ pub struct Change {
     pub once: bool,
     /// Replace what strew did not deliver, and replace a version with empty input.
     pub force: bool,
+    /// No node delivers before every target holds the content.
+    pub together: bool,
+    /// The versions that each node keeps, if not as many as before.
+    pub keep: Option<u32>,
+}
+
+impl Change {
+    pub fn new(dest: Dest, selector: Selector) -> Self {
+        Self { dest, selector, once: false, force: false, together: false, keep: None }
+    }
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -213,6 +275,9 @@ pub struct Version {
     pub ledger: u64,
     pub number: u64,
     pub seal: Seal,
+    /// Of the change that names it. Each `send`, `switch` and `rm` of a dest has the next one.
+    pub serial: u64,
+    pub keep: u32,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]

@@ -1,4 +1,4 @@
-//! A daemon's data folder: a lock, a format version, and records in an embedded database.
+//! A daemon's data folder: a lock, a format version, a secret, and records in an embedded database.
 
 use std::{
     fs::{self, File, TryLockError},
@@ -15,7 +15,6 @@ use crate::{Invalid, frame, invalid, signing};
 const FORMAT: u32 = 1;
 const TABLE: TableDefinition<&[u8], &[u8]> = TableDefinition::new("records");
 const CACHE_BYTES: usize = 4 << 20;
-const SECRET_KEY: &[u8] = b"secret";
 
 pub struct Database {
     db: redb::Database,
@@ -40,16 +39,6 @@ impl Database {
         };
         let db = open().map_err(|error| Invalid(format!("cannot open {}: {error}", path.display())))?;
         Ok(Self { db, path, _lock: lock })
-    }
-
-    /// Random bytes that stay the same for as long as the folder exists.
-    pub fn secret(&self) -> Result<[u8; 32], Invalid> {
-        if let Some(secret) = self.read(SECRET_KEY)?.pop() {
-            return Ok(secret);
-        }
-        let secret = signing::random();
-        self.commit(&[(SECRET_KEY.to_vec(), Some(frame::encode(&secret)))])?;
-        Ok(secret)
     }
 
     /// The records whose keys start with `prefix`, in the order of their keys.
@@ -88,6 +77,23 @@ impl Database {
         };
         commit().map_err(|error| Invalid(format!("cannot write {}: {error}", self.path.display())))
     }
+}
+
+/// Random bytes that stay the same for as long as the folder exists. The caller holds its lock.
+pub fn secret(folder: &Path, daemon: &str) -> Result<[u8; 32], Invalid> {
+    let path = folder.join(format!("{daemon}.secret"));
+    let load = || {
+        if !path.try_exists()? {
+            let staged = path.with_extension("staged");
+            let mut file =
+                File::options().write(true).create(true).truncate(true).mode(0o600).open(&staged)?;
+            file.write_all(&signing::random::<32>()).and_then(|()| file.sync_all())?;
+            fs::rename(staged, &path)?;
+            File::open(folder)?.sync_all()?;
+        }
+        fs::read(&path)?.try_into().map_err(|_| io::Error::other("it is damaged"))
+    };
+    load().map_err(|error: io::Error| Invalid(format!("cannot use {}: {error}", path.display())))
 }
 
 /// Claims a folder for as long as the returned file is open, and checks its format before anything

@@ -2,6 +2,7 @@
 //!
 //! Internal to strew. The stable interfaces are the command line and the `strew` crate.
 
+pub mod block;
 pub mod control;
 pub mod database;
 pub mod dest;
@@ -10,6 +11,7 @@ pub mod frame;
 pub mod hash;
 pub mod keys;
 pub mod link;
+pub mod listing;
 pub mod manifest;
 pub mod name;
 pub mod selector;

@@ -68,6 +68,17 @@ pub enum SourceFrame {
     Page { index: u32, page: SignedPage },
 }
 
+/// What travels from a leecher on the link's own stream.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub enum LeecherFrame {
+    Message(ToSource),
+    /// A request for only some entries of a pack, by their rising positions.
+    RequestSome {
+        block: Block,
+        picks: Vec<u16>,
+    },
+}
+
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub enum ToSource {
     WantPages {

@@ -43,6 +43,8 @@ pub struct Plan {
     pub max_degree: u32,
     /// What the origin expects to send. Only the seal is binding.
     pub size: Option<u64>,
+    /// For a tree, how many files, folders and symlinks to expect.
+    pub entries: Option<u64>,
     /// The origin reads its input once, and forgets blocks that peers hold.
     pub spooled: bool,
     /// Bytes per second, each way, for each node.
@@ -65,10 +67,15 @@ impl Plan {
             strategy,
             max_degree,
             size,
+            entries: None,
             spooled: false,
             max_rate: None,
             compress: Compress::Auto,
         }
+    }
+
+    pub fn is_tree(&self) -> bool {
+        self.entries.is_some()
     }
 
     /// How many blocks a node should have on their way at once, at most. Each of them adds to the

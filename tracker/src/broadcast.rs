@@ -18,7 +18,7 @@ use crate::{
 };
 
 /// How long `send` waits for a target that has dropped out.
-const TARGET_GRACE: Seconds = 15.0;
+pub const TARGET_GRACE: Seconds = 15.0;
 /// How long a broadcast outlives its origin's connection.
 const ORIGIN_LEASE: Seconds = 30.0;
 const NEWS_INTERVAL: Seconds = 0.1;
@@ -224,6 +224,15 @@ impl Broadcast {
 
     pub fn is_target(&self, id: NodeId) -> bool {
         self.sender.is_some() && self.members.get(&id).is_some_and(|member| member.position.is_some())
+    }
+
+    /// The targets of a send that has no version yet and is `--together`.
+    pub fn awaited(&self) -> impl Iterator<Item = (NodeId, &Name, &TargetState)> {
+        let record = self.sender.iter().map(|sender| &sender.record);
+        let targets = record
+            .filter(|record| record.change.together && self.hold.version.is_none())
+            .flat_map(|record| &record.targets);
+        targets.filter_map(|(id, name)| Some((*id, name, &self.members.get(id)?.target.state)))
     }
 
     pub fn is_over(&self) -> bool {

@@ -14,7 +14,7 @@ use dashmap::DashMap;
 use strew_protocol::{
     Clock, Invalid,
     control::{Complaint, ORDER_BYTES_MAX, REPORT_BYTES_MAX, Report},
-    database::Database,
+    database::{self, Database},
     endpoint::{Endpoint, IDLE_TIMEOUT, Listen, Service},
     frame::{self, FrameError, FrameReader},
     invalid,
@@ -63,7 +63,8 @@ impl Daemon {
     pub fn open(config: Config) -> Result<Self, Invalid> {
         config.key.require(&[Role::Tracker], "run a tracker")?;
         let database = Database::open(&config.data_dir, "tracker")?;
-        let endpoint = Endpoint::server(&config.key, config.listen, Service::Tracker, &database.secret()?)?;
+        let secret = database::secret(&config.data_dir, "tracker")?;
+        let endpoint = Endpoint::server(&config.key, config.listen, Service::Tracker, &secret)?;
         let seed = u64::from_le_bytes(signing::random());
         let (clock, settings) =
             (Clock::start(), Settings { forget_after: config.forget_after.as_secs_f64(), seed });

@@ -51,7 +51,7 @@ impl Node {
     }
 
     pub fn holds(&self, broadcast: BroadcastId) -> bool {
-        matches!(self.holdings.get(&broadcast), Some(Holding::Stored | Holding::Delivered))
+        matches!(self.holdings.get(&broadcast), Some(Holding::Stored | Holding::Delivered { .. }))
     }
 
     pub fn is_selected(&self, selector: &Selector) -> bool {

@@ -5,10 +5,11 @@ use std::collections::VecDeque;
 use serde::{Deserialize, Serialize};
 use strew_protocol::{
     control::Order,
+    dest::Dest,
     spec::{BroadcastId, NodeId},
 };
 
-use crate::{broadcast::SendRecord, membership::NodeRecord, versions::VersionRecord};
+use crate::{broadcast::SendRecord, membership::NodeRecord, versions::ChangeRecord};
 
 /// One connection. The driver never uses a number twice.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -28,14 +29,14 @@ pub enum Action {
 pub enum Record {
     Ledger(u64),
     Node(NodeRecord),
-    Version(VersionRecord),
+    Change(ChangeRecord),
     Send(SendRecord),
 }
 
 pub(crate) enum RecordKey {
     Ledger,
     Node(NodeId),
-    Version(BroadcastId),
+    Change(Dest, u64),
     Send(BroadcastId),
 }
 
@@ -47,7 +48,7 @@ impl Record {
         match self {
             Self::Ledger(_) => RecordKey::Ledger,
             Self::Node(node) => RecordKey::Node(node.key.node()),
-            Self::Version(version) => RecordKey::Version(version.spec.broadcast),
+            Self::Change(record) => RecordKey::Change(record.change.dest.clone(), record.serial),
             Self::Send(send) => RecordKey::Send(send.spec.broadcast),
         }
     }
@@ -58,7 +59,7 @@ impl RecordKey {
         let name = match self {
             Self::Ledger => "ledger".into(),
             Self::Node(node) => format!("node/{:016x}", node.0),
-            Self::Version(broadcast) => format!("version/{broadcast}"),
+            Self::Change(dest, serial) => format!("change/{serial}/{dest}"),
             Self::Send(broadcast) => format!("send/{broadcast}"),
         };
         [Record::PREFIX, name.as_bytes()].concat()

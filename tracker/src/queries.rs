@@ -27,11 +27,16 @@ pub fn versions(versions: &Versions, nodes: &Membership, under: Option<&Dest>) -
     let is_listed = |dest: &&Dest| under.is_none_or(|under| *dest == under || dest.is_inside(under));
     let (mut list, mut places) = (Vec::new(), BTreeMap::new());
     for record in versions.dests().filter(is_listed).flat_map(|dest| versions.of(dest)) {
-        places.insert(record.spec.broadcast, list.len());
+        let Some((spec, version)) =
+            record.content.as_ref().filter(|(spec, _)| !places.contains_key(&spec.broadcast))
+        else {
+            continue;
+        };
+        places.insert(spec.broadcast, list.len());
         list.push(VersionInfo {
             change: record.change.clone(),
-            number: record.version.number,
-            seal: record.version.seal,
+            number: version.number,
+            seal: version.seal,
             unix_seconds: record.unix_seconds,
             current: Vec::new(),
             kept: Vec::new(),
@@ -41,13 +46,15 @@ pub fn versions(versions: &Versions, nodes: &Membership, under: Option<&Dest>) -
     for (_, node) in nodes.named() {
         for (broadcast, holding) in &node.holdings {
             match (places.get(broadcast), holding) {
-                (Some(&place), Holding::Delivered) => list[place].current.push(node.name().clone()),
+                (Some(&place), Holding::Delivered { .. }) => list[place].current.push(node.name().clone()),
                 (Some(&place), Holding::Stored) => list[place].kept.push(node.name().clone()),
                 _ => {}
             }
         }
-        for record in versions.dests().filter(is_listed).filter_map(|dest| versions.missing(dest, node)) {
-            let broadcast = &record.spec.broadcast;
+        for broadcast in
+            versions.dests().filter(is_listed).filter_map(|dest| versions.missing(dest, node)?.broadcast())
+        {
+            let broadcast = &broadcast;
             let down = || node.session.is_none().then(|| "the node is down".into());
             list[places[broadcast]]
                 .missing

@@ -1,4 +1,4 @@
-//! The numbered changes to each dest, and which of them a node should hold.
+//! The numbered changes to each dest, and which of them a node should follow.
 
 use std::collections::BTreeMap;
 
@@ -16,39 +16,65 @@ use crate::{
     outbox::{Outbox, Record, RecordKey},
 };
 
-/// Beyond this many versions of a dest, old ones that no node could want are forgotten.
-const HISTORY: usize = 100;
+/// Beyond this many sends to a dest, and as many other changes, old ones that no node could want
+/// are forgotten. It is also the most versions that a node keeps.
+pub const HISTORY: usize = 100;
+const KEEP: u32 = 2;
 
 pub struct Versions {
     ledger: u64,
     /// Oldest first.
-    dests: BTreeMap<Dest, Vec<VersionRecord>>,
+    dests: BTreeMap<Dest, Vec<ChangeRecord>>,
     dest_of: BTreeMap<BroadcastId, Dest>,
 }
 
+/// A `send`, a `switch` or an `rm`.
 #[derive(Debug, Clone, Serialize, Deserialize)]
-pub struct VersionRecord {
+pub struct ChangeRecord {
     pub change: Change,
-    pub spec: Spec,
-    pub version: Version,
+    pub serial: u64,
+    /// `None` for an `rm`.
+    pub content: Option<(Spec, Version)>,
+    pub is_send: bool,
     pub unix_seconds: u64,
 }
 
-impl VersionRecord {
-    pub fn hold(&self) -> Hold {
-        let Change { dest, force, .. } = self.change.clone();
-        Hold { spec: self.spec.clone(), dest, force, version: Some(self.version) }
+impl ChangeRecord {
+    pub fn hold(&self) -> Option<Hold> {
+        let (Change { dest, force, .. }, (spec, version)) = (self.change.clone(), self.content.clone()?);
+        Some(Hold { spec, dest, force, version: Some(version) })
+    }
+
+    pub fn broadcast(&self) -> Option<BroadcastId> {
+        self.content.as_ref().map(|(spec, _)| spec.broadcast)
+    }
+
+    pub fn version(&self) -> Option<Version> {
+        self.content.as_ref().map(|&(_, version)| version)
+    }
+
+    /// Whether every node that `old` is for follows this change in its place.
+    fn covers(&self, old: &Self) -> bool {
+        let selector = &self.change.selector;
+        (*selector == old.change.selector || *selector == Default::default())
+            && (old.change.once || !self.change.once)
+    }
+
+    fn is_applied_on(&self, node: &Node) -> bool {
+        self.broadcast().and_then(|id| node.holdings.get(&id))
+            == Some(&Holding::Delivered { serial: self.serial })
     }
 }
 
 impl Versions {
-    pub fn new(ledger: u64, mut records: Vec<VersionRecord>) -> Self {
+    pub fn new(ledger: u64, mut records: Vec<ChangeRecord>) -> Self {
         let mut versions = Self { ledger, dests: BTreeMap::new(), dest_of: BTreeMap::new() };
-        records.sort_by_key(|record| record.version.number);
+        records.sort_by_key(|record| record.serial);
         records.into_iter().for_each(|record| versions.insert(record));
         versions
     }
 
+    /// Numbers a send's content as the next version.
     pub fn commit(
         &mut self,
         change: Change,
@@ -56,66 +82,128 @@ impl Versions {
         seal: Seal,
         now: Seconds,
         out: &mut Outbox,
-    ) -> Version {
-        let number = self.of(&change.dest).last().map_or(0, |last| last.version.number) + 1;
-        let (dest, version) = (change.dest.clone(), Version { ledger: self.ledger, number, seal });
-        let record = VersionRecord { change, spec, version, unix_seconds: now as u64 };
-        out.save(Record::Version(record.clone()));
-        self.insert(record);
-        self.trim(&dest, out);
-        version
+    ) -> Option<Version> {
+        let number = self.sends(&change.dest).next_back().map_or(0, |(_, last)| last.number) + 1;
+        let version = Version { ledger: self.ledger, number, seal, serial: 0, keep: 0 };
+        self.append(change, Some((spec, version)), true, now, out).version()
     }
 
-    fn insert(&mut self, record: VersionRecord) {
-        self.dest_of.insert(record.spec.broadcast, record.change.dest.clone());
+    /// A `switch` to this content, or without any an `rm`.
+    pub fn redirect(
+        &mut self,
+        change: Change,
+        content: Option<(Spec, Version)>,
+        now: Seconds,
+        out: &mut Outbox,
+    ) -> ChangeRecord {
+        self.append(change, content, false, now, out)
+    }
+
+    fn append(
+        &mut self,
+        mut change: Change,
+        content: Option<(Spec, Version)>,
+        is_send: bool,
+        now: Seconds,
+        out: &mut Outbox,
+    ) -> ChangeRecord {
+        let last = self.of(&change.dest).last();
+        let serial = last.map_or(0, |last| last.serial) + 1;
+        let keep = *change.keep.get_or_insert(last.and_then(|last| last.change.keep).unwrap_or(KEEP));
+        let content = content.map(|(spec, version)| (spec, Version { serial, keep, ..version }));
+        let record = ChangeRecord { change, serial, content, is_send, unix_seconds: now as u64 };
+        out.save(Record::Change(record.clone()));
+        self.insert(record.clone());
+        self.trim(&record.change.dest, is_send, out);
+        record
+    }
+
+    fn insert(&mut self, record: ChangeRecord) {
+        self.dest_of.extend(record.broadcast().map(|id| (id, record.change.dest.clone())));
         self.dests.entry(record.change.dest.clone()).or_default().push(record);
     }
 
-    fn trim(&mut self, dest: &Dest, out: &mut Outbox) {
+    fn trim(&mut self, dest: &Dest, is_send: bool, out: &mut Outbox) {
         let Some(records) = self.dests.get_mut(dest) else { return };
-        for index in (0..records.len().saturating_sub(HISTORY)).rev() {
-            let old = &records[index].change;
-            let covers = |new: &Change| new.selector == old.selector || new.selector == Default::default();
-            if records[index + 1..].iter().any(|new| covers(&new.change) && (old.once || !new.change.once)) {
-                let broadcast = records.remove(index).spec.broadcast;
-                self.dest_of.remove(&broadcast);
-                out.erase(RecordKey::Version(broadcast));
+        let alike = (0..records.len()).rev().filter(|&index| records[index].is_send == is_send);
+        for index in alike.skip(HISTORY).collect::<Vec<_>>() {
+            if records[index + 1..].iter().any(|new| new.covers(&records[index])) {
+                let old = records.remove(index);
+                out.erase(RecordKey::Change(dest.clone(), old.serial));
+                if let Some(id) =
+                    old.broadcast().filter(|&id| records.iter().all(|other| other.broadcast() != Some(id)))
+                {
+                    self.dest_of.remove(&id);
+                }
             }
         }
     }
 
-    pub fn of(&self, dest: &Dest) -> &[VersionRecord] {
+    pub fn of(&self, dest: &Dest) -> &[ChangeRecord] {
         self.dests.get(dest).map_or(&[], Vec::as_slice)
     }
 
-    pub fn get(&self, broadcast: BroadcastId) -> Option<&VersionRecord> {
-        self.of(self.dest_of.get(&broadcast)?).iter().find(|record| record.spec.broadcast == broadcast)
+    pub fn sends(&self, dest: &Dest) -> impl DoubleEndedIterator<Item = (&ChangeRecord, Version)> {
+        self.of(dest)
+            .iter()
+            .filter(|record| record.is_send)
+            .filter_map(|record| Some((record, record.version()?)))
+    }
+
+    /// The first change that named this content.
+    pub fn get(&self, broadcast: BroadcastId) -> Option<&ChangeRecord> {
+        self.of(self.dest_of.get(&broadcast)?).iter().find(|record| record.broadcast() == Some(broadcast))
     }
 
     pub fn dests(&self) -> impl Iterator<Item = &Dest> {
         self.dests.keys()
     }
 
-    /// The newest change that selects the node, unless that or a later one is at the dest.
-    pub fn missing(&self, dest: &Dest, node: &Node) -> Option<&VersionRecord> {
-        let is_delivered =
-            |record: &VersionRecord| node.holdings.get(&record.spec.broadcast) == Some(&Holding::Delivered);
-        let mut newer = self.of(dest).iter().rev().take_while(|record| !is_delivered(record));
-        newer.find(|record| !record.change.once && node.is_selected(&record.change.selector))
+    /// The changes with content that no later change covers, the newest first.
+    pub fn in_force(&self, dest: &Dest) -> impl Iterator<Item = &ChangeRecord> {
+        let records = self.of(dest);
+        let stands = move |&(index, old): &(usize, &ChangeRecord)| {
+            old.content.is_some() && !records[index + 1..].iter().any(|new| new.covers(old))
+        };
+        records.iter().enumerate().rev().filter(stands).map(|(_, record)| record)
     }
 
-    /// The versions that would do, the best first.
-    pub fn find(&self, what: &Wanted) -> Vec<&VersionRecord> {
+    /// The newest change that selects the node, or a later one that it has applied.
+    pub fn meant(&self, dest: &Dest, node: &Node) -> Option<&ChangeRecord> {
+        let selects =
+            |record: &ChangeRecord| !record.change.once && node.is_selected(&record.change.selector);
+        self.of(dest).iter().rev().find(|record| record.is_applied_on(node) || selects(record))
+    }
+
+    /// The change that the node has yet to apply.
+    pub fn missing(&self, dest: &Dest, node: &Node) -> Option<&ChangeRecord> {
+        let holds_any = || {
+            self.of(dest).iter().filter_map(ChangeRecord::broadcast).any(|id| node.holdings.contains_key(&id))
+        };
+        self.meant(dest, node)
+            .filter(|record| !record.is_applied_on(node) && (record.content.is_some() || holds_any()))
+    }
+
+    /// The versions that would do, the best first. Of a dest, that is the newest still in force.
+    pub fn find(&self, what: &Wanted) -> Vec<Hold> {
+        let seal = |record: &ChangeRecord| record.version().map(|version| version.seal);
         match what {
             Wanted::Dest(dest) => {
-                let records = self.of(dest);
-                let newest = records.last().map(|record| record.version.seal);
-                records.iter().rev().filter(|record| Some(record.version.seal) == newest).collect()
+                let newest =
+                    self.in_force(dest).max_by_key(|record| record.version().map(|version| version.number));
+                let alike = self.of(dest).iter().rev().filter(|record| seal(record) == newest.and_then(seal));
+                newest.into_iter().chain(alike).filter_map(ChangeRecord::hold).collect()
             }
             Wanted::Id(id) => {
-                self.dests.values().flatten().rev().filter(|r| r.version.seal.id == *id).collect()
+                let records = self.dests.values().flatten().rev();
+                records
+                    .filter(|record| seal(record).is_some_and(|seal| seal.id == *id))
+                    .filter_map(ChangeRecord::hold)
+                    .collect()
             }
-            Wanted::Broadcast(broadcast) => self.get(*broadcast).into_iter().collect(),
+            Wanted::Broadcast(broadcast) => {
+                self.get(*broadcast).and_then(ChangeRecord::hold).into_iter().collect()
+            }
         }
     }
 }

@@ -10,7 +10,7 @@ use strew_protocol::{
 use tokio::sync::watch;
 
 use super::Daemon;
-use crate::local::{About, Get, Reply, Request};
+use crate::local::{About, Get, Held, Reply, Request};
 
 pub struct Waiter {
     request: u64,
@@ -23,14 +23,17 @@ pub struct Waiter {
 impl Daemon {
     pub(super) async fn start_get(&mut self, Request { get: Get { what, damaged }, replies }: Request) {
         let wanted = what.clone();
-        let held = self.with_store(move |store| {
-            damaged.into_iter().for_each(|broadcast| store.withdraw(broadcast));
-            store.find(&wanted)
+        let lent = self.with_store(move |store| {
+            damaged
+                .and_then(|broadcast| store.find(broadcast))
+                .into_iter()
+                .for_each(|found| store.withdraw(&found.name));
+            store.lend(&wanted)
         });
-        if let Some(held) = held.await {
-            replies.send_replace(Reply::Done(held));
-            return;
-        }
+        let what = match lent.await {
+            Ok(held) => return self.pin(held, replies),
+            Err(own) => own.map_or(what, Wanted::Broadcast),
+        };
         self.requests_made += 1;
         let request = self.requests_made;
         self.tracker.send(&Report::Find { request, what: what.clone() });
@@ -39,6 +42,7 @@ impl Daemon {
 
     /// Asks again, which also finds out when the last holder has gone.
     pub(super) fn review_gets(&mut self) {
+        self.pins.retain(|(_, replies)| !replies.is_closed());
         self.waiters.retain(|waiter| {
             let is_flowing = matches!(waiter.what, Wanted::Broadcast(id) if self.transfers.contains_key(&id));
             let patience = if is_flowing { 8 * PATIENCE } else { PATIENCE };
@@ -97,19 +101,27 @@ impl Daemon {
     pub(super) async fn answer_gets(&mut self, broadcast: BroadcastId) {
         let what = Wanted::Broadcast(broadcast);
         if self.waiters.iter().any(|waiter| waiter.what == what)
-            && let Some(held) = self.with_store(move |store| store.find(&what)).await
+            && let Ok(held) = self.with_store(move |store| store.lend(&what)).await
         {
-            self.end_gets(broadcast, Reply::Done(held));
+            self.take_waiters(broadcast)
+                .into_iter()
+                .for_each(|waiter| self.pin(held.clone(), waiter.replies));
         }
     }
 
     pub(super) fn fail_gets(&mut self, broadcast: BroadcastId, why: &str) {
-        self.end_gets(broadcast, Reply::Failed(why.into()));
+        self.take_waiters(broadcast)
+            .into_iter()
+            .for_each(|waiter| drop(waiter.replies.send_replace(Reply::Failed(why.into()))));
     }
 
-    fn end_gets(&mut self, broadcast: BroadcastId, reply: Reply) {
-        for waiter in self.waiters.extract_if(.., |waiter| waiter.what == Wanted::Broadcast(broadcast)) {
-            waiter.replies.send_replace(reply.clone());
-        }
+    fn pin(&mut self, held: Held, replies: watch::Sender<Reply>) {
+        let broadcast = held.about.broadcast;
+        replies.send_replace(Reply::Done(held));
+        self.pins.push((broadcast, replies));
+    }
+
+    fn take_waiters(&mut self, broadcast: BroadcastId) -> Vec<Waiter> {
+        self.waiters.extract_if(.., |waiter| waiter.what == Wanted::Broadcast(broadcast)).collect()
     }
 }

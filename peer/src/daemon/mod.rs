@@ -1,39 +1,46 @@
 //! The peer daemon: it stays joined to the tracker, and runs a transfer for each order.
 
+mod chores;
 mod gets;
 mod orders;
 
 use std::{
-    collections::{HashMap, VecDeque},
+    collections::{BTreeSet, HashMap, VecDeque},
     net::{Ipv4Addr, SocketAddr},
     path::PathBuf,
-    sync::{Arc, Mutex},
+    sync::{Arc, Mutex, atomic::Ordering::Relaxed},
     time::{Duration, Instant},
 };
 
 use strew_protocol::{
     Invalid,
     control::{Hold, Holding, Join, Order, Profile, Report},
-    database::Database,
+    database,
+    dest::Dest,
     endpoint::{Endpoint, Listen, Service},
     keys::{Key, Role},
     session::{News, SessionError, Standing, Trackers},
     signing::Signer,
     spec::BroadcastId,
 };
-use tokio::{sync::mpsc, task::JoinSet, time};
+use tokio::{
+    sync::{mpsc, watch},
+    task::JoinSet,
+    time,
+};
 use tracing::{info, warn};
 
-use self::gets::Waiter;
+use self::{chores::Chore, gets::Waiter};
 use crate::{
     blocking,
     connections::{Connections, Incoming},
     content::Content,
     driver::{Handle, Host, Notice},
+    kept::{CopyError, Kept},
     limits::Limits,
-    local::{self, Request},
+    local::{self, Reply, Request},
     lock,
-    store::Store,
+    store::{Found, Place, Store},
     transfer::Event,
 };
 
@@ -56,6 +63,8 @@ pub struct Config {
     /// Bytes per second, over all transfers.
     pub max_upload: Option<u64>,
     pub max_download: Option<u64>,
+    /// For the cache, in bytes. By default, a quarter of its file system.
+    pub quota: Option<u64>,
     pub mode: Mode,
 }
 
@@ -79,12 +88,19 @@ pub struct Daemon {
     contact: Contact,
     store: Arc<Mutex<Store>>,
     transfers: HashMap<BroadcastId, Running>,
+    fetches: HashMap<BroadcastId, Fetch>,
+    chores: JoinSet<Chore>,
+    /// Dests with an old version that was in use when it should have gone.
+    unpruned: BTreeSet<Dest>,
+    /// Content that a program has been lent, for as long as it listens.
+    pins: Vec<(BroadcastId, watch::Sender<Reply>)>,
     early_links: VecDeque<(Instant, Incoming)>,
     waiters: Vec<Waiter>,
     requests_made: u64,
     requests: mpsc::Sender<Request>,
     inboxes: Option<Inboxes>,
     tasks: JoinSet<()>,
+    _lock: std::fs::File,
 }
 
 struct Inboxes {
@@ -102,14 +118,16 @@ struct Contact {
 
 struct Running {
     handle: Handle,
-    /// `None` once the content is whole, and only served.
-    fetch: Option<Fetch>,
+    /// Of its copy in the store.
+    name: String,
 }
 
+/// Content that is being fetched, or checked before it is delivered.
 struct Fetch {
     hold: Hold,
     /// False for a `get`, which leaves the dest alone.
     delivers: bool,
+    place: Place,
 }
 
 impl Daemon {
@@ -124,13 +142,14 @@ impl Daemon {
             dest_root,
             max_upload,
             max_download,
+            quota,
             mode,
         } = config;
         key.require(&[Role::Peer, Role::Admin], "join as a peer")?;
-        let database = Database::open(&data_dir, "peer")?;
-        let secret = database.secret()?;
+        let folder_lock = database::lock_folder(&data_dir, "peer", "--data-dir")?;
+        let secret = database::secret(&data_dir, "peer")?;
         let endpoint = Endpoint::server(&key, listen, Service::Peer, &secret)?;
-        let store = Arc::new(Mutex::new(Store::open(database, &dest_root)?));
+        let store = Arc::new(Mutex::new(Store::open(&data_dir, &dest_root, quota)?));
         let mut address = advertise.unwrap_or((Ipv4Addr::UNSPECIFIED, 0).into());
         if address.port() == 0 {
             address.set_port(endpoint.address().port());
@@ -158,12 +177,17 @@ impl Daemon {
             contact: Contact { has_ever_joined: false, lost },
             store,
             transfers: HashMap::new(),
+            fetches: HashMap::new(),
+            chores: JoinSet::new(),
+            unpruned: BTreeSet::new(),
+            pins: Vec::new(),
             early_links: VecDeque::new(),
             waiters: Vec::new(),
             requests_made: 0,
             requests,
             inboxes: Some(Inboxes { links, notices, requests: asked }),
             tasks,
+            _lock: folder_lock,
         })
     }
 
@@ -197,9 +221,13 @@ impl Daemon {
                 Some(incoming) = links.recv() => self.route(incoming).await,
                 Some((broadcast, notice)) = notices.recv() => self.notice(broadcast, notice).await,
                 Some(request) = requests.recv() => self.start_get(request).await,
+                Some(Ok(chore)) = self.chores.join_next() => self.end_chore(chore).await,
                 _ = housekeeping.tick() => {
                     self.early_links.retain(|(since, _)| since.elapsed() < EARLY_LINK_PATIENCE);
                     self.review_gets();
+                    for dest in std::mem::take(&mut self.unpruned) {
+                        self.prune(dest).await;
+                    }
                 }
             }
         }
@@ -221,6 +249,10 @@ impl Daemon {
                 }
             }
             News::Order(Order::Abandon { broadcast }) => self.abandon(broadcast).await,
+            News::Order(Order::Remove(dest)) => self.remove(dest).await,
+            News::Order(Order::Verify { errand, broadcast, repairs }) => {
+                self.verify(errand, broadcast, repairs).await
+            }
             News::Order(Order::Found { request, answer }) => self.found(request, answer).await,
             News::Order(Order::Refused(why)) | News::Lost(SessionError::Rejected(why))
                 if !self.contact.has_ever_joined =>
@@ -238,20 +270,18 @@ impl Daemon {
     }
 
     async fn join(&mut self, connection: &quinn::Connection) {
-        let mut holdings = self.with_store(|store| store.holdings()).await;
-        holdings.extend(self.transfers.iter().filter_map(|(&broadcast, running)| {
-            Some((
-                broadcast,
-                if running.fetch.as_ref()?.delivers { Holding::Fetching } else { Holding::Getting },
-            ))
-        }));
+        let coming = |(&broadcast, fetch): (_, &Fetch)| {
+            (broadcast, if fetch.delivers { Holding::Fetching } else { Holding::Getting })
+        };
+        let mut holdings: HashMap<_, _> = self.fetches.iter().map(coming).collect();
+        holdings.extend(self.with_store(|store| store.holdings()).await);
         self.tracker.send(&Report::Join(Box::new(Join {
             key: self.host.signer.public(),
             proof: self.host.signer.prove(connection),
             profile: self.profile.clone(),
             address: self.address,
             temporary: self.mode == Mode::Temporary,
-            holdings,
+            holdings: holdings.into_iter().collect(),
         })));
     }
 
@@ -274,10 +304,20 @@ impl Daemon {
     async fn route(&mut self, incoming: Incoming) {
         let broadcast = incoming.open.broadcast;
         if !self.transfers.contains_key(&broadcast)
-            && let Some((manifest, file)) = self.with_store(move |store| store.load(broadcast)).await
+            && let Some(Found { name, path, .. }) = self.with_store(move |store| store.find(broadcast)).await
         {
-            let handle = Handle::spawn(self.host.clone(), Content::new(manifest, Some(file)));
-            self.transfers.insert(broadcast, Running { handle, fetch: None });
+            match blocking(move || Kept::open(&path)).await {
+                Ok(Kept { manifest, body, .. }) => {
+                    let handle = Handle::spawn(
+                        self.host.clone(),
+                        Content::new(manifest, Some(body.into())),
+                        Vec::new(),
+                    );
+                    self.transfers.insert(broadcast, Running { handle, name });
+                }
+                Err(CopyError::Damaged(_)) => self.with_store(move |store| store.withdraw(&name)).await,
+                Err(error) => warn!("cannot serve broadcast {broadcast}: {error}"),
+            }
         }
         match self.transfers.get(&broadcast) {
             Some(running) => running.handle.accept(incoming).await,
@@ -286,6 +326,15 @@ impl Daemon {
             }
             None => {}
         }
+    }
+
+    /// What is being fetched, checked, served, or read by a program.
+    fn in_use(&self) -> Vec<BroadcastId> {
+        let served =
+            self.transfers.iter().filter(|(_, running)| running.handle.content.has_leechers.load(Relaxed));
+        let pinned =
+            self.pins.iter().filter(|(_, replies)| !replies.is_closed()).map(|(broadcast, _)| broadcast);
+        served.map(|(broadcast, _)| broadcast).chain(pinned).chain(self.fetches.keys()).copied().collect()
     }
 
     /// Whatever the store has dropped on the way is no longer served, and the tracker hears of it.
@@ -299,9 +348,11 @@ impl Daemon {
             (work(&mut store), store.take_dropped())
         })
         .await;
-        for broadcast in dropped {
-            self.transfers.remove(&broadcast);
-            self.tracker.send(&Report::Dropped { broadcast, error: None });
+        for (broadcast, name, was_last) in dropped {
+            self.transfers.retain(|_, running| running.name != name);
+            if was_last {
+                self.tracker.send(&Report::Dropped { broadcast, error: None });
+            }
         }
         value
     }

@@ -1,34 +1,49 @@
 //! One content's way through the daemon: ordered, fetched, stored and delivered.
 
+use std::{io, path::Path, sync::Arc};
+
 use strew_protocol::{
     Invalid,
-    control::{Complaint, Hold, Report, Summary, Wanted},
+    control::{Complaint, Hold, Report, Summary},
     dest::Dest,
-    manifest::Manifest,
     spec::BroadcastId,
 };
 use tracing::{info, warn};
 
-use super::{Daemon, Fetch, Running};
+use super::{Daemon, Fetch, Running, chores::Chore};
 use crate::{
     content::Content,
     driver::{Handle, Notice},
+    kept::{CopyError, Kept, write_manifest},
+    store::Place,
 };
 
 impl Daemon {
     /// Takes the next step for this content, whichever that is. An order may come many times.
     pub(super) async fn hold(&mut self, hold: Hold, delivers: bool) {
         let broadcast = hold.spec.broadcast;
-        if let Some(fetch) = self.transfers.get_mut(&broadcast).and_then(|running| running.fetch.as_mut()) {
-            *fetch = Fetch { hold, delivers: delivers || fetch.delivers };
+        if let Some(fetch) = self.fetches.get_mut(&broadcast) {
+            if delivers || !fetch.delivers {
+                (fetch.hold, fetch.delivers) = (hold, delivers);
+            }
             return;
         }
-        let is_stored =
-            self.with_store(move |store| store.find(&Wanted::Broadcast(broadcast)).is_some()).await;
-        let result = match is_stored {
-            true if delivers => self.deliver(hold).await,
-            true => Ok(()),
-            false => self.fetch(hold, delivers).await,
+        let order = hold.clone();
+        let (found, is_applied) = self
+            .with_store(move |store| {
+                (
+                    store.find(broadcast),
+                    order.version.is_some_and(|version| store.has_applied(&order.dest, version)),
+                )
+            })
+            .await;
+        let result = match found {
+            None => self.fetch(hold, delivers).await,
+            Some(_) if !delivers || hold.version.is_none() => Ok(()),
+            Some(found) if is_applied || found.is_fresh && found.place == Place::Dest => {
+                self.deliver(found.name, hold).await
+            }
+            Some(found) => self.check_for_delivery(found, hold).await,
         };
         match result {
             Ok(()) => self.answer_gets(broadcast).await,
@@ -37,41 +52,41 @@ impl Daemon {
     }
 
     async fn fetch(&mut self, hold: Hold, delivers: bool) -> Result<(), Invalid> {
-        let (broadcast, order) = (hold.spec.broadcast, hold.clone());
-        let file = self.with_store(move |store| store.begin(&order, delivers)).await?;
+        let (broadcast, order, in_use) = (hold.spec.broadcast, hold.clone(), self.in_use());
+        let place = if delivers { Place::Dest } else { Place::Cache };
+        let ((name, content), donors) = self
+            .with_store(move |store| Ok((store.begin(&order, place, &in_use)?, store.donors(&order))))
+            .await?;
         info!("fetching {} in broadcast {broadcast}", hold.dest);
-        let handle =
-            Handle::spawn(self.host.clone(), Content::new(Manifest::new(hold.spec.clone()), Some(file)));
+        let handle = Handle::spawn(self.host.clone(), content, donors);
         for (since, incoming) in std::mem::take(&mut self.early_links) {
             match incoming.open.broadcast == broadcast {
                 true => handle.accept(incoming).await,
                 false => self.early_links.push_back((since, incoming)),
             }
         }
-        self.transfers.insert(broadcast, Running { handle, fetch: Some(Fetch { hold, delivers }) });
+        self.transfers.insert(broadcast, Running { handle, name });
+        self.fetches.insert(broadcast, Fetch { hold, delivers, place });
         Ok(())
     }
 
-    async fn deliver(&mut self, hold: Hold) -> Result<(), Invalid> {
+    pub(super) async fn deliver(&mut self, name: String, hold: Hold) -> Result<(), Invalid> {
         let (Some(version), broadcast, order) = (hold.version, hold.spec.broadcast, hold.clone()) else {
             return Ok(());
         };
-        if !self.with_store(move |store| store.deliver(&order, version)).await? {
-            // Joining again tells the tracker what we hold, and it orders the rest.
-            warn!("the kept copy of {} has changed, and will be fetched again", hold.dest);
-            self.tracker.restart();
-            return Ok(());
-        }
+        self.with_store(move |store| store.deliver(&name, &order, version)).await?;
         info!("delivered version {} of {}, id {}", version.number, hold.dest, version.seal.id.short());
-        self.tracker.send(&Report::Delivered { broadcast });
         self.prune(hold.dest).await;
+        self.tracker.send(&Report::Delivered { broadcast, serial: version.serial });
         Ok(())
     }
 
-    /// A version that is still being served goes when its transfer ends.
-    async fn prune(&mut self, dest: Dest) {
-        let in_use: Vec<_> = self.transfers.keys().copied().collect();
-        self.with_store(move |store| store.prune(&dest, &in_use)).await;
+    /// A version that is in use goes later.
+    pub(super) async fn prune(&mut self, dest: Dest) {
+        let (in_use, pruned) = (self.in_use(), dest.clone());
+        if self.with_store(move |store| store.prune(&pruned, &in_use)).await {
+            self.unpruned.insert(dest);
+        }
     }
 
     pub(super) async fn notice(&mut self, broadcast: BroadcastId, notice: Notice) {
@@ -88,52 +103,57 @@ impl Daemon {
                 self.tracker.send(&Report::Progress { broadcast, summary });
             }
             Notice::Complete(summary) => {
-                if let Err(error) = self.store_whole(broadcast, summary).await {
-                    self.fail(broadcast, error).await;
-                }
+                self.complete(broadcast, running.handle.content.clone(), summary).await
             }
             Notice::Failed(error) => {
-                let error = self.with_store(|store| store.failed(error)).await;
+                let error = self.with_store(move |store| store.failed(broadcast, &error)).await;
                 self.fail(broadcast, error).await;
             }
+            Notice::Refused(why) => {
+                self.fail(broadcast, Invalid(format!("the manifest is refused: {why}"))).await
+            }
             Notice::Damaged => {
-                self.with_store(move |store| store.withdraw(broadcast)).await;
-                self.fail(
-                    broadcast,
-                    Invalid(
-                        "its copy no longer matches the id: it was edited, or the disk is failing".into(),
-                    ),
-                )
-                .await;
+                let name = running.name.clone();
+                self.with_store(move |store| store.withdraw(&name)).await;
+                let why = "its copy no longer matches the id: it was edited, or the disk is failing";
+                self.fail(broadcast, Invalid(why.into())).await;
             }
-            Notice::Idle if running.fetch.is_none() => {
-                self.transfers.remove(&broadcast);
-                if let Some(held) =
-                    self.with_store(move |store| store.find(&Wanted::Broadcast(broadcast))).await
-                {
-                    self.prune(held.about.dest).await;
-                }
-            }
+            Notice::Idle if !self.fetches.contains_key(&broadcast) => drop(self.transfers.remove(&broadcast)),
             Notice::Idle => {}
         }
     }
 
-    async fn store_whole(&mut self, broadcast: BroadcastId, summary: Summary) -> Result<(), Invalid> {
-        let Some(Running { handle, fetch }) = self.transfers.get_mut(&broadcast) else { return Ok(()) };
-        let (content, seal) = (handle.content.clone(), handle.content.manifest().seal());
-        let (Some(Fetch { hold, delivers }), Some(seal)) = (fetch.take(), seal) else { return Ok(()) };
-        let order = hold.clone();
-        self.with_store(move |store| {
-            let pages = content.manifest().pages().to_vec();
-            store.finish(&order, seal, &pages)
-        })
-        .await?;
-        self.tracker.send(&Report::Stored { broadcast, summary });
-        self.answer_gets(broadcast).await;
-        if delivers { self.deliver(hold).await } else { Ok(()) }
+    /// Serving goes on while the content is synced.
+    async fn complete(&mut self, broadcast: BroadcastId, content: Arc<Content>, summary: Summary) {
+        let Some(&Fetch { place, .. }) = self.fetches.get(&broadcast) else { return };
+        let (path, rereads) =
+            self.with_store(move |store| (store.part_path(broadcast), store.folds_case(place))).await;
+        let Some(path) = path else { return };
+        self.start_chore(move || {
+            let result = make_durable(&content, &path, rereads);
+            let summary = Summary { idle_ms: summary.idle_ms, ..content.summary(0.0) };
+            Chore::Synced { broadcast, path, summary, result }
+        });
     }
 
-    async fn fail(&mut self, broadcast: BroadcastId, Invalid(why): Invalid) {
+    pub(super) async fn store_whole(
+        &mut self,
+        broadcast: BroadcastId,
+        summary: Summary,
+    ) -> Result<(), Invalid> {
+        let seal =
+            self.transfers.get(&broadcast).and_then(|running| running.handle.content.manifest().seal());
+        let (Some(Fetch { hold, delivers, .. }), Some(seal)) = (self.fetches.remove(&broadcast), seal) else {
+            return Ok(());
+        };
+        let order = hold.clone();
+        self.with_store(move |store| store.finish(&order, seal)).await?;
+        self.tracker.send(&Report::Stored { broadcast, summary });
+        self.hold(hold, delivers).await;
+        Ok(())
+    }
+
+    pub(super) async fn fail(&mut self, broadcast: BroadcastId, Invalid(why): Invalid) {
         warn!("broadcast {broadcast}: {why}");
         self.fail_gets(broadcast, &why);
         self.tracker.send(&Report::Dropped { broadcast, error: Some(why) });
@@ -142,6 +162,17 @@ impl Daemon {
 
     pub(super) async fn abandon(&mut self, broadcast: BroadcastId) {
         self.transfers.remove(&broadcast);
+        self.fetches.remove(&broadcast);
         self.with_store(move |store| store.abandon(broadcast)).await;
     }
+}
+
+fn make_durable(content: &Content, path: &Path, rereads: bool) -> Result<(), CopyError> {
+    let (spec, seal) = {
+        let manifest = content.manifest();
+        (manifest.spec().clone(), manifest.seal())
+    };
+    content.finish(seal.ok_or(io::Error::from(io::ErrorKind::UnexpectedEof))?.kind)?;
+    write_manifest(path, &spec, |index| content.manifest().page(index))?;
+    if rereads && spec.plan.is_tree() { Kept::open(path)?.check() } else { Ok(()) }
 }

@@ -1,66 +1,70 @@
-//! Reads and hashes an origin's input, on several threads, as fast as the spool drains.
+//! What a send reads: a file, a directory, standard input or a URL.
 
 use std::{
-    fs::{File, Metadata},
+    fs::File,
     io::{self, Read},
-    os::{
-        fd::AsFd,
-        unix::fs::{FileExt, MetadataExt},
-    },
-    path::Path,
+    os::{fd::AsFd, unix::fs::FileExt},
+    path::{Path, PathBuf},
     sync::{Arc, Mutex},
-    time::{Duration, Instant},
 };
 
-use strew_protocol::{Invalid, hash::BlockHash, invalid, spec::Block};
-use tokio::sync::mpsc;
+use rustix::fs::FileType;
+use strew_protocol::{
+    Invalid,
+    listing::as_path,
+    manifest::Kind,
+    spec::{Plan, Strategy},
+};
 
-use crate::{content::Content, lock};
-
-/// More would only wait for the network.
-const THREADS_MAX: usize = 8;
+use super::tree::{Exclude, FILE_MODE, Stamp, Tree};
+use crate::body::Body;
 
 pub struct Input {
-    name: String,
-    file: File,
-    /// What a regular file was like when it was opened. Anything else is read once, as a stream.
-    before: Option<Metadata>,
+    pub(super) name: String,
+    pub(super) source: Source,
+    pub(super) kind: Kind,
+    tree: Option<Tree>,
     /// The input must have exactly this size.
     size: Option<u64>,
 }
 
-/// One block is in the spool. Blocks may come out of order.
-pub struct Hashed {
-    pub block: Block,
-    /// Empty input has no block to hash.
-    pub hash: Option<BlockHash>,
-    /// The input's size, if this is its last block.
-    pub end: Option<u64>,
-    /// How long the spool was full before it.
-    pub paused: Duration,
-}
-
-#[derive(Default)]
-struct Cursor {
-    next: Block,
-    /// A stream is read one byte ahead, since the last block must be known as such.
-    ahead: Option<u8>,
-    is_done: bool,
+pub(super) enum Source {
+    /// A lone file has a stamp here, and a tree's files have their own.
+    Disk(Arc<Body>, Option<Stamp>),
+    /// It can be read only once. A tree's files follow each other in it.
+    Stream(Mutex<Box<dyn Read + Send>>),
 }
 
 impl Input {
-    pub fn open(path: &Path) -> Result<Self, Invalid> {
+    /// Blocks while a directory is listed.
+    pub fn open(path: &Path, excludes: &[Exclude]) -> Result<Self, Invalid> {
         let name = path.display().to_string();
-        let opened = File::open(path).and_then(|file| Ok((file.metadata()?, file)));
-        let (metadata, file) = opened.map_err(|error| Invalid(format!("cannot read {name}: {error}")))?;
-        if metadata.is_dir() {
-            invalid!("{name} is a directory, and this strew sends files; try `tar -c {name} | strew send -`");
+        let failed = |error: io::Error| Invalid(format!("cannot read {name}: {error}"));
+        let file = File::open(path).map_err(failed)?;
+        let stat = rustix::fs::fstat(&file).map_err(|error| failed(error.into()))?;
+        let mode = stat.st_mode & 0o777;
+        match FileType::from_raw_mode(stat.st_mode) {
+            FileType::Directory => {
+                let body = Body::new(file).map_err(failed)?;
+                let tree = Tree::walk(&body, path, excludes)?;
+                let (size, source) = (Some(tree.size()), Source::Disk(body.into(), None));
+                Ok(Self { name, source, kind: Kind::Tree { mode }, tree: Some(tree), size })
+            }
+            // Files in /proc and the like claim to be empty.
+            FileType::RegularFile
+                if stat.st_size > 0 || file.read_at(&mut [0], 0).is_ok_and(|count| count == 0) =>
+            {
+                let source = Source::Disk(Body::new(file).map_err(failed)?.into(), Some(Stamp::of(&stat)));
+                Ok(Self {
+                    name,
+                    source,
+                    kind: Kind::File { mode },
+                    tree: None,
+                    size: Some(stat.st_size as u64),
+                })
+            }
+            _ => Ok(Self::stream(name, file, None, None)),
         }
-        // Files in /proc and the like claim to be empty.
-        let is_sized = metadata.is_file()
-            && (metadata.len() > 0 || file.read_at(&mut [0], 0).is_ok_and(|count| count == 0));
-        let before = is_sized.then_some(metadata);
-        Ok(Self { name, file, size: before.as_ref().map(Metadata::len), before })
     }
 
     pub fn stdin() -> Result<Self, Invalid> {
@@ -68,7 +72,18 @@ impl Input {
         let file = file.map_err(|error| Invalid(format!("cannot read standard input: {error}")))?;
         // A wider pipe wakes both of its ends less often.
         let _ = rustix::pipe::fcntl_setpipe_size(&file, 1 << 20);
-        Ok(Self { name: "standard input".into(), file: file.into(), before: None, size: None })
+        Ok(Self::stream("standard input".into(), File::from(file), None, None))
+    }
+
+    pub(super) fn stream(
+        name: String,
+        reader: impl Read + Send + 'static,
+        size: Option<u64>,
+        tree: Option<Tree>,
+    ) -> Self {
+        let kind = if tree.is_some() { Kind::Tree { mode: 0o755 } } else { Kind::File { mode: FILE_MODE } };
+        let size = tree.as_ref().map(Tree::size).or(size);
+        Self { name, source: Source::Stream(Mutex::new(Box::new(reader))), kind, tree, size }
     }
 
     /// Input of any other size is never delivered.
@@ -83,129 +98,39 @@ impl Input {
         self.size
     }
 
-    pub fn is_stream(&self) -> bool {
-        self.before.is_none()
+    pub fn tree(&self) -> Option<&Tree> {
+        self.tree.as_ref()
     }
 
-    pub(super) fn mode(&self) -> u32 {
-        self.before.as_ref().map_or(0o644, |before| before.mode() & 0o777)
+    /// The defaults for this input.
+    pub fn plan(&self, strategy: Strategy) -> Plan {
+        let entries = self.tree.as_ref().map(|tree| tree.nodes.len() as u64);
+        Plan { spooled: self.body().is_none(), entries, ..Plan::new(strategy, self.size) }
     }
 
-    /// A second handle, if blocks can be read again.
-    pub(super) fn reopen(&self) -> Result<Option<File>, Invalid> {
-        self.before.as_ref().map(|_| self.file.try_clone()).transpose().map_err(|error| self.failed(error))
+    /// Where blocks can be read again, if anywhere.
+    pub(super) fn body(&self) -> Option<Arc<Body>> {
+        if let Source::Disk(body, _) = &self.source { Some(body.clone()) } else { None }
     }
 
-    /// The threads end with the input, with an error, or when the content is closed.
-    pub(super) fn start(
-        self: &Arc<Self>,
-        content: &Arc<Content>,
-    ) -> mpsc::UnboundedReceiver<Result<Hashed, Invalid>> {
-        // The spool bounds this queue.
-        let (results, receiver) = mpsc::unbounded_channel();
-        let cursor = Arc::new(Mutex::new(Cursor::default()));
-        // The other half of the cores encrypts and sends.
-        let threads = std::thread::available_parallelism().map_or(1, |cores| cores.get().div_ceil(2));
-        for _ in 0..threads.min(THREADS_MAX) {
-            let (input, content, cursor, results) =
-                (self.clone(), content.clone(), cursor.clone(), results.clone());
-            std::thread::spawn(move || {
-                while let Some(result) = input.next(&content, &cursor).transpose() {
-                    lock(&cursor).is_done |= result.is_err();
-                    if results.send(result).is_err() {
-                        break;
-                    }
-                }
-            });
-        }
-        receiver
-    }
-
-    fn next(&self, content: &Content, cursor: &Mutex<Cursor>) -> Result<Option<Hashed>, Invalid> {
-        let mut cursor = lock(cursor);
-        let asked_at = Instant::now();
-        if cursor.is_done || !content.reserve() {
-            return Ok(None);
-        }
-        let (paused, mut buffer, block) = (asked_at.elapsed(), content.pool.take(), cursor.next);
-        let room = buffer.as_mut();
-        let offset = u64::from(block) * room.len() as u64;
-        cursor.next += 1;
-        let (len, is_last) = if let Some(before) = &self.before {
-            let len = (before.len() - offset).min(room.len() as u64);
-            let is_last = offset + len == before.len();
-            cursor.is_done = is_last;
-            drop(cursor);
-            let read = self.file.read_exact_at(&mut room[..len as usize], offset);
-            self.check_unchanged()?;
-            read.map_err(|error| self.failed(error))?;
-            (len as usize, is_last)
-        } else {
-            let len = self.read_stream(room, &mut cursor.ahead).map_err(|error| self.failed(error))?;
-            cursor.is_done = cursor.ahead.is_none();
-            let (is_last, total) = (cursor.is_done, offset + len as u64);
-            drop(cursor);
-            if self.size.is_some_and(|size| if is_last { total != size } else { total >= size }) {
-                return Err(self.wrong_size(total, is_last));
-            }
-            (len, is_last)
-        };
-        let bytes = buffer.freeze(len);
-        let hash = (len > 0).then(|| match block == 0 && is_last {
-            true => BlockHash::plain(&bytes),
-            false => BlockHash::subtree(offset, &bytes),
-        });
-        content.spool(block, bytes);
-        Ok(Some(Hashed { block, hash, end: is_last.then_some(offset + len as u64), paused }))
-    }
-
-    fn read_stream(&self, room: &mut [u8], ahead: &mut Option<u8>) -> io::Result<usize> {
-        let fill = |room: &mut [u8], mut len: usize| {
-            while len < room.len() {
-                match (&self.file).read(&mut room[len..]) {
-                    Ok(0) => break,
-                    Ok(count) => len += count,
-                    Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
-                    Err(error) => return Err(error),
-                }
-            }
-            Ok(len)
-        };
-        let carried = ahead.take().map(|byte| room[0] = byte).is_some();
-        let (len, mut next) = (fill(room, carried.into())?, [0]);
-        if len == room.len() && fill(&mut next, 0)? == 1 {
-            *ahead = Some(next[0]);
-        }
-        Ok(len)
-    }
-
-    /// Blocks from before and after a change would add up to a file that never existed.
-    pub(super) fn check_unchanged(&self) -> Result<(), Invalid> {
-        let Some(before) = &self.before else { return Ok(()) };
-        let now = self.file.metadata().map_err(|error| self.failed(error))?;
-        let written = |m: &Metadata| (m.len(), m.mtime(), m.mtime_nsec());
-        // The change time catches a writer that restores the other one. Links and modes move it too.
-        let touched = |m: &Metadata| (m.ctime(), m.ctime_nsec());
-        let is_explained = (now.nlink(), now.mode()) != (before.nlink(), before.mode());
-        if written(&now) != written(before) || touched(&now) != touched(before) && !is_explained {
-            return Err(self.changed());
-        }
-        Ok(())
-    }
-
-    pub(super) fn changed(&self) -> Invalid {
+    /// `path` is empty for the input as a whole.
+    pub(super) fn changed(&self, path: &[u8]) -> Invalid {
         Invalid(format!(
             "{} changed while it was being sent; send it again when nothing writes to it",
-            self.name
+            self.name_of(path).display()
         ))
     }
 
-    fn wrong_size(&self, found: u64, is_all: bool) -> Invalid {
-        let (more, expected) = (if is_all { "" } else { "more than " }, self.size.unwrap_or(0));
-        Invalid(format!("{} has {more}{found} bytes, and --expect-size says {expected}", self.name))
+    pub(super) fn failed(&self, path: &[u8], error: &io::Error) -> Invalid {
+        Invalid(format!("cannot read {}: {error}", self.name_of(path).display()))
     }
 
-    fn failed(&self, error: io::Error) -> Invalid {
-        Invalid(format!("cannot read {}: {error}", self.name))
+    pub(super) fn wrong_size(&self, found: u64, is_all: bool) -> Invalid {
+        let (more, expected) = (if is_all { "" } else { "more than " }, self.size.unwrap_or(0));
+        Invalid(format!("{} has {more}{found} bytes, where {expected} are expected", self.name))
+    }
+
+    fn name_of(&self, path: &[u8]) -> PathBuf {
+        if path.is_empty() { self.name.clone().into() } else { Path::new(&self.name).join(as_path(path)) }
     }
 }

@@ -2,6 +2,9 @@
 
 mod input;
 mod pages;
+mod reader;
+mod remote;
+mod tree;
 
 use std::{
     sync::{Arc, atomic::Ordering::Relaxed},
@@ -14,7 +17,7 @@ use strew_protocol::{
     endpoint::Endpoint,
     invalid,
     keys::{Key, Role},
-    manifest::{Kind, Manifest, Seal},
+    manifest::{Manifest, Seal},
     name::Name,
     session::{News, SessionError, Standing, Trackers},
     signing::{self, Signer},
@@ -26,8 +29,13 @@ use tokio::{
 };
 use tracing::warn;
 
-use self::{input::Hashed, pages::Pager};
-pub use self::{input::Input, pages::page_blocks};
+pub use self::{
+    input::Input,
+    pages::page_blocks,
+    remote::Url,
+    tree::{Exclude, Node, NodeKind, Tree, id_of},
+};
+use self::{pages::Pager, reader::Hashed};
 use crate::{
     connections::Connections,
     content::Content,
@@ -147,7 +155,7 @@ impl Send {
                 Some((broadcast, notice)) = notices.recv() => match notice {
                     Notice::Complain(complaint) => self.tracker.send(&Report::Complain { broadcast, complaint }),
                     // Once there is a version, the peers can do without us.
-                    Notice::Damaged if self.state.version.is_none() => return Err(self.input.changed()),
+                    Notice::Damaged if self.state.version.is_none() => return Err(self.input.changed(&[])),
                     _ => {}
                 },
                 _ = ticks.tick() => {
@@ -185,7 +193,7 @@ impl Send {
             News::Lost(error) => invalid!("{error}"),
             News::Order(Order::Refused(why)) => invalid!("{why}"),
             News::Order(Order::Registered { spec, targets }) if self.flow.is_none() => {
-                self.begin(spec, targets)?
+                self.begin(spec, targets)
             }
             News::Order(Order::Leechers { leechers, copies }) => {
                 if let Some(flow) = &self.flow {
@@ -233,39 +241,37 @@ impl Send {
     }
 
     /// Only now is the input read: a pipe's bytes would be lost to a send that is refused.
-    fn begin(&mut self, spec: Spec, targets: Vec<Name>) -> Result<(), Invalid> {
+    fn begin(&mut self, spec: Spec, targets: Vec<Name>) {
         let waiting = Target { state: TargetState::Fetching, seconds: 0.0, summary: Summary::default() };
         self.state.targets = targets.into_iter().map(|name| (name, waiting.clone())).collect();
-        let content = Content::new(Manifest::new(spec.clone()), self.input.reopen()?);
+        let content = Content::new(Manifest::new(spec.clone()), self.input.body());
         self.flow = Some(Flow {
             spec,
-            hashed: self.input.start(&content),
-            handle: Handle::spawn(self.host.clone(), content),
+            hashed: reader::start(&self.input, &content),
+            handle: Handle::spawn(self.host.clone(), content, Vec::new()),
             pager: Pager::default(),
             page_due: None,
             started: Instant::now(),
             paused: Duration::ZERO,
         });
-        Ok(())
     }
 
     /// Without a new hash, those that are waiting have waited long enough.
     async fn add_pages(&mut self, hashed: Option<Hashed>) -> Result<(), Invalid> {
         let Some(flow) = &mut self.flow else { return Ok(()) };
-        let (hurry, kind) = (hashed.is_none(), Kind::File { mode: self.input.mode() });
+        let hurry = hashed.is_none();
         if let Some(hashed) = hashed {
             flow.paused += hashed.paused;
             flow.pager.add(hashed);
         }
-        loop {
+        while let Some((pieces, size)) = flow.pager.cut(hurry) {
             let (blocks, seal) = {
                 let mut manifest = flow.handle.content.manifest();
-                let Some(page) = flow.pager.cut(manifest.hashes(), kind, hurry) else { break };
-                manifest.sign(page, &self.host.signer)?;
-                (manifest.hashes().len() as u32, manifest.seal())
+                manifest.sign(pieces, size.map(|size| (size, self.input.kind)), &self.host.signer)?;
+                (manifest.blocks(), manifest.seal())
             };
             flow.page_due = None;
-            self.state.read_bytes = seal.map_or(flow.spec.plan.block_size.offset(blocks), |seal| seal.size);
+            self.state.read_bytes = flow.pager.bytes;
             self.state.reading_seconds = flow.started.elapsed().saturating_sub(flow.paused).as_secs_f64();
             self.state.seal = seal;
             seal.into_iter().for_each(|seal| self.tracker.send(&Report::Seal(seal)));

@@ -1,274 +1,369 @@
-//! The versions that a peer holds. All of it blocks.
+//! The content that a peer holds: versions under the dest root, and a cache in the data folder. All
+//! of it blocks.
 //!
-//! A version is one file in the store folder, and its dest is a hard link to that file. Whether a
-//! version is delivered is never recorded: the two inodes tell, also after a crash.
+//! A copy is three names in a store folder: the content, its `.manifest` and its `.record`. The record
+//! comes last and goes first, so whatever lacks one is unfinished. Files serve here in place of a
+//! database, which would need room on a full disk to forget anything.
 
+mod dests;
+mod room;
 mod root;
+mod sweeper;
 
 use std::{
+    cmp::Reverse,
     collections::{BTreeMap, BTreeSet},
-    fs::File,
     io,
-    path::Path,
+    path::{Path, PathBuf},
+    sync::{Arc, Weak},
+    time::SystemTime,
 };
 
 use serde::{Deserialize, Serialize};
 use strew_protocol::{
     Invalid,
     control::{Hold, Holding, Version, Wanted},
-    database::{Database, Update},
     dest::Dest,
-    frame, invalid,
-    manifest::{Manifest, Seal, SignedPage},
+    frame,
+    manifest::{Manifest, Seal},
+    signing,
     spec::{BroadcastId, Spec},
 };
+use tracing::warn;
 
-use self::root::{Occupant, Root};
-use crate::local::{About, Held};
+pub use self::sweeper::delete;
+use self::{root::Root, sweeper::Sweeper};
+use crate::{
+    content::Content,
+    local::{About, Held},
+    reuse::Donor,
+};
 
-/// Versions kept for each dest, the current one included.
-const KEEP: usize = 2;
+const CACHE_FOLDER: &str = "cache";
+/// By default, the cache may take one part in this many of its file system.
+const QUOTA_PARTS: u64 = 4;
+/// New content draws on this many versions of its own dest, and on as many others.
+const DONORS_MAX: usize = 8;
+/// The manifests of those others may have one byte for this many of the new content.
+const DONOR_BYTES_RATIO: u64 = 32;
 
 pub struct Store {
-    database: Database,
-    root: Root,
-    entries: BTreeMap<BroadcastId, Entry>,
+    dests: Root,
+    cache: Root,
+    quota: u64,
+    /// By name. A damaged copy and its replacement are of one broadcast.
+    copies: BTreeMap<String, Copy>,
+    parts: BTreeMap<BroadcastId, Part>,
     /// Verified by this process, and not yet shown to anyone who could edit them.
-    fresh: BTreeSet<BroadcastId>,
-    /// Removed since [`Store::take_dropped`].
-    dropped: Vec<BroadcastId>,
+    fresh: BTreeSet<String>,
+    /// Removed or withdrawn since [`Store::take_dropped`].
+    dropped: Vec<(BroadcastId, String)>,
+    sweeper: Sweeper,
 }
 
-#[derive(Clone, Serialize, Deserialize)]
-struct Entry {
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Place {
+    Dest,
+    Cache,
+}
+
+struct Copy {
+    record: Record,
+    place: Place,
+    used_at: SystemTime,
+    manifest_bytes: u64,
+}
+
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+struct Record {
     spec: Spec,
     dest: Dest,
     seal: Seal,
+    /// From the last change that named it.
     version: Option<Version>,
-    /// Orders the entries by when they were stored.
+    /// It has been ordered to the dest.
+    is_wanted: bool,
+    /// It is neither served nor delivered. It stays while it is at the dest, and as a donor.
+    is_damaged: bool,
+    /// Orders a dest's copies by when they were last stored or delivered.
     sequence: u64,
+}
+
+/// Content on its way.
+struct Part {
+    name: String,
+    place: Place,
+    size: u64,
+    content: Weak<Content>,
+}
+
+/// A copy that is not known to be damaged.
+pub struct Found {
+    pub name: String,
+    pub path: PathBuf,
+    pub place: Place,
+    pub is_fresh: bool,
+    pub is_at_dest: bool,
 }
 
 impl Store {
     /// Clears away whatever an earlier process left unfinished.
-    pub fn open(database: Database, dest_root: &Path) -> Result<Self, Invalid> {
-        let root = Root::open(dest_root)?;
-        let (entries, lost): (Vec<Entry>, _) = database
-            .read(b"entry/")?
-            .into_iter()
-            .partition(|entry: &Entry| root.inode(&entry.name()).is_some());
-        let names: BTreeSet<_> = entries.iter().map(Entry::name).collect();
-        for name in
-            root.list().map_err(|error| Invalid(format!("cannot list {}: {error}", dest_root.display())))?
-        {
-            if !names.contains(&name) && !name.ends_with(".edited") && !name.ends_with(".format") {
-                root.remove(&name);
+    pub fn open(data_dir: &Path, dest_root: &Path, quota: Option<u64>) -> Result<Self, Invalid> {
+        let (dests, cache) =
+            (Root::open(dest_root, "--dest-root")?, Root::open(&data_dir.join(CACHE_FOLDER), "--data-dir")?);
+        let quota = quota.unwrap_or_else(|| cache.size().map_or(u64::MAX, |size| size / QUOTA_PARTS));
+        let (copies, parts, fresh, dropped) = Default::default();
+        let mut store =
+            Self { dests, cache, quota, copies, parts, fresh, dropped, sweeper: Sweeper::start() };
+        for place in [Place::Dest, Place::Cache] {
+            store.load(place).map_err(|error| {
+                Invalid(format!("cannot read {}: {error}", store.root(place).path().display()))
+            })?;
+        }
+        store.evict(0, &[])?;
+        Ok(store)
+    }
+
+    fn load(&mut self, place: Place) -> io::Result<()> {
+        let (root, mut copies) = (self.root(place), BTreeMap::new());
+        let names = root.list()?;
+        for name in names.iter().filter_map(|name| name.strip_suffix(".record")) {
+            let record = frame::decode(&root.read_record(name)?).map_err(|error| {
+                io::Error::other(format!("{name}.record: {error}; delete that file to give up the version"))
+            })?;
+            let (used_at, manifest_bytes) = root.manifest_facts(name).unwrap_or((SystemTime::UNIX_EPOCH, 0));
+            if names.contains(name) {
+                copies.insert(name.to_owned(), Copy { record, place, used_at, manifest_bytes });
             }
         }
-        if !lost.is_empty() {
-            database
-                .commit(&lost.iter().flat_map(|entry| erasures(entry.spec.broadcast)).collect::<Vec<_>>())?;
+        for name in names {
+            let is_kept = match name.split_once('.') {
+                Some((_, "format")) => true,
+                Some((stem, "record" | "manifest")) => copies.contains_key(stem),
+                _ => copies.contains_key(&name),
+            };
+            if !is_kept {
+                self.sweeper.delete(root.path_of(&name));
+            }
         }
-        let entries = entries.into_iter().map(|entry| (entry.spec.broadcast, entry)).collect();
-        Ok(Self { database, root, entries, fresh: BTreeSet::new(), dropped: Vec::new() })
-    }
-
-    pub fn holdings(&self) -> Vec<(BroadcastId, Holding)> {
-        let holding = |entry| if self.is_delivered(entry) { Holding::Delivered } else { Holding::Stored };
-        self.entries.iter().map(|(&broadcast, entry)| (broadcast, holding(entry))).collect()
-    }
-
-    /// For a dest, only the version that lies there counts.
-    pub fn find(&self, what: &Wanted) -> Option<Held> {
-        let entry = match what {
-            Wanted::Dest(dest) => self.current(dest)?,
-            Wanted::Id(id) => self.entries.values().find(|entry| entry.seal.id == *id)?,
-            Wanted::Broadcast(broadcast) => self.entries.get(broadcast)?,
-        };
-        let (broadcast, version) = (entry.spec.broadcast, entry.version.map(|version| version.number));
-        let about = About { broadcast, dest: entry.dest.clone(), version, seal: entry.seal };
-        Some(Held { about, path: self.root.path_of(&entry.name()) })
-    }
-
-    /// Makes the file that the blocks go into, unless it is already clear that they would be wasted.
-    pub fn begin(&self, hold: &Hold, delivers: bool) -> Result<File, Invalid> {
-        if delivers {
-            self.may_replace(hold)?;
-        }
-        let size = hold.version.map(|version| version.seal.size).or(hold.spec.plan.size).unwrap_or(0);
-        let free = self.root.free_bytes().map_err(|error| self.failed(error))?;
-        if free < size {
-            invalid!(
-                "{} has {free} bytes free, and the content needs {size}; make room there",
-                self.root.path().display()
-            );
-        }
-        self.root.create(&part_name(hold.spec.broadcast)).map_err(|error| self.failed(error))
-    }
-
-    /// Takes in the file from [`Self::begin`], which must be whole and synced.
-    pub fn finish(&mut self, hold: &Hold, seal: Seal, pages: &[SignedPage]) -> Result<(), Invalid> {
-        let broadcast = hold.spec.broadcast;
-        let sequence = self.entries.values().map(|entry| entry.sequence + 1).max().unwrap_or(0);
-        let entry =
-            Entry { spec: hold.spec.clone(), dest: hold.dest.clone(), seal, version: hold.version, sequence };
-        self.root.rename(&part_name(broadcast), &entry.name()).map_err(|error| self.failed(error))?;
-        self.database.commit(&[entry.update(), (key("pages", broadcast), Some(frame::encode(&pages)))])?;
-        self.entries.insert(broadcast, entry);
-        self.fresh.insert(broadcast);
+        self.copies.extend(copies);
         Ok(())
     }
 
-    /// Puts a stored version at its dest, unless a newer one is there. Returns false, and
-    /// withdraws the version, if its bytes are no longer right.
-    pub fn deliver(&mut self, hold: &Hold, version: Version) -> Result<bool, Invalid> {
-        let broadcast = hold.spec.broadcast;
-        let Some(mut entry) = self.entries.get(&broadcast).cloned() else { return Ok(false) };
-        if entry.seal != version.seal {
-            invalid!("the content has id {}, and the tracker names {}", entry.seal.id, version.seal.id);
-        }
-        if entry.version.replace(version) != Some(version) {
-            self.database.commit(&[entry.update()])?;
-            self.entries.insert(broadcast, entry.clone());
-        }
-        let current = self.current(&hold.dest).and_then(|current| current.version);
-        if current.is_some_and(|current| current.ledger == version.ledger && current.number >= version.number)
+    pub fn holdings(&self) -> Vec<(BroadcastId, Holding)> {
+        let mut holdings = BTreeMap::new();
+        for (name, copy @ Copy { record, .. }) in
+            self.copies.iter().filter(|(_, copy)| !copy.record.is_damaged)
         {
-            return Ok(true);
-        }
-        let replace = self.may_replace(hold)?;
-        if !self.fresh.remove(&broadcast) && !self.is_intact(&entry) {
-            self.withdraw(broadcast);
-            return Ok(false);
-        }
-        self.root
-            .place(&entry.name(), &hold.dest, replace)
-            .map_err(|error| self.blocked(&hold.dest, error))?;
-        self.root.remove(&edited_name(&hold.dest));
-        Ok(true)
-    }
-
-    /// Whether something lies at the dest. It is an error if that must stay.
-    fn may_replace(&self, Hold { dest, force, .. }: &Hold) -> Result<bool, Invalid> {
-        let path = self.root.path().join(dest.as_str());
-        match self.root.occupant(dest).map_err(|error| self.blocked(dest, error))? {
-            Occupant::Nothing => Ok(false),
-            Occupant::Folder => {
-                invalid!("{} is a folder that strew did not deliver; move it away", path.display())
-            }
-            Occupant::Other(inode) => {
-                let is_ours =
-                    self.current(dest).is_some() || self.root.inode(&edited_name(dest)) == Some(inode);
-                if !is_ours && !force {
-                    invalid!(
-                        "{} exists, and strew did not deliver it; move it away, or send with --force",
-                        path.display()
-                    );
-                }
-                Ok(true)
+            let holding = holdings.entry(copy.broadcast()).or_insert(Holding::Stored);
+            if let Some(Version { serial, .. }) = record.version.filter(|_| self.is_at_dest(name, copy)) {
+                *holding = Holding::Delivered { serial };
             }
         }
+        holdings.into_iter().collect()
     }
 
-    /// Removes a dest's oldest versions beyond the number kept, but none that is `in_use`.
-    pub fn prune(&mut self, dest: &Dest, in_use: &[BroadcastId]) {
-        let mut aside: Vec<_> =
-            self.entries.values().filter(|entry| entry.dest == *dest && !self.is_delivered(entry)).collect();
-        aside.sort_by_key(|entry| std::cmp::Reverse(entry.sequence));
-        let old: Vec<_> = aside.iter().skip(KEEP - 1).map(|entry| entry.spec.broadcast).collect();
-        old.into_iter()
-            .filter(|broadcast| !in_use.contains(broadcast))
-            .for_each(|broadcast| self.remove(broadcast));
+    pub fn find(&self, broadcast: BroadcastId) -> Option<Found> {
+        let (name, copy) = self.best(|copy| copy.broadcast() == broadcast)?;
+        Some(Found {
+            name: name.clone(),
+            path: self.root(copy.place).path_of(name),
+            place: copy.place,
+            is_fresh: self.fresh.contains(name),
+            is_at_dest: self.is_at_dest(name, copy),
+        })
+    }
+
+    /// Whether this content has ever been ordered to its dest here.
+    pub fn was_wanted(&self, broadcast: BroadcastId) -> bool {
+        self.copies.values().any(|copy| copy.broadcast() == broadcast && copy.record.is_wanted)
+    }
+
+    /// For a `get`. Of a dest, only the version that lies there counts. If that is damaged, the error
+    /// says which it is.
+    pub fn lend(&mut self, what: &Wanted) -> Result<Held, Option<BroadcastId>> {
+        let broadcast = match what {
+            Wanted::Dest(dest) => self.current(dest).ok_or(None)?.1.broadcast(),
+            Wanted::Id(id) => self.best(|copy| copy.record.seal.id == *id).ok_or(None)?.1.broadcast(),
+            Wanted::Broadcast(broadcast) => *broadcast,
+        };
+        let Found { name, path, place, .. } = self.find(broadcast).ok_or(Some(broadcast))?;
+        self.fresh.remove(&name);
+        self.root(place).touch_manifest(&name);
+        let Copy { record, used_at, .. } = self.copies.get_mut(&name).ok_or(None)?;
+        *used_at = SystemTime::now();
+        let version = record.version.map(|version| version.number);
+        Ok(Held { about: About { broadcast, dest: record.dest.clone(), version, seal: record.seal }, path })
+    }
+
+    /// Makes what the blocks go into, unless it is already clear that they would be wasted.
+    pub fn begin(
+        &mut self,
+        hold: &Hold,
+        place: Place,
+        in_use: &[BroadcastId],
+    ) -> Result<(String, Arc<Content>), Invalid> {
+        if place == Place::Dest {
+            self.may_replace(hold)?;
+        }
+        self.make_room(hold, place, in_use)?;
+        let (root, spec) = (self.root(place), &hold.spec);
+        let name = format!("{}-{:08x}", spec.broadcast, u32::from_le_bytes(signing::random()));
+        let body = root.create(&name, spec.plan.is_tree()).map_err(|error| root.failed(&error))?;
+        let content = Content::new(Manifest::new(spec.clone()), Some(body.into()));
+        let size = hold.version.map(|version| version.seal.size).or(spec.plan.size).unwrap_or(0);
+        self.parts.insert(
+            spec.broadcast,
+            Part { name: name.clone(), place, size, content: Arc::downgrade(&content) },
+        );
+        Ok((name, content))
+    }
+
+    /// The copies that new content is likely to share bytes with, the likeliest first.
+    pub fn donors(&self, hold: &Hold) -> Vec<Donor> {
+        let size = hold.version.map(|version| version.seal.size).or(hold.spec.plan.size);
+        let mut copies: Vec<_> = self.copies.iter().collect();
+        copies.sort_by_key(|(_, copy)| {
+            (copy.record.is_damaged, Some(copy.record.seal.size) != size, Reverse(copy.used_at))
+        });
+        let (kin, others): (Vec<_>, Vec<_>) =
+            copies.into_iter().partition(|(_, copy)| copy.record.dest == hold.dest);
+        let mut budget = (size.unwrap_or(0) / DONOR_BYTES_RATIO).max(64 << 10);
+        let affordable = others.into_iter().filter(|(_, copy)| {
+            let rest = budget.checked_sub(copy.manifest_bytes);
+            budget = rest.unwrap_or(budget);
+            rest.is_some() || Some(copy.record.seal.size) == size
+        });
+        let donor = |(name, copy): (&String, &Copy)| Donor {
+            path: self.root(copy.place).path_of(name),
+            is_kin: copy.record.dest == hold.dest,
+        };
+        kin.into_iter().take(DONORS_MAX).chain(affordable.take(DONORS_MAX)).map(donor).collect()
+    }
+
+    /// Where the part from [`Self::begin`] is.
+    pub fn part_path(&self, broadcast: BroadcastId) -> Option<PathBuf> {
+        self.parts.get(&broadcast).map(|part| self.root(part.place).path_of(&part.name))
+    }
+
+    /// Takes in a part, which must be whole and synced, as must its manifest.
+    pub fn finish(&mut self, hold: &Hold, seal: Seal) -> Result<(), Invalid> {
+        let Hold { spec, dest, version, .. } = hold.clone();
+        let Some(&Part { ref name, place, .. }) = self.parts.get(&spec.broadcast) else { return Ok(()) };
+        let (name, root, is_wanted) =
+            (name.clone(), self.root(place), place == Place::Dest && version.is_some());
+        let record = Record {
+            spec,
+            dest,
+            seal,
+            version,
+            is_wanted,
+            is_damaged: false,
+            sequence: self.next_sequence(&name),
+        };
+        let written =
+            root.write_record(&name, &frame::encode(&record)).and_then(|()| root.manifest_facts(&name));
+        let (_, manifest_bytes) = written.map_err(|error| root.failed(&error))?;
+        self.parts.remove(&hold.spec.broadcast);
+        self.copies.insert(name.clone(), Copy { record, place, used_at: SystemTime::now(), manifest_bytes });
+        self.fresh.insert(name);
+        Ok(())
     }
 
     /// Removes what has arrived of a broadcast, unless it became a version.
     pub fn abandon(&mut self, broadcast: BroadcastId) {
-        self.root.remove(&part_name(broadcast));
-        if self.entries.get(&broadcast).is_some_and(|entry| entry.version.is_none()) {
-            self.remove(broadcast);
+        if let Some(part) = self.parts.remove(&broadcast) {
+            self.sweeper.delete(self.root(part.place).path_of(&part.name));
+        }
+        if let Some((name, _)) =
+            self.best(|copy| copy.broadcast() == broadcast && copy.record.version.is_none())
+        {
+            self.remove(&name.clone());
         }
     }
 
-    /// Stops holding a version whose bytes have changed. A delivered file stays as its editor left
-    /// it, and a link to it remains, so that the next version may still replace it.
-    pub fn withdraw(&mut self, broadcast: BroadcastId) {
-        if let Some(entry) = self.entries.get(&broadcast).filter(|entry| self.is_delivered(entry)) {
-            let _ = self.root.rename(&entry.name(), &edited_name(&entry.dest));
+    /// Stops holding a copy whose bytes have changed. At a dest it stays as its editor left it.
+    pub fn withdraw(&mut self, name: &str) {
+        let Some(copy) = self.copies.get_mut(name).filter(|copy| !copy.record.is_damaged) else { return };
+        copy.record.is_damaged = true;
+        let (broadcast, place, bytes) = (copy.broadcast(), copy.place, frame::encode(&copy.record));
+        self.dropped.push((broadcast, name.into()));
+        if place == Place::Cache {
+            return self.remove(name);
         }
-        self.remove(broadcast);
+        // Otherwise the damage is found again after a restart.
+        let _ = self.dests.write_record(name, &bytes);
     }
 
-    fn remove(&mut self, broadcast: BroadcastId) {
-        if let Some(entry) = self.entries.remove(&broadcast) {
-            self.root.remove(&entry.name());
-            self.fresh.remove(&broadcast);
-            self.dropped.push(broadcast);
-            // A record without its file is cleared at the next start.
-            let _ = self.database.commit(&erasures(broadcast));
+    fn rewrite(&mut self, name: &str, record: Record) -> Result<(), Invalid> {
+        if let Some(copy) = self.copies.get_mut(name).filter(|copy| copy.record != record) {
+            self.dests
+                .write_record(name, &frame::encode(&record))
+                .map_err(|error| self.dests.failed(&error))?;
+            copy.record = record;
         }
+        Ok(())
     }
 
-    pub fn take_dropped(&mut self) -> Vec<BroadcastId> {
-        std::mem::take(&mut self.dropped)
-    }
-
-    /// Opens a version for serving. One that cannot be opened is withdrawn.
-    pub fn load(&mut self, broadcast: BroadcastId) -> Option<(Manifest, File)> {
-        let entry = self.entries.get(&broadcast)?;
-        let pages = self.database.read(&key("pages", broadcast)).ok().and_then(|mut found| found.pop());
-        let manifest = pages.and_then(|pages| Manifest::restore(entry.spec.clone(), pages).ok());
-        let loaded = manifest.zip(self.root.read(&entry.name()).ok());
-        if loaded.is_none() {
-            self.withdraw(broadcast);
+    fn remove(&mut self, name: &str) {
+        let Some(copy) = self.copies.remove(name) else { return };
+        let root = self.root(copy.place);
+        match root.remove_record(name) {
+            Ok(()) => self.sweeper.delete(root.path_of(name)),
+            Err(error) => warn!("cannot remove {}: {error}", root.path_of(name).display()),
         }
-        loaded
+        self.fresh.remove(name);
+        self.dropped.extend((!copy.record.is_damaged).then(|| (copy.broadcast(), name.into())));
     }
 
-    fn is_intact(&self, entry: &Entry) -> bool {
-        let hash = |file| Ok(blake3::Hasher::new().update_reader(file)?.finalize());
-        self.root.read(&entry.name()).and_then(hash).is_ok_and(|hash| hash == entry.seal.id.0)
+    /// Each with whether the node has no other copy of it.
+    pub fn take_dropped(&mut self) -> Vec<(BroadcastId, String, bool)> {
+        let dropped = std::mem::take(&mut self.dropped).into_iter();
+        dropped.map(|(broadcast, name)| (broadcast, name, self.find(broadcast).is_none())).collect()
     }
 
-    fn current(&self, dest: &Dest) -> Option<&Entry> {
-        self.entries.values().find(|entry| entry.dest == *dest && self.is_delivered(entry))
+    /// Runs `job` when what has been removed so far is off the disk.
+    pub fn after_sweeping(&self, job: impl FnOnce() + Send + 'static) {
+        self.sweeper.then(job);
     }
 
-    fn is_delivered(&self, entry: &Entry) -> bool {
-        let inode = self.root.inode(&entry.name());
-        self.root.occupant(&entry.dest).is_ok_and(|occupant| Some(occupant) == inode.map(Occupant::Other))
+    pub fn failed(&self, broadcast: BroadcastId, error: &io::Error) -> Invalid {
+        self.root(self.parts.get(&broadcast).map_or(Place::Dest, |part| part.place)).failed(error)
     }
 
-    pub fn failed(&self, error: io::Error) -> Invalid {
-        Invalid(format!("cannot write under {}: {error}", self.root.path().display()))
+    /// Whether two paths of a tree could be one file.
+    pub fn folds_case(&self, place: Place) -> bool {
+        self.root(place).folds_case()
     }
 
-    fn blocked(&self, dest: &Dest, error: io::Error) -> Invalid {
-        Invalid(format!("cannot deliver to {}: {error}", self.root.path().join(dest.as_str()).display()))
+    fn best(&self, fits: impl Fn(&Copy) -> bool) -> Option<(&String, &Copy)> {
+        self.copies
+            .iter()
+            .filter(|(_, copy)| !copy.record.is_damaged && fits(copy))
+            .min_by_key(|(_, copy)| copy.place)
+    }
+
+    fn is_at_dest(&self, name: &str, copy: &Copy) -> bool {
+        let (dest, is_tree) = (&copy.record.dest, copy.record.spec.plan.is_tree());
+        copy.place == Place::Dest
+            && self
+                .dests
+                .occupant(dest)
+                .is_ok_and(|occupant| self.dests.is_at(name, is_tree, dest, &occupant))
+    }
+
+    fn next_sequence(&self, name: &str) -> u64 {
+        let others = self.copies.iter().filter(|(other, _)| *other != name);
+        others.map(|(_, copy)| copy.record.sequence + 1).max().unwrap_or(0)
+    }
+
+    fn root(&self, place: Place) -> &Root {
+        if place == Place::Dest { &self.dests } else { &self.cache }
     }
 }
 
-impl Entry {
-    fn name(&self) -> String {
-        self.spec.broadcast.to_string()
+impl Copy {
+    fn broadcast(&self) -> BroadcastId {
+        self.record.spec.broadcast
     }
-
-    fn update(&self) -> Update {
-        (key("entry", self.spec.broadcast), Some(frame::encode(self)))
-    }
-}
-
-fn part_name(broadcast: BroadcastId) -> String {
-    format!("{broadcast}.part")
-}
-
-fn edited_name(dest: &Dest) -> String {
-    format!("{}.edited", &blake3::hash(dest.as_str().as_bytes()).to_hex()[..32])
-}
-
-fn key(kind: &str, broadcast: BroadcastId) -> Vec<u8> {
-    format!("{kind}/{broadcast}").into_bytes()
-}
-
-fn erasures(broadcast: BroadcastId) -> [Update; 2] {
-    ["entry", "pages"].map(|kind| (key(kind, broadcast), None))
 }

@@ -1,15 +1,16 @@
-//! File operations under the dest root. None follows a symlink, so none can leave it.
+//! File operations under the dest root, or the cache's. None follows a symlink, so none can leave it.
 
 use std::{
-    ffi::CString,
+    collections::BTreeSet,
     fs::{self, File},
-    io,
+    io::{self, Read, Write},
     os::{fd::OwnedFd, unix::fs::PermissionsExt},
     path::{Path, PathBuf},
+    time::SystemTime,
 };
 
 use rustix::{
-    fs::{self as sys, AtFlags, FileType, Mode, OFlags, RenameFlags},
+    fs::{self as sys, AtFlags, FileType, Mode, OFlags},
     io::Errno,
 };
 use strew_protocol::{
@@ -17,12 +18,15 @@ use strew_protocol::{
     dest::{Dest, STORE_FOLDER},
 };
 
-const FOLDER: OFlags = OFlags::DIRECTORY.union(OFlags::NOFOLLOW).union(OFlags::CLOEXEC);
-const FILE: OFlags = OFlags::NOFOLLOW.union(OFlags::CLOEXEC).union(OFlags::NONBLOCK);
-/// A second link to a version, on its way to the dest.
-const STAGED: &str = "staged";
+use crate::{
+    body::{Body, OPEN},
+    kept::manifest_path,
+};
 
-/// Files in the store folder go by name, and delivered ones by their dest.
+const FOLDER: OFlags = OFlags::DIRECTORY.union(OFlags::NOFOLLOW).union(OFlags::CLOEXEC);
+const RECORD_BYTES_MAX: u64 = 64 << 10;
+
+/// Names in the store folder are copies; under the root they are dests.
 pub struct Root {
     path: PathBuf,
     root: OwnedFd,
@@ -31,20 +35,18 @@ pub struct Root {
 }
 
 /// What lies at a dest.
-#[derive(Debug, Clone, Copy, PartialEq)]
+#[derive(Debug, PartialEq)]
 pub enum Occupant {
     Nothing,
     Folder,
-    Other(Inode),
+    Link(Vec<u8>),
+    Other { device: u64, inode: u64 },
 }
 
-#[derive(Debug, Clone, Copy, PartialEq)]
-pub struct Inode(u64, u64);
-
 impl Root {
-    pub fn open(path: &Path) -> Result<Self, Invalid> {
+    pub fn open(path: &Path, flag: &str) -> Result<Self, Invalid> {
         let failed =
-            |error: io::Error| Invalid(format!("cannot use {} (from --dest-root): {error}", path.display()));
+            |error: io::Error| Invalid(format!("cannot use {} (from {flag}): {error}", path.display()));
         let open = || {
             fs::create_dir_all(path)?;
             let path = path.canonicalize()?;
@@ -55,7 +57,7 @@ impl Root {
             Ok((path, root, store))
         };
         let (path, root, store) = open().map_err(failed)?;
-        let lock = database::lock_folder(&path.join(STORE_FOLDER), "peer", "--dest-root")?;
+        let lock = database::lock_folder(&path.join(STORE_FOLDER), "peer", flag)?;
         Ok(Self { path, root, store, _lock: lock })
     }
 
@@ -67,70 +69,135 @@ impl Root {
         self.path.join(STORE_FOLDER).join(name)
     }
 
-    pub fn list(&self) -> io::Result<Vec<String>> {
-        let names = sys::Dir::read_from(&self.store)?.map(|entry| Ok(CString::from(entry?.file_name())));
-        Ok(names
-            .collect::<io::Result<Vec<_>>>()?
-            .into_iter()
-            .filter_map(|name| name.into_string().ok())
-            .collect())
+    pub fn failed(&self, error: &io::Error) -> Invalid {
+        Invalid(format!("cannot write under {}: {error}", self.path.display()))
     }
 
-    pub fn free_bytes(&self) -> io::Result<u64> {
+    pub fn list(&self) -> io::Result<BTreeSet<String>> {
+        let mut names = BTreeSet::new();
+        for entry in sys::Dir::read_from(&self.store)? {
+            names.extend(
+                entry?.file_name().to_str().ok().filter(|name| !name.starts_with('.')).map(String::from),
+            );
+        }
+        Ok(names)
+    }
+
+    /// Bytes and inodes. Some file systems keep no count.
+    pub fn free(&self) -> io::Result<(u64, u64)> {
         let stats = sys::fstatvfs(&self.store)?;
-        // Some file systems keep no count.
-        Ok(if stats.f_blocks == 0 { u64::MAX } else { stats.f_bavail.saturating_mul(stats.f_frsize) })
+        let bytes =
+            if stats.f_blocks == 0 { u64::MAX } else { stats.f_bavail.saturating_mul(stats.f_frsize) };
+        Ok((bytes, if stats.f_files == 0 { u64::MAX } else { stats.f_favail }))
     }
 
-    pub fn create(&self, name: &str) -> io::Result<File> {
-        self.remove(name);
-        let flags = FILE | OFlags::RDWR | OFlags::CREATE | OFlags::EXCL;
-        Ok(sys::openat(&self.store, name, flags, Mode::from_raw_mode(0o600))?.into())
+    pub fn size(&self) -> Option<u64> {
+        sys::fstatvfs(&self.store)
+            .ok()
+            .map(|stats| stats.f_blocks.saturating_mul(stats.f_frsize))
+            .filter(|&size| size > 0)
     }
 
-    pub fn read(&self, name: &str) -> io::Result<File> {
-        Ok(sys::openat(&self.store, name, FILE, Mode::empty())?.into())
+    pub fn shares_disk(&self, other: &Self) -> bool {
+        let device = |root: &Self| sys::fstat(&root.store).map(|stat| stat.st_dev);
+        device(self) == device(other)
     }
 
-    /// Durable when it returns.
-    pub fn rename(&self, from: &str, to: &str) -> io::Result<()> {
-        sys::renameat(&self.store, from, &self.store, to)?;
+    pub fn folds_case(&self) -> bool {
+        sys::statat(&self.store, "PEER.FORMAT", AtFlags::empty()).is_ok()
+    }
+
+    pub fn create(&self, name: &str, is_tree: bool) -> io::Result<Body> {
+        Body::create(&self.store, name.as_ref(), is_tree)
+    }
+
+    pub fn read_record(&self, name: &str) -> io::Result<Vec<u8>> {
+        let (file, mut bytes) =
+            (sys::openat(&self.store, format!("{name}.record"), OPEN, Mode::empty())?, Vec::new());
+        File::from(file).take(RECORD_BYTES_MAX).read_to_end(&mut bytes).map(|_| bytes)
+    }
+
+    /// In one step, and durable when it returns, as are the copy's other names.
+    pub fn write_record(&self, name: &str, bytes: &[u8]) -> io::Result<()> {
+        let (staged, flags) =
+            (format!("{name}.staged"), OPEN | OFlags::WRONLY | OFlags::CREATE | OFlags::TRUNC);
+        let mut file = File::from(sys::openat(&self.store, &staged, flags, Mode::RUSR | Mode::WUSR)?);
+        let written = file.write_all(bytes).and_then(|()| file.sync_all());
+        written.inspect_err(|_| self.discard(&staged))?;
+        sys::renameat(&self.store, staged, &self.store, format!("{name}.record"))?;
+        self.sync()
+    }
+
+    fn discard(&self, staged: &str) {
+        let _ = sys::unlinkat(&self.store, staged, AtFlags::empty());
+    }
+
+    pub fn remove_record(&self, name: &str) -> io::Result<()> {
+        match sys::unlinkat(&self.store, format!("{name}.record"), AtFlags::empty()) {
+            Ok(()) | Err(Errno::NOENT) => Ok(()),
+            Err(error) => Err(error.into()),
+        }
+    }
+
+    pub fn sync(&self) -> io::Result<()> {
         Ok(sys::fsync(&self.store)?)
     }
 
-    /// Freeing a large file takes seconds, so that happens on another thread.
-    pub fn remove(&self, name: &str) {
-        let file = self.read(name);
-        if sys::unlinkat(&self.store, name, AtFlags::empty()).is_ok() {
-            tokio::task::spawn_blocking(move || drop(file));
-        }
+    /// Its time, which is when the copy was last used, and its size.
+    pub fn manifest_facts(&self, name: &str) -> io::Result<(SystemTime, u64)> {
+        let found = manifest_path(&self.path_of(name)).symlink_metadata()?;
+        Ok((found.modified()?, found.len()))
     }
 
-    pub fn inode(&self, name: &str) -> Option<Inode> {
-        sys::statat(&self.store, name, AtFlags::SYMLINK_NOFOLLOW)
-            .ok()
-            .map(|stat| Inode(stat.st_dev, stat.st_ino))
+    pub fn touch_manifest(&self, name: &str) {
+        let _ = File::open(manifest_path(&self.path_of(name)))
+            .and_then(|file| file.set_modified(SystemTime::now()));
     }
 
     pub fn occupant(&self, dest: &Dest) -> io::Result<Occupant> {
-        let stat = |(folder, name)| Ok(sys::statat(folder, name, AtFlags::SYMLINK_NOFOLLOW)?);
-        match self.parent(dest, false).and_then(stat) {
-            Ok(stat) if FileType::from_raw_mode(stat.st_mode).is_dir() => Ok(Occupant::Folder),
-            Ok(stat) => Ok(Occupant::Other(Inode(stat.st_dev, stat.st_ino))),
+        match self.parent(dest, false).and_then(|(folder, name)| occupant(&folder, name)) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(Occupant::Nothing),
-            Err(error) => Err(error),
+            found => found,
         }
     }
 
-    /// Puts a version at its dest in one durable step. The store keeps its own link to it.
-    pub fn place(&self, name: &str, dest: &Dest, replace: bool) -> io::Result<()> {
+    /// A file's dest is a hard link to it, and a tree's a relative symlink.
+    pub fn is_at(&self, name: &str, is_tree: bool, dest: &Dest, found: &Occupant) -> bool {
+        match found {
+            Occupant::Link(found) => is_tree && found == target(name, dest).as_bytes(),
+            Occupant::Other { .. } => occupant(&self.store, name).is_ok_and(|own| own == *found),
+            _ => false,
+        }
+    }
+
+    /// Puts a copy at its dest in one durable step.
+    pub fn place(&self, name: &str, is_tree: bool, dest: &Dest, replace: bool) -> io::Result<()> {
         let (folder, last) = self.parent(dest, true)?;
+        let link = |folder: &OwnedFd, last: &str| match is_tree {
+            true => sys::symlinkat(target(name, dest), folder, last),
+            false => sys::linkat(&self.store, name, folder, last, AtFlags::empty()),
+        };
         if replace {
-            self.remove(STAGED);
-            sys::linkat(&self.store, name, &self.store, STAGED, AtFlags::empty())?;
-            sys::renameat_with(&self.store, STAGED, &folder, last, RenameFlags::empty())?;
+            let staged = format!("{name}.link");
+            link(&self.store, &staged)?;
+            let renamed = sys::renameat(&self.store, &staged, &folder, last);
+            renamed.inspect_err(|_| self.discard(&staged))?;
         } else {
-            sys::linkat(&self.store, name, &folder, last, AtFlags::empty())?;
+            link(&folder, last)?;
+        }
+        Ok(sys::fsync(folder)?)
+    }
+
+    /// Removes a dest, and the folders that this leaves empty.
+    pub fn clear(&self, dest: &Dest) -> io::Result<()> {
+        let (mut folder, last) = self.parent(dest, false)?;
+        sys::unlinkat(&folder, last, AtFlags::empty())?;
+        for name in dest.split().0.collect::<Vec<_>>().into_iter().rev() {
+            let above = enter(&folder, "..", false)?;
+            if sys::unlinkat(&above, name, AtFlags::REMOVEDIR).is_err() {
+                break;
+            }
+            folder = above;
         }
         Ok(sys::fsync(folder)?)
     }
@@ -139,6 +206,19 @@ impl Root {
         let (mut folders, last) = dest.split();
         Ok((folders.try_fold(self.root.try_clone()?, |parent, name| enter(&parent, name, create))?, last))
     }
+}
+
+fn target(name: &str, dest: &Dest) -> String {
+    format!("{}{STORE_FOLDER}/{name}", "../".repeat(dest.split().0.count()))
+}
+
+fn occupant(folder: &OwnedFd, name: &str) -> io::Result<Occupant> {
+    let stat = sys::statat(folder, name, AtFlags::SYMLINK_NOFOLLOW)?;
+    Ok(match FileType::from_raw_mode(stat.st_mode) {
+        FileType::Directory => Occupant::Folder,
+        FileType::Symlink => Occupant::Link(sys::readlinkat(folder, name, Vec::new())?.into_bytes()),
+        _ => Occupant::Other { device: stat.st_dev, inode: stat.st_ino },
+    })
 }
 
 fn enter(parent: &OwnedFd, name: &str, create: bool) -> io::Result<OwnedFd> {

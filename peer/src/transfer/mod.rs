@@ -54,6 +54,10 @@ pub enum Event {
     },
     /// A requested block has been verified and written.
     Stored(LinkId, Block),
+    /// The block has been stored from what the node already held.
+    Reused(Block),
+    /// The node does not already hold these.
+    Missing(Vec<Block>),
     /// The source has sent a block or a page that is not what it must be.
     Corrupt(LinkId),
     /// An `Upload` found that our own copy no longer matches its hash.
@@ -154,6 +158,11 @@ impl Transfer {
         }
     }
 
+    /// From now on, a block is asked for only after `Missing` has named it.
+    pub fn look_before_asking(&mut self) {
+        self.leecher.looks = true;
+    }
+
     pub fn origin(plan: Plan, now: Seconds) -> Self {
         Self { source: Source::new(&plan, true), is_complete: true, ..Self::leecher(plan, NodeId(0), 0, now) }
     }
@@ -195,7 +204,7 @@ impl Transfer {
         shared.now = now;
         // Most events concern one half only, and the other need not look for work.
         let (may_fetch, may_serve) = match event {
-            Event::FromSource(..) | Event::Stored(..) => (true, false),
+            Event::FromSource(..) | Event::Stored(..) | Event::Reused(_) | Event::Missing(_) => (true, false),
             Event::FromLeecher(..) => (false, true),
             _ => (true, true),
         };
@@ -223,16 +232,12 @@ impl Transfer {
                 let first = shared.known();
                 shared.page_ends.push(blocks);
                 shared.sealed = sealed;
-                leecher.note_page(shared);
+                leecher.note_page(shared, first..blocks);
                 source.note_page(shared, first..blocks);
             }
-            Event::Stored(link, block) => {
-                let is_new = shared.held.insert(block);
-                leecher.stored(shared, link, block);
-                if is_new {
-                    source.gain(shared, block);
-                }
-            }
+            Event::Stored(link, block) => self.gain(Some(link), block),
+            Event::Reused(block) => self.gain(None, block),
+            Event::Missing(blocks) => blocks.into_iter().for_each(|block| leecher.note_missing(block)),
             Event::Corrupt(link) => leecher.lose(shared, link, Complaint::Corrupt),
             Event::Withdrawn(link, block) => {
                 source.abort_upload(shared, link, block);
@@ -285,6 +290,14 @@ impl Transfer {
         let own = [span(self.shared.actions.as_slices().0), self.shared.held.busy_memory()];
         let half = if is_for_leecher { self.leecher.busy_memory() } else { self.source.busy_memory() };
         own.into_iter().chain(half).for_each(|(address, bytes)| visit(address, bytes.clamp(1, 2048)));
+    }
+
+    fn gain(&mut self, from: Option<LinkId>, block: Block) {
+        let is_new = self.shared.held.insert(block);
+        self.leecher.stored(&mut self.shared, from, block);
+        if is_new {
+            self.source.gain(&mut self.shared, block);
+        }
     }
 
     fn advance(&mut self, may_fetch: bool, may_serve: bool) {

@@ -175,7 +175,7 @@ impl World<'_> {
             host.delivered_at = Some(self.now);
             self.waiting -= usize::from(self.scenario.hosts[index].timed);
         }
-        self.report(index, Report::Delivered { broadcast });
+        self.report(index, Report::Delivered { broadcast, serial: 1 });
     }
 
     /// Ends the host's process. What was whole is on disk.

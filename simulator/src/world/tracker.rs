@@ -66,7 +66,7 @@ impl World<'_> {
             (ORIGIN, Some(broadcast)) => Report::Resume { broadcast, key, proof },
             (ORIGIN, None) => {
                 let dest = "content".parse().expect("a word is a dest");
-                let change = Change { dest, selector: Default::default(), once: false, force: false };
+                let change = Change::new(dest, Default::default());
                 Report::Register(Register { key, proof, zone, plan: self.scenario.plan, change }.into())
             }
             (_, broadcast) => {

@@ -8,6 +8,7 @@ use std::{
 
 use anyhow::{Context, Result};
 use clap::{Args, Parser, Subcommand};
+use strew_peer::origin::Exclude;
 use strew_protocol::{
     control,
     dest::Dest,
@@ -21,7 +22,7 @@ use tracing::level_filters::LevelFilter;
 
 use super::{Usage, units};
 
-/// Puts a file on N machines in the time of one copy.
+/// Puts a file or a directory on N machines in the time of one copy.
 #[derive(Parser)]
 #[command(name = "strew", version, max_term_width = 110)]
 #[command(
@@ -43,7 +44,7 @@ pub struct Cli {
 
 #[derive(Subcommand)]
 pub enum Command {
-    /// Run a whole cluster on loopback, and send a file through it
+    /// Run a whole cluster on loopback, and send a file or a directory through it
     Demo(Demo),
     /// Make the keys of a new cluster
     Init(Init),
@@ -53,7 +54,7 @@ pub enum Command {
     Peer(Peer),
     /// List the peers
     Peers(Peers),
-    /// Put a file, or standard input, on the selected nodes
+    /// Put a file, a directory, standard input or what is at a URL on the selected nodes
     Send(Send),
     /// Fetch a version to a path on this machine
     Get(Get),
@@ -61,6 +62,12 @@ pub enum Command {
     Ls(List),
     /// Show the broadcasts under way, and the nodes that are behind
     Status(List),
+    /// Put an earlier version at its dest: roll back, or promote a canary
+    Switch(Switch),
+    /// Remove a dest and its versions from the selected nodes
+    Rm(Errand),
+    /// Check that each node's dest holds the right bytes
+    Verify(Verify),
     /// Predict a send on a simulated cluster, with the daemons' own decision code
     Sim(Box<super::commands::sim::Args>),
 }
@@ -90,7 +97,7 @@ impl Cluster {
 
 #[derive(Args)]
 pub struct Demo {
-    /// The file to send [default: 64 MiB of random bytes]
+    /// What to send [default: 64 MiB of random bytes]
     pub path: Option<PathBuf>,
     /// How many peers to run
     #[arg(long, value_name = "N", default_value_t = 8, value_parser = clap::value_parser!(u32).range(1..=128))]
@@ -154,6 +161,9 @@ pub struct Peer {
     /// The most that this node receives, over all transfers
     #[arg(long, value_name = "RATE", value_parser = units::parse_rate)]
     pub max_download: Option<u64>,
+    /// The most that the cache of what `get` has fetched may hold [default: a quarter of its disk]
+    #[arg(long, value_name = "SIZE", value_parser = units::parse_size)]
+    pub quota: Option<u64>,
     #[command(flatten)]
     pub cluster: Cluster,
 }
@@ -172,7 +182,7 @@ pub struct Peers {
 
 #[derive(Args)]
 pub struct Send {
-    /// A file, or - for standard input
+    /// A file, a directory, - for standard input, or an http(s)://, s3:// or hf:// URL
     pub source: PathBuf,
     /// `all`, or a comma list of names, ranges (gpu[01-64]) and labels (pool=gpu), or @FILE
     #[arg(long, value_name = "SELECTOR", value_parser = parse_selector)]
@@ -186,6 +196,18 @@ pub struct Send {
     /// Replace a file that strew did not deliver, or a version with empty input
     #[arg(long)]
     pub force: bool,
+    /// Leave out what matches, as in .gitignore; repeat it for more patterns
+    #[arg(long, value_name = "GLOB")]
+    pub exclude: Vec<Exclude>,
+    /// List what would be sent, and to whom
+    #[arg(long)]
+    pub dry_run: bool,
+    /// No node switches to the new version until all of them hold it
+    #[arg(long)]
+    pub together: bool,
+    /// Versions that each node keeps, the current one included [default: as before for this dest, else 2]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..=100))]
+    pub keep: Option<u32>,
     /// Deliver nothing unless the input has exactly this size
     #[arg(long, value_name = "SIZE", value_parser = units::parse_size)]
     pub expect_size: Option<u64>,
@@ -223,10 +245,10 @@ pub struct Get {
     /// A dest, or an id
     #[arg(value_name = "DEST|ID")]
     pub what: Dest,
-    /// The file to write, or a folder to write it in
+    /// What to write. A path that ends in / is a folder to write in, as for a file is any folder
     #[arg(default_value = ".")]
     pub path: PathBuf,
-    /// Replace a different file at that path
+    /// Replace a different file or directory at that path
     #[arg(long)]
     pub force: bool,
     /// Go through the daemon with this data folder [default: this node's daemon, if it has one]
@@ -248,6 +270,40 @@ pub struct List {
     pub timeout: Option<Duration>,
     #[command(flatten)]
     pub cluster: Cluster,
+}
+
+#[derive(Args)]
+pub struct Errand {
+    pub dest: Dest,
+    /// `all`, or a comma list of names, ranges (gpu[01-64]) and labels (pool=gpu), or @FILE
+    #[arg(long, value_name = "SELECTOR", value_parser = parse_selector)]
+    pub to: Selector,
+    /// Give up after this long
+    #[arg(long, value_name = "TIME", value_parser = units::parse_time)]
+    pub timeout: Option<Duration>,
+    #[command(flatten)]
+    pub cluster: Cluster,
+}
+
+#[derive(Args)]
+pub struct Switch {
+    #[command(flatten)]
+    pub errand: Errand,
+    /// Its number, from `strew ls DEST`
+    pub version: u64,
+    /// Replace a file that strew did not deliver
+    #[arg(long)]
+    pub force: bool,
+}
+
+#[derive(Args)]
+#[command(mut_arg("to", |to| to.required(false).default_value("all")))]
+pub struct Verify {
+    #[command(flatten)]
+    pub errand: Errand,
+    /// Fetch again whatever differs
+    #[arg(long)]
+    pub repair: bool,
 }
 
 fn parse_selector(text: &str) -> Result<Selector> {

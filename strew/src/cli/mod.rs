@@ -4,6 +4,7 @@ mod args;
 mod commands;
 mod output;
 mod progress;
+mod scratch;
 mod units;
 mod variables;
 
@@ -11,6 +12,7 @@ use std::{process::ExitCode, time::Duration};
 
 use anyhow::{Context, Result};
 use clap::{CommandFactory, FromArgMatches};
+use strew_protocol::control::Task;
 use tokio::signal::unix::{SignalKind, signal};
 use tracing::level_filters::LevelFilter;
 
@@ -22,6 +24,16 @@ pub enum Outcome {
     Done = 0,
     Failed = 1,
     Partial = 3,
+}
+
+impl Outcome {
+    pub fn of(done: usize, all: usize) -> Self {
+        match done {
+            0 => Self::Failed,
+            _ if done < all => Self::Partial,
+            _ => Self::Done,
+        }
+    }
 }
 
 /// An error in how the command was called.
@@ -36,7 +48,13 @@ pub fn main() -> ExitCode {
     };
     let is_daemon = matches!(cli.command, Command::Tracker(_) | Command::Peer(_));
     let level = cli.log.unwrap_or(if is_daemon { LevelFilter::INFO } else { LevelFilter::WARN });
-    tracing_subscriber::fmt().with_max_level(level).with_target(false).with_writer(std::io::stderr).init();
+    // A log on a full disk must not end the process.
+    tracing_subscriber::fmt()
+        .log_internal_errors(false)
+        .with_max_level(level)
+        .with_target(false)
+        .with_writer(std::io::stderr)
+        .init();
     let json = cli.json;
     match run(cli) {
         Ok(outcome) => ExitCode::from(outcome as u8),
@@ -67,6 +85,13 @@ fn run(Cli { command, json, .. }: Cli) -> Result<Outcome> {
             Command::Send(args) => commands::send::run(args, json).await,
             Command::Get(args) => commands::get::run(args, json).await,
             Command::Ls(args) => commands::lists::ls(args, json).await,
+            Command::Switch(args::Switch { errand, version, force }) => {
+                commands::errands::run(errand, Task::Switch { number: version }, force, json).await
+            }
+            Command::Rm(errand) => commands::errands::run(errand, Task::Remove, false, json).await,
+            Command::Verify(args::Verify { errand, repair }) => {
+                commands::errands::run(errand, Task::Verify { repairs: repair }, false, json).await
+            }
             Command::Sim(args) => commands::sim::run(*args, json),
             Command::Status(args) => commands::lists::status(args, json).await,
         }

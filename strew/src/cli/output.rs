@@ -1,6 +1,11 @@
 //! Results go to standard output, all else to standard error. A reader that has left is no error.
 
-use std::io::{self, Write};
+use std::{
+    collections::BTreeMap,
+    io::{self, Write},
+};
+
+use strew_protocol::name::{self, Name};
 
 pub fn line(text: &str) {
     let _ = writeln!(io::stdout(), "{text}");
@@ -29,4 +34,13 @@ pub fn table<const N: usize>(heading: [&str; N], rows: impl IntoIterator<Item = 
 /// A cell that may have nothing in it.
 pub fn or_dash(text: String) -> String {
     if text.is_empty() { "-".into() } else { text }
+}
+
+/// Each remark once, with the folded names of the nodes that it is about.
+pub fn groups<'a>(
+    remarks: impl Iterator<Item = (&'a Name, String)>,
+) -> impl Iterator<Item = (String, String)> {
+    let mut groups = BTreeMap::<String, Vec<&Name>>::new();
+    remarks.for_each(|(name, remark)| groups.entry(remark).or_default().push(name));
+    groups.into_iter().map(|(remark, names)| (name::fold(names), remark))
 }

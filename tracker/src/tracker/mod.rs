@@ -1,5 +1,6 @@
 //! The tracker's decisions: reports and `now` go in, actions come out.
 
+mod errands;
 mod nodes;
 mod sends;
 
@@ -15,6 +16,7 @@ use strew_protocol::{
     spec::{BroadcastId, NodeId},
 };
 
+use self::errands::{Errand, Happening};
 use crate::{
     broadcast::{Broadcast, SendRecord},
     membership::Membership,
@@ -26,6 +28,8 @@ use crate::{
 /// Peers notice a new tracker at their next keep-alive, and have joined by this time.
 const RECOVERY: Seconds = 4.0;
 const HOUSEKEEPING_INTERVAL: Seconds = 1.0;
+/// Of a node's error text, this much is kept.
+const ERROR_CHARS_MAX: usize = 2000;
 
 #[derive(Debug, Clone, Copy)]
 pub struct Settings {
@@ -40,6 +44,7 @@ pub struct Tracker {
     versions: Versions,
     broadcasts: BTreeMap<BroadcastId, Broadcast>,
     sessions: BTreeMap<SessionId, Party>,
+    errands: BTreeMap<SessionId, Errand>,
     /// Sessions that wait for this many live peers.
     watchers: BTreeMap<SessionId, u32>,
     recovered_at: Seconds,
@@ -65,7 +70,7 @@ impl Tracker {
             match record {
                 Record::Ledger(number) => ledger = Some(number),
                 Record::Node(node) => nodes.restore(node, now),
-                Record::Version(version) => versions.push(version),
+                Record::Change(change) => versions.push(change),
                 Record::Send(send) => sends.push(send),
             }
         }
@@ -79,18 +84,19 @@ impl Tracker {
         let resume = |send: SendRecord| {
             let id = send.spec.broadcast;
             let mut broadcast = Broadcast::for_send(send, TargetState::Away, rng.random(), now);
-            broadcast.hold.version = versions.get(id).map(|record| record.version);
+            broadcast.hold.version = versions.get(id).and_then(|record| record.version());
             broadcast.hold_links_until(recovered_at);
             (id, broadcast)
         };
         let broadcasts = sends.into_iter().map(resume).collect();
-        let (sessions, watchers) = Default::default();
+        let (sessions, errands, watchers) = Default::default();
         Self {
             settings,
             nodes,
             versions,
             broadcasts,
             sessions,
+            errands,
             watchers,
             recovered_at,
             housekeeping_at: now,
@@ -108,9 +114,11 @@ impl Tracker {
 
     pub fn disconnected(&mut self, session: SessionId, now: Seconds) {
         self.watchers.remove(&session);
+        self.errands.remove(&session);
         match self.sessions.remove(&session) {
             Some(Party::Node(id)) => {
                 self.nodes.leave(id, now);
+                self.tell_errands(id, &Happening::Left, now);
                 self.broadcasts
                     .values_mut()
                     .for_each(|broadcast| broadcast.drop_node(id, TargetState::Away, now));
@@ -128,7 +136,8 @@ impl Tracker {
     }
 
     pub fn tick(&mut self, now: Seconds) {
-        if self.housekeeping_at <= now {
+        let is_due = self.housekeeping_at <= now;
+        if is_due {
             self.housekeeping_at = now + HOUSEKEEPING_INTERVAL;
             self.nodes.forget(now - self.settings.forget_after, &mut self.out);
             self.broadcasts.values_mut().for_each(|broadcast| broadcast.review(now));
@@ -138,7 +147,15 @@ impl Tracker {
             let expired: Vec<_> =
                 self.broadcasts.iter().filter(|(_, b)| has_expired(b)).map(|(&id, _)| id).collect();
             expired.into_iter().for_each(|id| self.unregister(id, now));
+            self.broadcasts
+                .keys()
+                .copied()
+                .collect::<Vec<_>>()
+                .into_iter()
+                .for_each(|id| self.call_off_if_lost(id, now));
+            self.review_errands(now);
         }
+        self.report_errands(is_due);
         self.broadcasts.retain(|_, broadcast| !broadcast.is_over());
         self.broadcasts.values_mut().for_each(|broadcast| broadcast.tick(&self.nodes, now, &mut self.out));
     }
@@ -174,6 +191,13 @@ impl Tracker {
                     Order::Status(queries::status(self.broadcasts.values(), &self.nodes, now)),
                 );
             }
+            (None, Report::Preview(change)) => {
+                if let Some(targets) = self.admit(session, &change, now)? {
+                    let alive = |(id, name)| (name, self.nodes.session(id).is_some());
+                    self.out.send(session, Order::Previewed(targets.into_iter().map(alive).collect()));
+                }
+            }
+            (None, Report::Errand(change, task)) => self.start_errand(session, *change, task, now)?,
             (None, Report::Join(join)) => self.join(session, *join, now)?,
             (None, Report::Register(register)) => self.register(session, *register, now)?,
             (None, Report::Resume { broadcast, key, .. }) => self.resume(session, broadcast, key, now)?,
@@ -202,8 +226,14 @@ impl Tracker {
                 self.with(broadcast, |broadcast| broadcast.complain(node, complaint, now));
             }
             Report::Stored { broadcast, summary } => self.stored(node, broadcast, summary, now),
-            Report::Delivered { broadcast } => self.delivered(node, broadcast, now),
-            Report::Dropped { broadcast, error } => self.dropped(node, broadcast, error, now),
+            Report::Delivered { broadcast, serial } => self.delivered(node, broadcast, serial, now),
+            Report::Removed { dest, error } => {
+                self.tell_errands(node, &Happening::Removed(dest, error.map(printable)), now)
+            }
+            Report::Verified { errand, problem, was_wanted } => {
+                self.verified(node, SessionId(errand), problem.map(printable), was_wanted, now)
+            }
+            Report::Dropped { broadcast, error } => self.dropped(node, broadcast, error.map(printable), now),
             Report::Find { request, what } => {
                 let answer = self.find(node, &what, now);
                 self.out.send(session, Order::Found { request, answer });
@@ -255,4 +285,8 @@ impl Tracker {
             self.out.close(old);
         }
     }
+}
+
+fn printable(text: String) -> String {
+    text.chars().filter(|c| !c.is_control()).take(ERROR_CHARS_MAX).collect()
 }

@@ -7,11 +7,8 @@ use strew_protocol::{
     spec::{BroadcastId, NodeId, Plan, Strategy},
 };
 
-use super::{Party, Tracker};
+use super::{Party, Tracker, errands::Happening};
 use crate::{broadcast::Broadcast, graph::Graph, outbox::SessionId};
-
-/// Of a node's error text, this much is kept.
-const ERROR_CHARS_MAX: usize = 2000;
 
 impl Tracker {
     pub(super) fn join(&mut self, session: SessionId, join: Join, now: Seconds) -> Result<(), Invalid> {
@@ -24,15 +21,16 @@ impl Tracker {
         let ordered = self.catch_up(id, now);
         for (broadcast, holding) in holdings.into_iter().filter(|(broadcast, _)| !ordered.contains(broadcast))
         {
-            let hold = self.versions.get(broadcast).map(|record| record.hold());
+            let hold = self.versions.get(broadcast).and_then(|record| record.hold());
             match (holding, hold) {
                 (Holding::Getting, Some(hold)) => self.enlist(hold, id, false, now),
-                (Holding::Stored | Holding::Delivered, Some(_)) => self.place(broadcast, id, now),
+                (Holding::Stored | Holding::Delivered { .. }, Some(_)) => self.place(broadcast, id, now),
                 _ => self.out.send(session, Order::Abandon { broadcast }),
             }
         }
         // It may be the first holder that the tracker hears of.
         ordered.into_iter().for_each(|broadcast| self.commit(broadcast, now));
+        self.resume_errands(id, now);
         self.answer_watchers();
         Ok(())
     }
@@ -47,9 +45,20 @@ impl Tracker {
         };
         let mut holds: Vec<Hold> =
             self.broadcasts.values().filter(is_for_node).map(|b| b.hold.clone()).collect();
+        // An `rm` may have come after the send's version.
+        let is_removed = |hold: &mut Hold| {
+            let removal = self.versions.meant(&hold.dest, node).filter(|record| record.content.is_none());
+            removal.zip(hold.version).is_some_and(|(removal, version)| removal.serial > version.serial)
+        };
+        holds.retain_mut(|hold| !is_removed(hold));
         for record in self.versions.dests().filter_map(|dest| self.versions.missing(dest, node)) {
-            if !self.broadcasts.get(&record.spec.broadcast).is_some_and(|broadcast| broadcast.is_target(id)) {
-                holds.push(record.hold());
+            let is_overtaken = |hold: &Hold| {
+                hold.dest == record.change.dest && hold.version.is_some_and(|v| v.serial >= record.serial)
+            };
+            match record.hold() {
+                None => self.out.send(node.session, Order::Remove(record.change.dest.clone())),
+                Some(_) if holds.iter().any(is_overtaken) => {}
+                Some(hold) => holds.push(hold),
             }
         }
         let ordered = holds.iter().map(|hold| hold.spec.broadcast).collect();
@@ -88,9 +97,7 @@ impl Tracker {
     pub(super) fn find(&mut self, id: NodeId, what: &Wanted, now: Seconds) -> Found {
         let versions = self.versions.find(what);
         let is_held = |broadcast| self.nodes.live_holders(broadcast).next().is_some();
-        if let Some(hold) =
-            versions.iter().find(|record| is_held(record.spec.broadcast)).map(|record| record.hold())
-        {
+        if let Some(hold) = versions.iter().find(|hold| is_held(hold.spec.broadcast)).cloned() {
             if !self.nodes.get(id).is_some_and(|node| node.holds(hold.spec.broadcast)) {
                 self.enlist(hold.clone(), id, false, now);
             }
@@ -105,10 +112,14 @@ impl Tracker {
             return Found::NotYet;
         }
         Found::Failed(match (versions.first(), what) {
-            (Some(record), _) => format!(
+            (Some(hold), _) => format!(
                 "no live node holds version {} of {}; start one that does, or send it again",
-                record.version.number, record.change.dest
+                hold.version.map_or(0, |version| version.number),
+                hold.dest
             ),
+            (None, Wanted::Dest(dest)) if !self.versions.of(dest).is_empty() => {
+                format!("{dest} has been removed")
+            }
             (None, Wanted::Dest(dest)) => {
                 format!("nothing has been sent to {dest}; `strew ls` lists the dests")
             }
@@ -132,24 +143,29 @@ impl Tracker {
                 broadcast.set_state(id, TargetState::Delivered, now);
             }
         });
+        self.tell_errands(id, &Happening::Stored(broadcast, summary), now);
         self.commit(broadcast, now);
     }
 
-    pub(super) fn delivered(&mut self, id: NodeId, broadcast: BroadcastId, now: Seconds) {
+    pub(super) fn delivered(&mut self, id: NodeId, broadcast: BroadcastId, serial: u64, now: Seconds) {
         let (Some(node), Some(record)) = (self.nodes.get_mut(id), self.versions.get(broadcast)) else {
             return;
         };
-        node.holdings.insert(broadcast, Holding::Delivered);
-        // Only the newest of them lies at the dest.
-        let mut found = false;
-        for other in self.versions.of(&record.change.dest).iter().rev() {
-            if let Some(holding @ Holding::Delivered) = node.holdings.get_mut(&other.spec.broadcast)
-                && std::mem::replace(&mut found, true)
-            {
-                *holding = Holding::Stored;
+        // Only the content of the latest change lies at the dest.
+        let mut latest = (serial, broadcast);
+        if !node.holds(broadcast) {
+            node.holdings.insert(broadcast, Holding::Stored);
+        }
+        for other in self.versions.of(&record.change.dest).iter().filter_map(|record| record.broadcast()) {
+            if let Some(&Holding::Delivered { serial }) = node.holdings.get(&other) {
+                latest = latest.max((serial, other));
+                node.holdings.insert(other, Holding::Stored);
             }
         }
+        node.holdings.insert(latest.1, Holding::Delivered { serial: latest.0 });
+        node.failures.remove(&broadcast);
         self.with(broadcast, |broadcast| broadcast.set_state(id, TargetState::Delivered, now));
+        self.tell_errands(id, &Happening::Delivered { broadcast, serial }, now);
     }
 
     pub(super) fn dropped(
@@ -161,12 +177,18 @@ impl Tracker {
     ) {
         let is_known = self.broadcasts.contains_key(&broadcast) || self.versions.get(broadcast).is_some();
         let Some(node) = self.nodes.get_mut(id) else { return };
-        let printable =
-            |text: String| text.chars().filter(|c| !c.is_control()).take(ERROR_CHARS_MAX).collect::<String>();
-        let error = error.map(printable);
         node.holdings.remove(&broadcast);
         node.failures.extend(error.clone().filter(|_| is_known).map(|error| (broadcast, error)));
-        let state = TargetState::Failed(error.unwrap_or_else(|| "the node dropped the content".into()));
+        let member = self.broadcasts.get(&broadcast).and_then(|broadcast| broadcast.members.get(&id));
+        let is_at_work = member.is_some_and(|member| !member.target.state.is_settled());
+        let state = TargetState::Failed(error.clone().unwrap_or_default());
+        match error {
+            // The copy that it was to deliver is damaged, and it fetches another.
+            None if is_at_work => return self.place(broadcast, id, now),
+            None => {}
+            Some(why) => self.tell_errands(id, &Happening::Failed(broadcast, why), now),
+        }
         self.with(broadcast, |broadcast| broadcast.drop_node(id, state, now));
+        self.call_off_if_lost(broadcast, now);
     }
 }

@@ -3,17 +3,21 @@
 use rand::RngExt;
 use strew_protocol::{
     Invalid, Seconds,
-    control::{Order, Register, TargetState},
+    control::{Change, Order, Register, TargetState},
+    dest::Dest,
     invalid,
     manifest::Seal,
+    name::{self, Name},
+    selector::Selector,
     signing::PublicKey,
     spec::{BroadcastId, NodeId, Spec},
 };
 
-use super::{Party, Tracker};
+use super::{Party, Tracker, errands::Happening};
 use crate::{
     broadcast::{Broadcast, SendRecord},
     outbox::{Record, RecordKey, SessionId},
+    versions::HISTORY,
 };
 
 /// Broadcasts beyond which a new send is refused.
@@ -31,25 +35,10 @@ impl Tracker {
         if self.broadcasts.len() >= BROADCASTS_MAX {
             invalid!("{BROADCASTS_MAX} broadcasts are running already; try again later");
         }
-        let mut dests =
-            self.versions.dests().chain(self.broadcasts.values().map(|broadcast| &broadcast.hold.dest));
-        if let Some(other) = dests.find(|other| other.nests_with(&change.dest)) {
-            invalid!(
-                "dest {} nests with dest {other}: one would lie inside the other; choose another --dest",
-                change.dest
-            );
-        }
-        drop(dests);
-        let targets = self.nodes.select(&change.selector);
-        let all_alive =
-            |targets: &Vec<(NodeId, _)>| targets.iter().all(|&(id, _)| self.nodes.session(id).is_some());
-        if now < self.recovered_at && !targets.as_ref().is_ok_and(all_alive) {
-            self.out.send(session, Order::NotYet);
-            return Ok(());
-        }
+        let Some(targets) = self.admit(session, &change, now)? else { return Ok(()) };
         let id = BroadcastId(self.rng.random());
         let spec = Spec { broadcast: id, origin: key, plan };
-        let record = SendRecord { spec, change, zone, targets: targets?, unix_seconds: now };
+        let record = SendRecord { spec, change, zone, targets, unix_seconds: now };
         let alive: Vec<_> =
             record.targets.iter().map(|&(id, _)| id).filter(|&id| self.nodes.session(id).is_some()).collect();
         self.out.save(Record::Send(record.clone()));
@@ -60,6 +49,76 @@ impl Tracker {
         self.sessions.insert(session, Party::Origin(id));
         alive.into_iter().for_each(|node| self.enlist(hold.clone(), node, true, now));
         Ok(())
+    }
+
+    /// The targets of a send that may go ahead.
+    pub(super) fn admit(
+        &mut self,
+        session: SessionId,
+        change: &Change,
+        now: Seconds,
+    ) -> Result<Option<Vec<(NodeId, Name)>>, Invalid> {
+        if change.keep.is_some_and(|keep| !(1..=HISTORY).contains(&(keep as usize))) {
+            invalid!("--keep is from 1 to {HISTORY}");
+        }
+        self.check_nesting(&change.dest)?;
+        let targets = self.targets(session, &change.selector, now)?;
+        let down =
+            targets.iter().flatten().filter(|&&(id, _)| change.together && self.nodes.session(id).is_none());
+        let down = name::fold(down.map(|(_, name)| name));
+        if !down.is_empty() {
+            invalid!(
+                "--together needs every target, and these are down: {down}; start them, or leave them out of --to"
+            );
+        }
+        Ok(targets)
+    }
+
+    pub(super) fn check_nesting(&self, dest: &Dest) -> Result<(), Invalid> {
+        let sent = self
+            .versions
+            .dests()
+            .filter(|other| other.nests_with(dest) && self.versions.in_force(other).next().is_some());
+        let sending = self
+            .broadcasts
+            .values()
+            .filter(|broadcast| broadcast.sender.is_some())
+            .map(|broadcast| &broadcast.hold.dest);
+        if let Some(other) = sent.chain(sending).find(|other| other.nests_with(dest)) {
+            invalid!(
+                "dest {dest} nests with dest {other}: one would lie inside the other; choose another --dest, or `strew rm {other} --to all`"
+            );
+        }
+        Ok(())
+    }
+
+    /// `None` means that the session has been told to ask again.
+    pub(super) fn targets(
+        &mut self,
+        session: SessionId,
+        selector: &Selector,
+        now: Seconds,
+    ) -> Result<Option<Vec<(NodeId, Name)>>, Invalid> {
+        let targets = self.nodes.select(selector);
+        let all_alive =
+            |targets: &Vec<(NodeId, _)>| targets.iter().all(|&(id, _)| self.nodes.session(id).is_some());
+        if now < self.recovered_at && !targets.as_ref().is_ok_and(all_alive) {
+            self.out.send(session, Order::NotYet);
+            return Ok(None);
+        }
+        targets.map(Some)
+    }
+
+    /// Ends a send that is `--together` once a target is lost to it.
+    pub(super) fn call_off_if_lost(&mut self, id: BroadcastId, now: Seconds) {
+        let Some(broadcast) = self.broadcasts.get(&id) else { return };
+        let Some((_, name, state)) = broadcast.awaited().find(|(.., state)| state.is_settled()) else {
+            return;
+        };
+        let why = if let TargetState::Failed(why) = state { why } else { "the node is down" };
+        let refusal = format!("--together needs every target, so nothing has changed; {name}: {why}");
+        self.out.send(broadcast.sender.as_ref().and_then(|sender| sender.session), Order::Refused(refusal));
+        self.unregister(id, now);
     }
 
     pub(super) fn resume(
@@ -86,7 +145,13 @@ impl Tracker {
         let hold = &broadcast.hold;
         // A pipe whose first command fails looks just like this.
         let is_suspect = seal.size == 0 && hold.spec.plan.spooled && !hold.force && hold.version.is_none();
-        if is_suspect && self.versions.of(&hold.dest).last().is_some_and(|last| last.version.seal.size > 0) {
+        if is_suspect
+            && self
+                .versions
+                .in_force(&hold.dest)
+                .filter_map(|record| record.version())
+                .any(|old| old.seal.size > 0)
+        {
             invalid!("the input is empty, and would replace {}; add --force if that is meant", hold.dest);
         }
         broadcast.sender.iter_mut().for_each(|sender| sender.seal = Some(seal));
@@ -94,7 +159,8 @@ impl Tracker {
         Ok(())
     }
 
-    /// Numbers the version once the origin has sealed the content and some peer holds all of it.
+    /// Numbers the version once the origin has sealed the content and some peer holds all of it, or
+    /// with `--together` every target.
     pub(super) fn commit(&mut self, id: BroadcastId, now: Seconds) {
         let Some(broadcast) = self.broadcasts.get_mut(&id) else { return };
         let Some(sender) = &broadcast.sender else { return };
@@ -103,11 +169,16 @@ impl Tracker {
             return;
         };
         let (change, spec) = (sender.record.change.clone(), sender.record.spec.clone());
-        broadcast.hold.version = Some(self.versions.commit(change, spec, seal, now, &mut self.out));
         // Now there is a better source than an origin that forgets blocks, or is out of touch.
         if broadcast.hold.spec.plan.spooled || sender.session.is_none() {
             broadcast.dismiss_origin(now);
         }
+        let is_ready =
+            |node| self.nodes.get(node).is_some_and(|node| node.session.is_some() && node.holds(id));
+        if !broadcast.awaited().all(|(node, ..)| is_ready(node)) {
+            return;
+        }
+        broadcast.hold.version = self.versions.commit(change, spec, seal, now, &mut self.out);
         let hold = broadcast.hold.clone();
         let working =
             broadcast.members.iter().filter(|(_, member)| member.target.state == TargetState::Fetching);
@@ -117,16 +188,22 @@ impl Tracker {
         }
         // Nodes that were still catching up with an older version can skip it.
         let is_older = |other: &&mut Broadcast| other.sender.is_none() && other.hold.dest == hold.dest;
+        let mut skipped = Vec::new();
         for older in self.broadcasts.values_mut().filter(is_older) {
             for &node in &working {
                 if older.members.get(&node).is_some_and(|m| m.delivers && !m.target.state.is_settled()) {
                     older.drop_node(node, TargetState::Down, now);
-                    self.out.send(
-                        self.nodes.session(node),
-                        Order::Abandon { broadcast: older.hold.spec.broadcast },
-                    );
+                    skipped.push((node, older.hold.spec.broadcast));
                 }
             }
+        }
+        for (node, broadcast) in skipped {
+            self.out.send(self.nodes.session(node), Order::Abandon { broadcast });
+            self.tell_errands(
+                node,
+                &Happening::Failed(broadcast, "a later send has overtaken it".into()),
+                now,
+            );
         }
     }
 

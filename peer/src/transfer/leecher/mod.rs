@@ -33,7 +33,10 @@ pub struct Leecher {
     assigned: Vec<Contact>,
     spares: Vec<Contact>,
     has_tracker: bool,
-    /// Blocks that are held, or requested and not overdue.
+    pub(super) looks: bool,
+    /// Blocks that are being looked for on this node.
+    sought: BlockSet,
+    /// Blocks that are held, sought, or requested and not overdue.
     claimed: BlockSet,
     /// Blocks with an overdue request. Only these can be asked of two sources.
     overdue: BlockSet,
@@ -93,6 +96,8 @@ impl Leecher {
             assigned: Vec::new(),
             spares: Vec::new(),
             has_tracker: true,
+            looks: false,
+            sought: BlockSet::default(),
             claimed: BlockSet::default(),
             overdue: BlockSet::default(),
             frontier: 0,
@@ -269,12 +274,21 @@ impl Leecher {
         true
     }
 
-    pub(super) fn note_page(&mut self, shared: &Shared) {
+    pub(super) fn note_page(&mut self, shared: &Shared, blocks: std::ops::Range<Block>) {
+        for block in blocks.clone().filter(|_| self.looks) {
+            self.sought.insert(block);
+            self.claimed.insert(block);
+        }
         self.progress_at = shared.now;
         self.page_request.take_if(|request| request.end <= shared.pages());
         self.page_request.iter_mut().for_each(|request| request.at = shared.now);
-        let first = shared.page_ends.iter().nth_back(1).copied().unwrap_or(0);
-        self.links.iter_mut().for_each(|link| link.rewind(first));
+        self.links.iter_mut().for_each(|link| link.rewind(blocks.start));
+    }
+
+    pub(super) fn note_missing(&mut self, block: Block) {
+        if self.sought.remove(block) {
+            self.want_again(block);
+        }
     }
 
     pub(super) fn note_passed(&mut self, shared: &mut Shared, block: Block) {
@@ -320,7 +334,9 @@ impl Leecher {
         }
         silent.into_iter().for_each(|link| self.lose(shared, link, Complaint::Broken));
 
-        let is_starved = self.idle_since.is_some() && now - self.progress_at > STARVED_AFTER.max(4.0 * usual);
+        let is_starved = self.idle_since.is_some()
+            && self.sought.is_empty()
+            && now - self.progress_at > STARVED_AFTER.max(4.0 * usual);
         if is_starved && shared.plan.spooled {
             self.progress_at = now;
             shared.act(Action::Complain(Complaint::Starved));

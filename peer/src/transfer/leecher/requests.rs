@@ -64,8 +64,10 @@ impl Leecher {
     /// Nobody else can get these blocks before we do, so no window holds them back.
     fn accept_offers(&mut self, shared: &mut Shared) {
         let Some(index) = self.links.iter().position(|link| !link.offers.is_empty()) else { return };
-        let ready: Vec<_> =
-            self.links[index].offers.extract_if(.., |block| *block < shared.known()).collect();
+        let ready: Vec<_> = self.links[index]
+            .offers
+            .extract_if(.., |block| *block < shared.known() && !self.sought.contains(*block))
+            .collect();
         for block in ready {
             if !self.claimed.contains(block) && !self.links[index].is_asked_for(block) {
                 self.request(shared, index, block);
@@ -136,18 +138,21 @@ impl Leecher {
         }
     }
 
-    pub(in crate::transfer) fn stored(&mut self, shared: &mut Shared, from: LinkId, block: Block) {
+    pub(in crate::transfer) fn stored(&mut self, shared: &mut Shared, from: Option<LinkId>, block: Block) {
+        self.sought.remove(block);
         self.claimed.insert(block);
         self.progress_at = shared.now;
         for link in &mut self.links {
-            link.weight = link.weight * (1.0 - WEIGHT_GAIN) + f64::MIN_POSITIVE;
-            if link.id == from {
+            if from.is_some() {
+                link.weight = link.weight * (1.0 - WEIGHT_GAIN) + f64::MIN_POSITIVE;
+            }
+            if Some(link.id) == from {
                 link.weight += WEIGHT_GAIN;
                 link.heard_at = Some(shared.now);
                 if let Some(request) = link.take_request(block) {
                     self.pipe.finish(request.start, &mut link.latency, shared.now);
                 }
-                shared.act(Action::ToSource(from, ToSource::Got(block)));
+                shared.act(Action::ToSource(link.id, ToSource::Got(block)));
             } else if self.overdue.contains(block) && link.is_asked_for(block) {
                 shared.act(Action::ToSource(link.id, ToSource::Cancel(block)));
             } else if link.node == self.origin && link.has.contains(block) {

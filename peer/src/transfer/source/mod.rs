@@ -217,10 +217,12 @@ impl Source {
                 }
             }
             ToSource::Got(block) if block < shared.known() => {
-                if let Some(job) = self.end_job(id, block).filter(|job| job.is_sent) {
+                let job = self.end_job(id, block);
+                let was_reused = job.as_ref().is_some_and(|job| !job.is_sent);
+                if let Some(job) = job.filter(|job| job.is_sent) {
                     self.pipe.finish(job.start, &mut self.links.get_mut(&id)?.latency, shared.now);
                 }
-                self.note_got(shared, id, block);
+                self.note_got(shared, id, block, was_reused);
                 return Some(block);
             }
             ToSource::Got(_) => self.lose(shared, id),

@@ -195,11 +195,15 @@ impl Source {
         open.into_iter().for_each(|id| self.opened(shared, id));
     }
 
-    pub(super) fn note_got(&mut self, shared: &mut Shared, id: LinkId, block: Block) {
+    pub(super) fn note_got(&mut self, shared: &mut Shared, id: LinkId, block: Block, was_reused: bool) {
         let (Some(origin), Some(link)) = (&mut self.origin, self.links.get_mut(&id)) else { return };
         origin.unoffered.remove(&block);
         if let Some(spooled) = origin.spool.get_mut(&block) {
             spooled.has_second_holder |= *spooled.holder.get_or_insert(link.node) != link.node;
+            if was_reused {
+                // Others are likely to have it too, and then it is never passed on.
+                spooled.offered_at = Seconds::NEG_INFINITY;
+            }
             if shared.plan.spooled {
                 link.got.insert(block);
             }

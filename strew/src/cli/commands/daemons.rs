@@ -62,6 +62,7 @@ pub async fn peer(args: args::Peer) -> Result<Outcome> {
         data_dir: args.data_dir,
         max_upload: args.max_upload,
         max_download: args.max_download,
+        quota: args.quota,
         mode: Mode::Node,
     })?;
     daemon.run(async { drop(stop.await) }).await?;

@@ -10,10 +10,7 @@ use std::{
 };
 
 use anyhow::{Context, Result, ensure};
-use strew_peer::{
-    daemon::Mode,
-    origin::{self, Input},
-};
+use strew_peer::{daemon::Mode, origin};
 use strew_protocol::{
     Invalid,
     control::{Change, Profile, Report},
@@ -21,12 +18,12 @@ use strew_protocol::{
     keys::{self, Key},
     session::Trackers,
     signing,
-    spec::{Plan, Strategy},
+    spec::Strategy,
 };
 use tokio::task::JoinSet;
 
-use super::{get, lists, send};
-use crate::cli::{Outcome, args, output, stop_signal, units};
+use super::{lists, send};
+use crate::cli::{Outcome, args, output, scratch::Scratch, stop_signal, units};
 
 const SAMPLE_BYTES: u64 = 64 << 20;
 const LOOPBACK: Listen = Listen { host: Some(std::net::IpAddr::V4(Ipv4Addr::LOCALHOST)), port: 0 };
@@ -34,7 +31,7 @@ const LOOPBACK: Listen = Listen { host: Some(std::net::IpAddr::V4(Ipv4Addr::LOCA
 type Daemons = JoinSet<Result<(), Invalid>>;
 
 pub async fn run(args: args::Demo, json: bool) -> Result<Outcome> {
-    let folder = tempfile::Builder::new().prefix("strew-demo-").tempdir().context("cannot make a folder")?;
+    let folder = Scratch::new(&std::env::temp_dir(), "strew-demo-").context("cannot make a folder")?;
     let mut daemons = Daemons::new();
     let result = show(&args, json, folder.path(), &mut daemons).await;
     daemons.shutdown().await;
@@ -50,7 +47,7 @@ async fn show(args: &args::Demo, json: bool, folder: &Path, daemons: &mut Daemon
             .and_then(|file| io::copy(&mut noise, &mut io::BufWriter::with_capacity(1 << 20, file)));
         written.context("cannot write a sample file")?;
     }
-    let (input, dest) = (Input::open(&source)?, send::default_dest(&source)?);
+    let (input, dest) = (send::open_path(&source, Vec::new()).await?, send::default_dest(&source)?);
     let trackers = start(folder, args.peers, daemons)?;
     let admin = || Key::load(&folder.join("admin.pem"));
     lists::ask(
@@ -66,8 +63,8 @@ async fn show(args: &args::Demo, json: bool, folder: &Path, daemons: &mut Daemon
         source.display()
     ));
 
-    let plan = Plan { spooled: input.is_stream(), ..Plan::new(Strategy::Swarm, input.size()) };
-    let change = Change { dest, selector: "all".parse()?, once: false, force: false };
+    let plan = input.plan(Strategy::Swarm);
+    let change = Change::new(dest, "all".parse()?);
     let config = origin::Config { key: admin()?, trackers: trackers.clone(), zone: None, change, plan };
     let report = send::send(config, input, None).await?;
     report.print(json);
@@ -76,7 +73,7 @@ async fn show(args: &args::Demo, json: bool, folder: &Path, daemons: &mut Daemon
     };
     for (name, _) in &report.state.targets {
         let copy = folder.join(name.as_str()).join("dest").join(report.dest.as_str());
-        ensure!(get::file_id(&copy)? == seal.id, "the copy on {name} does not match the id");
+        ensure!(origin::id_of(&copy, &[])? == seal.id, "the copy on {name} does not match the id");
     }
     output::note("\nEach copy has been read back, and matches the id.");
     if args.stay {
@@ -115,6 +112,7 @@ fn start(folder: &Path, peers: u32, daemons: &mut Daemons) -> Result<Trackers> {
             dest_root: folder.join(&name).join("dest"),
             max_upload: None,
             max_download: None,
+            quota: None,
             mode: Mode::Unlisted,
         })?;
         daemons.spawn(peer.run(std::future::pending()));

@@ -8,6 +8,7 @@ use strew_protocol::{
     control::{BroadcastInfo, Order, PeerInfo, Report, Target, TargetState, VersionInfo},
     endpoint::Endpoint,
     keys::Key,
+    manifest::Kind,
     name::{self, Name},
     session::{News, SessionError, Standing, Trackers},
 };
@@ -20,10 +21,21 @@ use crate::cli::{
 
 /// Returns one answer for each question. With `waits`, a tracker that is not there yet is no error.
 pub async fn ask(
+    cluster: (Key, Trackers),
+    questions: &[Report],
+    waits: bool,
+    timeout: Option<Duration>,
+) -> Result<Vec<Order>> {
+    follow(cluster, questions, waits, timeout, |_| true).await
+}
+
+/// As [`ask`], for questions whose answers come in instalments.
+pub async fn follow(
     (key, trackers): (Key, Trackers),
     questions: &[Report],
     waits: bool,
     timeout: Option<Duration>,
+    mut is_last: impl FnMut(&Order) -> bool,
 ) -> Result<Vec<Order>> {
     let (endpoint, stop) = (Endpoint::client(&key)?, stop_signal(timeout)?);
     let mut tracker = Standing::new(endpoint.clone(), trackers.clone());
@@ -36,7 +48,11 @@ pub async fn ask(
                     questions.iter().for_each(|question| tracker.send(question));
                 }
                 News::Order(Order::Refused(why)) => bail!(why),
-                News::Order(answer) => answers.push(answer),
+                News::Order(Order::NotYet) => {
+                    tokio::time::sleep(Duration::from_millis(100)).await;
+                    questions[answers.len()..].iter().for_each(|question| tracker.send(question));
+                }
+                News::Order(answer) => answers.extend(is_last(&answer).then_some(answer)),
                 News::Lost(SessionError::Lost(why)) if waits => {
                     is_connected = false;
                     output::note(&format!("{why}; still trying"));
@@ -56,11 +72,12 @@ pub async fn ask(
         (Some(why), [Report::Peers { alive_min }]) if is_connected => {
             bail!("{why} with fewer than {alive_min} peers alive; `strew peers` lists them")
         }
+        (Some(why), [Report::Errand(..)]) if is_connected => bail!("{why}; the nodes go on"),
         (Some(why), _) => bail!("{why} with no answer from the tracker at {trackers}"),
     }
 }
 
-fn unexpected() -> anyhow::Error {
+pub fn unexpected() -> anyhow::Error {
     anyhow!("the tracker answered another question")
 }
 
@@ -142,6 +159,7 @@ fn version_json(version: &VersionInfo) -> Value {
         "dest": version.change.dest,
         "version": version.number,
         "id": version.seal.id.to_string(),
+        "kind": if matches!(version.seal.kind, Kind::Tree { .. }) { "directory" } else { "file" },
         "bytes": version.seal.size,
         "sent": sent_at(version),
         "to": version.change.selector.to_string(),
@@ -237,9 +255,5 @@ fn print_broadcast(info: &BroadcastInfo) {
 
 /// One line for each remark, with the nodes that it is about.
 fn print_groups<'a>(remarks: impl Iterator<Item = (&'a Name, String)>) {
-    let mut groups = std::collections::BTreeMap::<String, Vec<&Name>>::new();
-    remarks.for_each(|(name, remark)| groups.entry(remark).or_default().push(name));
-    groups
-        .into_iter()
-        .for_each(|(remark, names)| output::line(&format!("  {}: {remark}", name::fold(names))));
+    output::groups(remarks).for_each(|(names, remark)| output::line(&format!("  {names}: {remark}")));
 }

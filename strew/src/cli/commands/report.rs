@@ -1,7 +1,5 @@
 //! How a send went: a result for each node, and a few lines that explain the transfer.
 
-use std::collections::BTreeMap;
-
 use serde_json::{Value, json};
 use strew_peer::origin::State;
 use strew_protocol::{
@@ -27,11 +25,7 @@ pub struct Report {
 
 impl Report {
     pub fn outcome(&self) -> Outcome {
-        match self.delivered().len() {
-            0 => Outcome::Failed,
-            count if count < self.state.targets.len() => Outcome::Partial,
-            _ => Outcome::Done,
-        }
+        Outcome::of(self.delivered().len(), self.state.targets.len())
     }
 
     pub fn print(&self, json: bool) {
@@ -41,16 +35,10 @@ impl Report {
             self.print_nodes();
             self.explain().iter().for_each(|line| output::line(line));
         }
-        let mut failures: BTreeMap<String, Vec<&Name>> = BTreeMap::new();
-        for (name, target) in &self.state.targets {
-            self.error(target).into_iter().for_each(|error| failures.entry(error).or_default().push(name));
-        }
-        for (error, names) in failures {
-            output::note(&format!(
-                "error: {} was not delivered to {}: {error}",
-                self.dest,
-                name::fold(names)
-            ));
+        let failures =
+            self.state.targets.iter().filter_map(|(name, target)| Some((name, self.error(target)?)));
+        for (names, error) in output::groups(failures) {
+            output::note(&format!("error: {} was not delivered to {names}: {error}", self.dest));
         }
     }
 
@@ -112,9 +100,19 @@ impl Report {
             let result = if target.state == TargetState::Delivered { "ok" } else { "FAILED" };
             let (fetched, served) =
                 (units::size(target.summary.fetched_bytes), units::size(target.summary.sent_bytes));
-            [name.to_string(), result.into(), units::time(target.seconds), fetched, served]
+            [
+                name.to_string(),
+                result.into(),
+                units::time(target.seconds),
+                fetched,
+                units::size(target.summary.reused_bytes),
+                served,
+            ]
         };
-        output::table(["NODE", "RESULT", "TIME", "FETCHED", "PASSED ON"], self.state.targets.iter().map(row));
+        output::table(
+            ["NODE", "RESULT", "TIME", "FETCHED", "REUSED", "PASSED ON"],
+            self.state.targets.iter().map(row),
+        );
     }
 
     fn explain(&self) -> Vec<String> {
@@ -166,6 +164,8 @@ impl Report {
             .is_some_and(|rate| state.sent_bytes as f64 > 0.8 * rate as f64 * last.seconds)
         {
             "--max-rate"
+        } else if last.summary.reused_bytes / 4 > last.summary.fetched_bytes {
+            "reading the input, and copying what the nodes already held"
         } else if share(last.summary.disk_ms) > 0.6 {
             "writing to disk on the slowest nodes"
         } else if state.reading_seconds > 0.8 * last.seconds {

@@ -1,46 +1,91 @@
 //! `send`.
 
-use std::{cell::OnceCell, io::IsTerminal, path::Path, time::Duration};
+use std::{
+    cell::OnceCell,
+    io::IsTerminal,
+    path::Path,
+    time::{Duration, Instant},
+};
 
-use anyhow::Result;
-use strew_peer::origin::{self, Config, Input, State};
+use anyhow::{Result, bail};
+use strew_peer::origin::{self, Config, Exclude, Input, State, Url};
 use strew_protocol::{
     control::{Change, TargetState},
     dest::Dest,
+    listing::as_path,
     name,
     spec::Plan,
 };
 
-use super::report::Report;
-use crate::cli::{Outcome, Usage, args, progress::Progress, stop_signal};
+use super::{dry_run, report::Report};
+use crate::cli::{Outcome, Usage, args, output, progress::Progress, stop_signal};
+
+const SKIPPED_SHOWN: usize = 10;
 
 pub async fn run(args: args::Send, json: bool) -> Result<Outcome> {
-    let is_stdin = args.source == Path::new("-");
-    let dest = match args.dest {
-        Some(dest) => dest,
-        None if is_stdin => Err(Usage("standard input has no name; give --dest".into()))?,
-        None => default_dest(&args.source)?,
+    let (is_stdin, url) = (args.source == Path::new("-"), args.source.to_str().and_then(Url::recognise));
+    let dest = match (args.dest, &url) {
+        (Some(dest), _) => dest,
+        _ if is_stdin => Err(Usage("standard input has no name; give --dest".into()))?,
+        (_, Some(url)) => {
+            let dest = url.last_name().and_then(|name| name.parse().ok());
+            dest.ok_or_else(|| Usage("the URL ends in no name that will do as a dest; give --dest".into()))?
+        }
+        _ => default_dest(&args.source)?,
     };
     if is_stdin && std::io::stdin().is_terminal() {
         Err(Usage("standard input is a terminal; pipe the content in, or name a file".into()))?;
     }
-    let (key, trackers) = args.cluster.load()?;
-    let mut input = if is_stdin { Input::stdin()? } else { Input::open(&args.source)? };
+    let ((key, trackers), started) = (args.cluster.load()?, Instant::now());
+    let open = async {
+        match url {
+            Some(url) => Ok(url.open(&args.exclude, args.expect_size.is_some()).await?),
+            None if is_stdin => Ok(Input::stdin()?),
+            None => open_path(&args.source, args.exclude.clone()).await,
+        }
+    };
+    let mut input = tokio::select! {
+        input = open => input?,
+        why = stop_signal(args.timeout)? => bail!("{why} while the source was being opened; nothing has changed"),
+    };
+    if input.tree().is_none() && !args.exclude.is_empty() {
+        Err(Usage("the source is a single file, and --exclude is for directories".into()))?;
+    }
     args.expect_size.map(|size| input.expect_size(size)).transpose()?;
-    let plan = Plan { spooled: input.is_stream(), ..args.tuning.plan(input.size())? };
-    let change = Change { dest, selector: args.to, once: args.once, force: args.force };
+    let (plan, timeout) =
+        (args.tuning.plan(&input)?, args.timeout.map(|timeout| timeout.saturating_sub(started.elapsed())));
+    let args::Send { to: selector, once, force, together, keep, .. } = args;
+    let change = Change { dest, selector, once, force, together, keep };
+    if args.dry_run {
+        return dry_run::run((key, trackers), change, &input, timeout, json).await;
+    }
     let report =
-        send(Config { key, trackers, zone: args.cluster.zone, change, plan }, input, args.timeout).await?;
+        send(Config { key, trackers, zone: args.cluster.zone, change, plan }, input, timeout).await?;
     report.print(json);
     Ok(report.outcome())
 }
 
+pub async fn open_path(path: &Path, excludes: Vec<Exclude>) -> Result<Input> {
+    let source = path.to_owned();
+    let input = tokio::task::spawn_blocking(move || Input::open(&source, &excludes)).await??;
+    let skipped = input.tree().map_or(&[][..], |tree| &tree.skipped);
+    for name in skipped.iter().take(SKIPPED_SHOWN) {
+        output::note(&format!(
+            "warning: skipping {:?}, which is a socket, a device or a named pipe",
+            path.join(as_path(name))
+        ));
+    }
+    if skipped.len() > SKIPPED_SHOWN {
+        output::note(&format!("warning: skipping {} more of those", skipped.len() - SKIPPED_SHOWN));
+    }
+    Ok(input)
+}
+
 impl args::Tuning {
-    fn plan(&self, size: Option<u64>) -> Result<Plan, Usage> {
-        let usual = Plan::new(self.strategy, size);
-        let block_size = self.block_size.unwrap_or(usual.block_size);
+    fn plan(&self, input: &Input) -> Result<Plan, Usage> {
+        let usual = input.plan(self.strategy);
         let plan = Plan {
-            block_size,
+            block_size: self.block_size.unwrap_or(usual.block_size),
             max_degree: self.max_degree.unwrap_or(usual.max_degree),
             max_rate: self.max_rate,
             compress: self.compress,
@@ -50,8 +95,11 @@ impl args::Tuning {
     }
 }
 
+/// `.` and `..` stand for their folders' names.
 pub fn default_dest(source: &Path) -> Result<Dest, Usage> {
-    let name = source.file_name().and_then(|name| name.to_str()).and_then(|name| name.parse().ok());
+    let named =
+        if source.file_name().is_some() { source.into() } else { source.canonicalize().unwrap_or_default() };
+    let name = named.file_name().and_then(|name| name.to_str()).and_then(|name| name.parse().ok());
     name.ok_or_else(|| Usage(format!("the name of {} will not do as a dest; give --dest", source.display())))
 }
 
@@ -62,7 +110,7 @@ pub async fn send(config: Config, input: Input, timeout: Option<Duration>) -> Re
     let stop = async { drop(stopped.set(stop.await)) };
     let state = origin::send(config, input, |state| show(&mut progress, state, plan.size), stop).await?;
     if let (Some(why), []) = (stopped.get(), &state.targets[..]) {
-        anyhow::bail!("{why} before the tracker at {trackers} had accepted the send");
+        bail!("{why} before the tracker at {trackers} had accepted the send");
     }
     Ok(Report { dest, plan, state, stopped: stopped.into_inner() })
 }

@@ -1,0 +1,87 @@
+//! Inputs at URLs. Each is read once, as a stream, and nothing of it reaches the sender's disk.
+
+mod http;
+mod hub;
+mod s3;
+mod stream;
+
+use strew_protocol::{Invalid, invalid};
+
+use super::{Exclude, Input};
+
+/// A source that names a scheme.
+pub struct Url(String);
+
+/// One file of a remote tree.
+struct Object<T> {
+    path: String,
+    /// `None` for a folder.
+    size: Option<u64>,
+    detail: T,
+}
+
+impl Url {
+    pub fn recognise(source: &str) -> Option<Self> {
+        let (scheme, rest) = source.split_once("://")?;
+        let is_scheme = !scheme.is_empty() && scheme.chars().all(|c| c.is_ascii_alphanumeric());
+        is_scheme.then(|| Self(format!("{}://{rest}", scheme.to_ascii_lowercase())))
+    }
+
+    pub fn last_name(&self) -> Option<String> {
+        let (scheme, rest) = self.0.split_once("://")?;
+        let last = |path: &str| Some(path.trim_end_matches('/').rsplit('/').next()?.to_owned());
+        match scheme {
+            "s3" => last(rest),
+            "hf" => last(rest.split('@').next()?),
+            _ => {
+                let name = last(reqwest::Url::parse(&self.0).ok()?.path())?;
+                Some(percent_encoding::percent_decode_str(&name).decode_utf8().ok()?.into_owned())
+                    .filter(|name| !name.contains('/'))
+            }
+        }
+    }
+
+    /// Finds out what is there. `is_size_known` says that the caller will check the size.
+    pub async fn open(&self, excludes: &[Exclude], is_size_known: bool) -> Result<Input, Invalid> {
+        match self.0.split_once("://").unwrap_or_default() {
+            ("http" | "https", _) => http::open(&self.0, is_size_known).await,
+            ("s3", rest) => s3::open(rest, excludes).await.map_err(|why| self.failed(&why)),
+            ("hf", rest) => hub::open(rest, excludes).await.map_err(|why| self.failed(&why)),
+            (scheme, _) => invalid!("strew reads http://, https://, s3:// and hf://, and not {scheme}://"),
+        }
+    }
+
+    fn failed(&self, why: &Invalid) -> Invalid {
+        Invalid(format!("cannot read {}: {why}", self.0))
+    }
+}
+
+/// The tree of these objects, and those of them that have bytes in it, in its order.
+fn select<T>(
+    mut objects: Vec<Object<T>>,
+    excludes: &[Exclude],
+) -> Result<(super::Tree, Vec<Object<T>>), Invalid> {
+    let tree =
+        super::Tree::of_objects(objects.iter().map(|object| (object.path.as_str(), object.size)), excludes)?;
+    let is_listed =
+        |path: &str| tree.nodes.binary_search_by(|node| (*node.path).cmp(path.as_bytes())).is_ok();
+    objects.retain(|object| object.size > Some(0) && is_listed(&object.path));
+    objects.sort_unstable_by(|a, b| a.path.cmp(&b.path));
+    Ok((tree, objects))
+}
+
+/// An empty variable counts as unset.
+fn variable(name: &str) -> Option<String> {
+    std::env::var(name).ok().map(|value| value.trim().to_owned()).filter(|value| !value.is_empty())
+}
+
+/// Libraries keep the real cause several levels down.
+fn explain(error: &dyn std::error::Error) -> Invalid {
+    let mut text = error.to_string();
+    for cause in std::iter::successors(error.source(), |cause| cause.source()).map(ToString::to_string) {
+        if !text.contains(&cause) {
+            text = format!("{text}: {cause}");
+        }
+    }
+    Invalid(text)
+}

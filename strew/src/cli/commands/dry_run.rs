@@ -1,0 +1,63 @@
+//! `send --dry-run`: what would be sent, and to whom.
+
+use std::time::Duration;
+
+use anyhow::Result;
+use serde_json::{Value, json};
+use strew_peer::origin::{Input, Node, NodeKind};
+use strew_protocol::{
+    control::{Change, Order, Report},
+    keys::Key,
+    listing::as_path,
+    name,
+    session::Trackers,
+};
+
+use super::lists;
+use crate::cli::{Outcome, output, units};
+
+pub async fn run(
+    cluster: (Key, Trackers),
+    change: Change,
+    input: &Input,
+    timeout: Option<Duration>,
+    json: bool,
+) -> Result<Outcome> {
+    let dest = change.dest.clone();
+    let answers = lists::ask(cluster, &[Report::Preview(change.into())], false, timeout).await?;
+    let [Order::Previewed(targets)] = &answers[..] else { return Err(lists::unexpected()) };
+    let nodes = input.tree().map_or(&[][..], |tree| &tree.nodes);
+    let kind = |node: &Node| match node.kind {
+        NodeKind::Folder => "folder",
+        NodeKind::Link(_) => "symlink",
+        NodeKind::File { .. } => "file",
+    };
+    if json {
+        let entry = |node: &Node| json!({ "path": as_path(&node.path).to_string_lossy(), "kind": kind(node), "bytes": node.size() });
+        let targets: Value =
+            targets.iter().map(|(name, alive)| json!({ "name": name, "alive": alive })).collect();
+        let entries: Option<Value> = input.tree().map(|_| nodes.iter().map(entry).collect());
+        output::json(
+            &json!({ "dry_run": true, "dest": dest, "bytes": input.size(), "entries": entries, "targets": targets }),
+        );
+        return Ok(Outcome::Done);
+    }
+    for node in nodes {
+        let size = if kind(node) == "file" { units::size(node.size()) } else { kind(node).into() };
+        let path = as_path(&node.path).to_str().filter(|path| !path.contains(char::is_control));
+        output::line(&format!(
+            "{size:>10}  {}",
+            path.map_or_else(|| format!("{:?}", as_path(&node.path)), String::from)
+        ));
+    }
+    let size = input.size().map_or("input of unknown size".into(), units::size);
+    let files = input.tree().map(|_| {
+        format!(" in {}", units::count(nodes.iter().filter(|node| kind(node) == "file").count(), "file"))
+    });
+    let names =
+        |wanted: bool| name::fold(targets.iter().filter(|(_, alive)| *alive == wanted).map(|(name, _)| name));
+    let down = Some(names(false)).filter(|down| !down.is_empty()).map(|down| format!(" Down: {down}."));
+    let (files, down) = (files.unwrap_or_default(), down.unwrap_or_default());
+    output::line(&format!("Would send {size}{files} as {dest} to {}.{down}", names(true)));
+    Ok(Outcome::Done)
+}

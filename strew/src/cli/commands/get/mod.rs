@@ -1,0 +1,159 @@
+//! `get`: through this node's daemon if it has one, else as a temporary peer.
+
+mod target;
+
+use std::{path::PathBuf, time::Instant};
+
+use anyhow::{Context, Result, bail};
+use serde_json::json;
+use strew_peer::{
+    daemon::{Config, Daemon, Mode},
+    kept::{CopyError, Kept},
+    local::{About, Get, Held, Reply, Request, Socket},
+};
+use strew_protocol::{
+    control::{Profile, Wanted},
+    endpoint::Listen,
+    keys::Key,
+};
+use tokio::sync::oneshot;
+
+use self::target::Target;
+use crate::cli::{Outcome, Usage, args, output, progress::Progress, stop_signal, units, variables};
+
+pub async fn run(args: args::Get, json: bool) -> Result<Outcome> {
+    let (started, stop) = (Instant::now(), stop_signal(args.timeout)?);
+    let what = args.what.as_str().parse().map_or_else(|_| Wanted::Dest(args.what.clone()), Wanted::Id);
+    let mut target = Target::new(&args.path, args.force)?;
+    let (fetched, via) = match find_daemon(&args).await? {
+        Some(socket) => (
+            tokio::select! {
+                fetched = through_daemon(socket, what, &mut target) => fetched,
+                why = stop => Err(anyhow::anyhow!(why)),
+            },
+            "this node's daemon",
+        ),
+        None => (as_temporary_peer(&args.cluster, what, &mut target, stop).await, "a temporary peer"),
+    };
+    let about = fetched.with_context(|| format!("cannot get {}", args.what))?;
+    let (path, seconds) = (target.path(&about), started.elapsed().as_secs_f64());
+    let About { dest, version, seal, .. } = about;
+    if json {
+        let (id, path) = (seal.id.to_string(), path.to_string_lossy());
+        output::json(
+            &json!({ "id": id, "dest": dest, "version": version, "bytes": seal.size, "seconds": seconds, "path": path }),
+        );
+    } else {
+        let version = version.map(|number| format!("version {number} of ")).unwrap_or_default();
+        let (size, time) = (units::size(seal.size), units::time(seconds));
+        output::line(&format!("{} is {version}{dest}: {size} in {time}, through {via}.", path.display()));
+    }
+    Ok(Outcome::Done)
+}
+
+async fn find_daemon(args: &args::Get) -> Result<Option<Socket>> {
+    let cluster = args.cluster.key.as_deref().map(Key::load).transpose()?.map(|key| key.cluster);
+    if let Some(folder) = &args.data_dir {
+        return Ok(Some(Socket::find(Some(folder), cluster).await?));
+    }
+    if let Some(folder) = variables::peer_data_dir()
+        && let Ok(socket) = Socket::find(Some(&folder), cluster).await
+    {
+        return Ok(Some(socket));
+    }
+    match Socket::find(None, cluster).await {
+        Err(why) if cluster.is_none() => {
+            Err(Usage(format!("{why}; give --tracker and --key to fetch without one")).into())
+        }
+        found => Ok(found.ok()),
+    }
+}
+
+/// The daemon's copy may have been edited, so it is checked on the way, and fetched again if need be.
+async fn through_daemon(mut socket: Socket, what: Wanted, target: &mut Target) -> Result<About> {
+    let mut get = Get { what, damaged: None };
+    loop {
+        socket.send(&get).await?;
+        let (about, source) = follow(async || socket.reply().await, target).await?;
+        let Some(source) = source else { return Ok(about) };
+        let (part, seal) = (target.part(usize::from(get.damaged.is_some())), about.seal);
+        let copy = move || match Kept::open(&source)? {
+            kept if kept.seal == seal => kept.copy_to(&part).map(|()| part),
+            _ => Err(CopyError::Damaged(String::new())),
+        };
+        match tokio::task::spawn_blocking(copy).await? {
+            Ok(part) => return target.publish(&part, &about).map(|()| about),
+            Err(CopyError::Io(error)) => bail!("cannot copy it from the daemon: {error}"),
+            Err(CopyError::Damaged(_)) => {}
+        }
+        if get.damaged.is_some() {
+            bail!("the daemon's copy does not match its id, also when fetched again; check its disk");
+        }
+        get = Get { what: Wanted::Broadcast(about.broadcast), damaged: Some(about.broadcast) };
+    }
+}
+
+async fn as_temporary_peer(
+    cluster: &args::Cluster,
+    what: Wanted,
+    target: &mut Target,
+    stop: impl Future<Output = String>,
+) -> Result<About> {
+    let ((key, trackers), folder) = (cluster.load()?, target.scratch().to_owned());
+    let name = format!("get-{}", std::process::id()).parse()?;
+    let daemon = Daemon::open(Config {
+        key,
+        trackers,
+        listen: Listen::default(),
+        advertise: None,
+        profile: Profile { name, zone: cluster.zone.clone(), labels: Default::default() },
+        data_dir: folder.clone(),
+        dest_root: folder,
+        max_upload: None,
+        max_download: None,
+        quota: Some(u64::MAX),
+        mode: Mode::Temporary,
+    })?;
+    let (request, mut replies) = Request::new(Get { what, damaged: None });
+    daemon.requests().send(request).await.ok().context("the temporary peer has stopped")?;
+    let (keep_running, done) = oneshot::channel::<()>();
+    let daemon = tokio::spawn(daemon.run(async { drop(done.await) }));
+    let next = async || match replies.changed().await {
+        Ok(()) => replies.borrow_and_update().clone(),
+        Err(_) => Reply::Failed("the temporary peer has stopped".into()),
+    };
+    let fetched = tokio::select! {
+        fetched = follow(next, target) => fetched,
+        why = stop => Err(anyhow::anyhow!(why)),
+    };
+    drop(keep_running);
+    daemon.await??;
+    let (about, source) = fetched?;
+    source.map(|source| target.publish(&source, &about)).transpose()?;
+    Ok(about)
+}
+
+/// Waits for the content. Its path is `None` if the target already is that content.
+async fn follow(
+    mut next: impl AsyncFnMut() -> Reply,
+    target: &mut Target,
+) -> Result<(About, Option<PathBuf>)> {
+    let mut progress = Progress::new();
+    loop {
+        let (about, path) = match next().await {
+            Reply::Searching => continue,
+            Reply::Failed(why) => bail!(why),
+            Reply::Done(Held { about, path }) => (about, Some(path)),
+            Reply::Progress { about, held_bytes } => {
+                progress.show(held_bytes, Some(about.seal.size), "");
+                (about, None)
+            }
+        };
+        if target.is_already(&about).await? {
+            return Ok((about, None));
+        }
+        if path.is_some() {
+            return Ok((about, path));
+        }
+    }
+}

@@ -1,0 +1,131 @@
+//! Where a `get` puts its content. Nothing appears there before it is whole.
+
+use std::{
+    fs::{self, File, Permissions},
+    io,
+    os::unix::fs::PermissionsExt,
+    path::{Path, PathBuf},
+};
+
+use anyhow::{Context, Result, bail};
+use rustix::{
+    fs::{CWD, RenameFlags, renameat_with},
+    io::Errno,
+};
+use strew_peer::{local::About, origin};
+use strew_protocol::manifest::Kind;
+
+use crate::cli::scratch::Scratch;
+
+const PREFIX: &str = ".strew-get-";
+
+pub struct Target {
+    given: PathBuf,
+    /// The path is written as a folder to put the content in: `.`, `..`, or with a slash at its end.
+    is_container: bool,
+    is_folder: bool,
+    force: bool,
+    is_checked: bool,
+    /// On the same file system, so that a rename ends the job.
+    scratch: Scratch,
+}
+
+impl Target {
+    pub fn new(path: &Path, force: bool) -> Result<Self> {
+        let text = path.as_os_str().as_encoded_bytes();
+        let is_container = path.file_name().is_none() || text.ends_with(b"/") || text.ends_with(b"/.");
+        let is_folder = is_container || path.is_dir();
+        let folder = if is_folder { Path::new(".").join(path) } else { folder_of(path) };
+        let scratch = fs::create_dir_all(&folder).and_then(|()| Scratch::new(&folder, PREFIX));
+        let scratch = scratch.with_context(|| format!("cannot write {}", path.display()))?;
+        Ok(Self { given: path.into(), is_container, is_folder, force, is_checked: false, scratch })
+    }
+
+    /// A directory takes the place of the folder that is named, so that a second `get` does not nest.
+    pub fn path(&self, about: &About) -> PathBuf {
+        let is_inside = if is_tree(about) { self.is_container } else { self.is_folder };
+        if is_inside { self.given.join(about.dest.split().1) } else { self.given.clone() }
+    }
+
+    pub fn scratch(&self) -> &Path {
+        self.scratch.path()
+    }
+
+    pub fn part(&self, attempt: usize) -> PathBuf {
+        self.scratch().join(format!("part{attempt}"))
+    }
+
+    /// It is an error if something else is there and must stay.
+    pub async fn is_already(&mut self, about: &About) -> Result<bool> {
+        let (path, seal) = (self.path(about), about.seal);
+        if std::mem::replace(&mut self.is_checked, true) || self.is_vacant(&path) {
+            return Ok(false);
+        }
+        let found = path.symlink_metadata().with_context(|| format!("cannot read {}", path.display()))?;
+        let is_alike =
+            if is_tree(about) { path.is_dir() } else { found.is_file() && found.len() == seal.size };
+        let (read, own) = (path.clone(), format!("/{}", self.scratch_name()).parse()?);
+        let is_same =
+            is_alike && tokio::task::spawn_blocking(move || origin::id_of(&read, &[own])).await?? == seal.id;
+        if !(is_same || found.is_file() || found.is_symlink() || found.is_dir() && is_tree(about)) {
+            bail!("{} exists and is not a file; name another path", path.display());
+        }
+        if !is_same && !self.force {
+            bail!(
+                "{} exists and is something else; add --force to replace it, or end the path with / to write inside it",
+                path.display()
+            );
+        }
+        Ok(is_same)
+    }
+
+    pub fn publish(&mut self, source: &Path, about: &About) -> Result<()> {
+        let path = self.path(about);
+        self.put(source, &path, about).with_context(|| format!("cannot write {}", path.display()))
+    }
+
+    fn put(&mut self, source: &Path, path: &Path, about: &About) -> io::Result<()> {
+        let mode = about.seal.kind.mode();
+        // Only a writable folder can move. What it replaces must not hold the scratch folder.
+        let (content, beside) = (File::open(source)?, Scratch::new(&folder_of(path), PREFIX)?);
+        content.set_permissions(Permissions::from_mode(if is_tree(about) { mode | 0o700 } else { mode }))?;
+        let (new, old) = (beside.path().join("new"), beside.path().join("old"));
+        fs::rename(source, &new)?;
+        self.scratch = beside;
+        let is_swap = self.force && (is_tree(about) || path.is_dir()) && path.symlink_metadata().is_ok();
+        match is_swap.then(|| renameat_with(CWD, &new, CWD, path, RenameFlags::EXCHANGE)) {
+            Some(Err(Errno::INVAL | Errno::NOSYS)) => {
+                fs::rename(path, &old)?;
+                fs::rename(&new, path).inspect_err(|_| drop(fs::rename(&old, path)))?
+            }
+            Some(swapped) => swapped?,
+            // A directory replaces nothing but an empty folder.
+            None if self.force || is_tree(about) => fs::rename(&new, path)?,
+            None => tempfile::TempPath::try_from_path(&new)?.persist_noclobber(path)?,
+        }
+        content.set_permissions(Permissions::from_mode(mode))?;
+        File::open(folder_of(path))?.sync_all()
+    }
+
+    fn is_vacant(&self, path: &Path) -> bool {
+        let is_ours = |entry: io::Result<fs::DirEntry>| {
+            entry.is_ok_and(|entry| entry.file_name() == *self.scratch_name())
+        };
+        path.symlink_metadata().is_err()
+            || *path == self.given
+                && !path.is_symlink()
+                && fs::read_dir(path).is_ok_and(|mut entries| entries.all(is_ours))
+    }
+
+    fn scratch_name(&self) -> String {
+        self.scratch().file_name().unwrap_or_default().to_string_lossy().into()
+    }
+}
+
+fn is_tree(about: &About) -> bool {
+    matches!(about.seal.kind, Kind::Tree { .. })
+}
+
+fn folder_of(path: &Path) -> PathBuf {
+    Path::new(".").join(path.parent().unwrap_or(path))
+}
