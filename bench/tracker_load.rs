@@ -106,6 +106,7 @@ async fn peer(
         profile: Profile { name: format!("load{number}").parse()?, zone: None, labels: Default::default() },
         address: ([127, 0, 0, 1], 9).into(),
         temporary: false,
+        applied: Vec::new(),
         holdings: Vec::new(),
     })));
     let mut has_sources = false;

@@ -1,9 +1,9 @@
-use std::{fs, process::Command};
+use std::{fs, os::unix::fs::PermissionsExt, process::Command};
 
 use rustix::process::Signal;
 use serde_json::json;
 
-use crate::cluster::{Cluster, skip, wait_until};
+use crate::cluster::{Cluster, skip, snapshot, wait_until};
 
 fn cached(cluster: &Cluster) -> Vec<String> {
     let versions = cluster.json("ls");
@@ -72,4 +72,32 @@ fn room_is_checked_before_bytes_are_fetched_and_rm_works_on_a_full_disk() {
     assert!(!inside.join("out/src").exists());
     cluster.file("fits", 900 << 10);
     cluster.run("send fits --to all").ok();
+}
+
+#[test]
+fn a_peer_without_privileges_serves_and_removes_what_its_modes_shut_it_out_of() {
+    let mut cluster = Cluster::new(0);
+    let powerless = ["--bounding-set=-all", "--inh-caps=-all"];
+    if !rustix::process::geteuid().is_root()
+        || !Command::new("setpriv").args(powerless).arg("true").status().is_ok_and(|end| end.success())
+    {
+        return skip("root and setpriv");
+    }
+    let line = format!("exec \"$0\" {}", Cluster::peer_line("n1"));
+    cluster.start_peer_through("n1", Command::new("setpriv").args(powerless).args(["sh", "-c", &line]));
+    cluster.await_peers(1);
+    ["src/etc/shadow", "src/z"].iter().for_each(|name| drop(cluster.file(name, 40_000)));
+    for (name, mode) in [("src/etc/shadow", 0), ("src/etc", 0o555)] {
+        fs::set_permissions(cluster.path(name), fs::Permissions::from_mode(mode)).unwrap();
+    }
+    cluster.run("send src --to all").ok();
+    cluster.run("get src copy").ok();
+    cluster.run("verify src").ok();
+    assert_eq!(snapshot(&cluster.path("copy")), snapshot(&cluster.path("src")));
+
+    let version = cluster.path("n1/out/src").canonicalize().unwrap();
+    cluster.file("n1/out/src/foreign/file", 1);
+    std::os::unix::fs::chown(version.join("foreign"), Some(1), Some(1)).unwrap();
+    cluster.run("rm src --to all").fails(1, "may not delete");
+    assert_eq!(snapshot(&version).len(), 3);
 }

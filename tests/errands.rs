@@ -153,3 +153,57 @@ fn together_no_node_switches_until_all_can() {
     cluster.run("send old --dest app --to all --together").fails(1, "these are down: n3");
     assert!(cluster.holds("n1", "app", &new));
 }
+
+#[test]
+fn damaged_copies_mend_each_other_and_keep_what_programs_added() {
+    let cluster = Cluster::new(2);
+    ["src/d/a", "src/b"].iter().for_each(|name| drop(cluster.file(name, 3 * BLOCK)));
+    cluster.run("send src --to all").ok();
+    fs::write(cluster.path("n1/out/src/d/a"), "edit").unwrap();
+    fs::write(cluster.path("n2/out/src/b"), "edit").unwrap();
+    let added = cluster.file("n1/out/src/d/new/output", 10);
+    cluster.run("verify src --repair").ok();
+    assert_eq!(snapshot(&cluster.path("n2/out/src")), snapshot(&cluster.path("src")));
+    assert!(cluster.holds("n1", "src/d/new/output", &added));
+    cluster.run("verify src").ok();
+}
+
+#[test]
+fn damage_never_takes_a_node_back_behind_a_version_that_was_sent_once() {
+    let mut cluster = Cluster::new(2);
+    let (_, new) = (cluster.file("old", 100), cluster.file("new", 100));
+    cluster.run("send old --dest app --to all").ok();
+    cluster.run("send new --dest app --to all --once").ok();
+    fs::write(cluster.path("n1/out/app"), "edit").unwrap();
+    cluster.run_on("n1", "get app copy").ok();
+    assert_eq!(cluster.run("verify app --json").fails(3, "n1").json()["targets"][0]["version"], 2);
+    cluster.stop("n1");
+    cluster.start_peer("n1", "");
+    wait_until("it is mended", || cluster.holds("n1", "app", &new));
+    assert!(!cluster.daemon("n1").log().contains("version 1"));
+}
+
+#[test]
+fn of_orders_that_overlap_on_a_node_the_last_wins() {
+    let cluster = Cluster::new(2);
+    let (one, _) = (cluster.file("one", 9 * BLOCK), cluster.file("two", 100));
+    ["one", "two"]
+        .iter()
+        .for_each(|name| drop(cluster.run(&format!("send {name} --dest app --to all")).ok()));
+    let race = |lines: &[&str]| {
+        cluster.daemon("n1").signal(Signal::STOP);
+        let start = |line: &&str| {
+            let command = cluster.spawn(&format!("{line} --to n1 --log debug"));
+            command.await_log("waiting for");
+            command
+        };
+        let commands: Vec<_> = lines.iter().map(start).collect();
+        cluster.daemon("n1").signal(Signal::CONT);
+        commands.into_iter().map(|command| command.wait().code.unwrap()).collect::<Vec<_>>()
+    };
+    assert_eq!(race(&["switch app 1", "rm app", "switch app 1"]), [1, 0, 0]);
+    assert!(cluster.holds("n1", "app", &one));
+    fs::write(cluster.path("n1/out/app"), "edit").unwrap();
+    assert_eq!(race(&["verify app --repair", "rm app"]), [1, 0]);
+    assert!(cluster.read("n1/out/app").is_none());
+}

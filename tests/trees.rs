@@ -77,6 +77,9 @@ fn get_writes_a_plain_directory_and_replaces_one_only_when_forced() {
     cluster.run("get app taken").fails(1, "add --force");
     assert_eq!(fs::read_dir(cluster.path("taken")).unwrap().count(), 1);
     cluster.run_on("n2", "get app taken --force").ok();
+    cluster
+        .run(&format!("get app {} --force", cluster.path("x").parent().unwrap().display()))
+        .fails(1, "is never replaced");
     for copy in ["fresh", "vacant", "inside/app", "taken"] {
         assert!(!cluster.path(copy).is_symlink());
         assert_eq!(snapshot(&cluster.path(copy)), expected, "{copy}");

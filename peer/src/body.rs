@@ -13,7 +13,7 @@ use std::{
 };
 
 use rustix::{
-    fd::AsFd,
+    fd::{AsFd, AsRawFd},
     fs::{self as sys, AtFlags, FileType, Mode, OFlags, ResolveFlags},
     io::Errno,
 };
@@ -31,20 +31,28 @@ pub const OPEN: OFlags =
 /// Beyond this many files, one sync of the whole file system is cheaper than one for each.
 const SINGLE_SYNCS_MAX: usize = 128;
 
+/// Held while a mode is not what it should be.
+static MODES: Mutex<()> = Mutex::new(());
+
 pub struct Body {
     root: File,
     is_tree: bool,
+    /// It is a copy of ours, and not what a user is sending.
+    is_ours: bool,
     /// Files written since the last write-back, up to one more than are synced singly.
     unsynced: Mutex<BTreeSet<Box<[u8]>>>,
 }
 
 impl Body {
     pub fn new(root: File) -> io::Result<Self> {
-        Ok(Self { is_tree: root.metadata()?.is_dir(), root, unsynced: Mutex::default() })
+        Ok(Self { is_tree: root.metadata()?.is_dir(), is_ours: false, root, unsynced: Mutex::default() })
     }
 
     pub fn open(folder: impl AsFd, path: &Path) -> io::Result<Self> {
-        Self::new(sys::openat(folder, path, OPEN, Mode::empty())?.into())
+        let parent = path.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(".".as_ref());
+        let parent = sys::openat(folder, parent, OFlags::PATH | OFlags::CLOEXEC, Mode::empty())?;
+        let name = path.file_name().unwrap_or_default().as_encoded_bytes();
+        Ok(Self { is_ours: true, ..Self::new(open_inside(&parent.into(), name, true)?)? })
     }
 
     pub fn create(folder: impl AsFd, path: &Path, is_tree: bool) -> io::Result<Self> {
@@ -60,17 +68,8 @@ impl Body {
         &self.root
     }
 
-    /// Users may have put symlinks into a delivered tree. None is followed.
     pub fn entry(&self, path: &[u8]) -> io::Result<File> {
-        let resolve = ResolveFlags::BENEATH | ResolveFlags::NO_SYMLINKS;
-        Ok(match sys::openat2(&self.root, path, OPEN, Mode::empty(), resolve) {
-            Err(Errno::NOSYS | Errno::PERM) => {
-                let enter =
-                    |folder: File, name| sys::openat(folder, name, OPEN, Mode::empty()).map(File::from);
-                path.split(|&byte| byte == b'/').try_fold(self.root.try_clone()?, enter)?
-            }
-            opened => opened?.into(),
-        })
+        open_inside(&self.root, path, self.is_ours)
     }
 
     pub fn read_at(&self, path: &[u8], offset: u64, room: &mut [u8]) -> io::Result<()> {
@@ -186,6 +185,7 @@ impl Body {
 
     /// How an entry differs from its listing, apart from a file's bytes.
     pub fn flaw(&self, Entry { path, item }: &Entry) -> Option<&'static str> {
+        let _modes = lock(&MODES);
         let Ok(stat) = sys::statat(&self.root, &**path, AtFlags::SYMLINK_NOFOLLOW) else {
             return Some("is missing");
         };
@@ -206,8 +206,41 @@ impl Body {
     }
 
     pub fn root_flaw(&self, kind: Kind, size: u64) -> Option<&'static str> {
+        let _modes = lock(&MODES);
         let Ok(found) = self.root.metadata() else { return Some("cannot be read") };
         compare((found.mode(), found.len()), kind.mode(), (!self.is_tree).then_some(size))
+    }
+}
+
+/// Users may have put symlinks into a delivered tree. None is followed. A file of ours whose mode
+/// shuts its owner out, as that of `/etc/shadow` may, is made readable for a moment.
+fn open_inside(root: &File, path: &[u8], is_ours: bool) -> io::Result<File> {
+    let open = |flags: OFlags| match sys::openat2(
+        root,
+        path,
+        flags,
+        Mode::empty(),
+        ResolveFlags::BENEATH | ResolveFlags::NO_SYMLINKS,
+    ) {
+        Err(Errno::NOSYS | Errno::PERM) => {
+            let enter = |folder: File, name| sys::openat(folder, name, flags, Mode::empty()).map(File::from);
+            Ok(path.split(|&byte| byte == b'/').try_fold(root.try_clone()?, enter)?)
+        }
+        opened => io::Result::Ok(File::from(opened?)),
+    };
+    match open(OPEN) {
+        Err(error) if is_ours && error.kind() == io::ErrorKind::PermissionDenied => {
+            let (_modes, handle) = (lock(&MODES), open(OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC)?);
+            let (name, mode) = (
+                format!("/proc/self/fd/{}", handle.as_raw_fd()),
+                Mode::from_raw_mode(handle.metadata()?.mode()),
+            );
+            sys::chmod(&name, mode | Mode::RUSR).or(Err(error))?;
+            let opened = open(OPEN);
+            sys::chmod(&name, mode)?;
+            opened
+        }
+        opened => opened,
     }
 }
 

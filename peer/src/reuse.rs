@@ -22,7 +22,15 @@ use tokio::{
     task::JoinSet,
 };
 
-use crate::{blocking, content::Content, core_count, driver::Input, kept::Kept, lock, transfer::Event};
+use crate::{
+    blocking,
+    content::Content,
+    core_count,
+    driver::Input,
+    kept::Kept,
+    lock,
+    transfer::{Event, LinkId},
+};
 
 /// A file that may have moved is compared with this many others of its size.
 const TWINS_MAX: usize = 256;
@@ -57,11 +65,17 @@ pub async fn run(
     mut pages: mpsc::UnboundedReceiver<Range<Block>>,
     inputs: mpsc::Sender<Input>,
 ) {
-    let plan = content.manifest().spec().plan;
+    let spec = content.manifest().spec().clone();
+    let plan = spec.plan;
     let index = Arc::new(blocking(move || Index::new(donors, &plan)).await);
     let (likely, mut queue) = mpsc::unbounded_channel();
     // Looking runs ahead of copying, so that the network need not wait for the disk.
     let look = async {
+        // A damaged copy of this very content has its manifest, so a repair may need no source.
+        let own = index.donors.iter().map(|donor| &donor.manifest).find(|manifest| *manifest.spec() == spec);
+        for (index, page) in (0..).map_while(|index| Some((index, own?.page(index)?))) {
+            let _ = inputs.send(Input::Page { link: LinkId::NONE, index, page: page.into() }).await;
+        }
         while let Some(blocks) = pages.recv().await {
             let (index, content) = (index.clone(), content.clone());
             let (found, missing): (Vec<_>, _) = blocking(move || {

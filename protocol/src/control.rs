@@ -52,9 +52,10 @@ pub enum Report {
         broadcast: BroadcastId,
         complaint: Complaint,
     },
+    /// True means that something which strew did not deliver stays at the dest.
     Removed {
         dest: Dest,
-        error: Option<String>,
+        result: Result<bool, String>,
     },
     /// `was_wanted` says that the node has once been ordered to deliver the content.
     Verified {
@@ -216,6 +217,8 @@ pub struct Join {
     /// A temporary peer is no target, and is forgotten when it leaves.
     pub temporary: bool,
     pub holdings: Vec<(BroadcastId, Holding)>,
+    /// The changes that it has been ordered to apply, also those whose content has gone bad since.
+    pub applied: Vec<(BroadcastId, u64)>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]

@@ -45,6 +45,8 @@ pub struct Plan {
     pub size: Option<u64>,
     /// For a tree, how many files, folders and symlinks to expect.
     pub entries: Option<u64>,
+    /// What a disk adds to a tree's size, by giving each entry whole pages.
+    pub padding: u64,
     /// The origin reads its input once, and forgets blocks that peers hold.
     pub spooled: bool,
     /// Bytes per second, each way, for each node.
@@ -68,6 +70,7 @@ impl Plan {
             max_degree,
             size,
             entries: None,
+            padding: 0,
             spooled: false,
             max_rate: None,
             compress: Compress::Auto,

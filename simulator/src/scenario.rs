@@ -96,8 +96,8 @@ impl Scenario {
 
     /// What a run of this shape takes at most, going by what runs have taken.
     pub fn memory_bytes(peers: usize, blocks: u64) -> u64 {
-        const HOST_BYTES: u64 = 32 << 10;
-        const BYTES_PER_HOST_AND_BLOCK: u64 = 16;
+        const HOST_BYTES: u64 = 16 << 10;
+        const BYTES_PER_HOST_AND_BLOCK: u64 = 64;
         (peers as u64 + 1).saturating_mul(HOST_BYTES + blocks.saturating_mul(BYTES_PER_HOST_AND_BLOCK))
     }
 }

@@ -28,6 +28,8 @@ pub struct Node {
     pub temporary: bool,
     pub session: Option<SessionId>,
     pub holdings: BTreeMap<BroadcastId, Holding>,
+    /// The serials of changes that it must never go back behind.
+    pub applied: BTreeMap<BroadcastId, u64>,
     /// Why the node gave up on a broadcast, since it last joined.
     pub failures: BTreeMap<BroadcastId, String>,
     left_at: Seconds,
@@ -42,8 +44,8 @@ pub struct NodeRecord {
 
 impl Node {
     fn absent(record: NodeRecord, now: Seconds) -> Self {
-        let (holdings, failures) = Default::default();
-        Self { record, temporary: false, session: None, holdings, failures, left_at: now }
+        let (holdings, applied, failures) = Default::default();
+        Self { record, temporary: false, session: None, holdings, applied, failures, left_at: now }
     }
 
     pub fn name(&self) -> &Name {
@@ -92,7 +94,7 @@ impl Membership {
 
     /// `join` must have passed [`Self::check`], and the node's earlier session must have left.
     pub fn join(&mut self, session: SessionId, join: Join, now: Seconds, out: &mut Outbox) -> NodeId {
-        let Join { key, profile, address, temporary, holdings, .. } = join;
+        let Join { key, profile, address, temporary, holdings, applied, .. } = join;
         let (id, record) = (key.node(), NodeRecord { key, profile, address });
         let known = self.nodes.remove(&id).map(|node| node.record);
         if !temporary {
@@ -103,8 +105,9 @@ impl Membership {
                 out.save(Record::Node(record.clone()));
             }
         }
-        let (session, holdings) = (Some(session), holdings.into_iter().collect());
-        self.nodes.insert(id, Node { temporary, session, holdings, ..Node::absent(record, now) });
+        let (session, holdings, applied) =
+            (Some(session), holdings.into_iter().collect(), applied.into_iter().collect());
+        self.nodes.insert(id, Node { temporary, session, holdings, applied, ..Node::absent(record, now) });
         id
     }
 

@@ -60,7 +60,7 @@ impl ChangeRecord {
             && (old.change.once || !self.change.once)
     }
 
-    fn is_applied_on(&self, node: &Node) -> bool {
+    fn is_at_dest_on(&self, node: &Node) -> bool {
         self.broadcast().and_then(|id| node.holdings.get(&id))
             == Some(&Holding::Delivered { serial: self.serial })
     }
@@ -172,7 +172,10 @@ impl Versions {
     pub fn meant(&self, dest: &Dest, node: &Node) -> Option<&ChangeRecord> {
         let selects =
             |record: &ChangeRecord| !record.change.once && node.is_selected(&record.change.selector);
-        self.of(dest).iter().rev().find(|record| record.is_applied_on(node) || selects(record))
+        let was_applied = |record: &ChangeRecord| {
+            record.broadcast().and_then(|id| node.applied.get(&id)) == Some(&record.serial)
+        };
+        self.of(dest).iter().rev().find(|record| was_applied(record) || selects(record))
     }
 
     /// The change that the node has yet to apply.
@@ -181,7 +184,7 @@ impl Versions {
             self.of(dest).iter().filter_map(ChangeRecord::broadcast).any(|id| node.holdings.contains_key(&id))
         };
         self.meant(dest, node)
-            .filter(|record| !record.is_applied_on(node) && (record.content.is_some() || holds_any()))
+            .filter(|record| !record.is_at_dest_on(node) && (record.content.is_some() || holds_any()))
     }
 
     /// The versions that would do, the best first. Of a dest, that is the newest still in force.

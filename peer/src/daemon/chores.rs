@@ -40,7 +40,7 @@ pub enum Chore {
         was_wanted: bool,
         result: Result<(), CopyError>,
     },
-    Removed(Dest),
+    Removed(Dest, Result<bool, String>),
 }
 
 impl Daemon {
@@ -62,7 +62,10 @@ impl Daemon {
             Ok(part.zip(store.part_path(broadcast)))
         };
         let part = self.with_store(begin).await?;
-        self.fetches.insert(broadcast, Fetch { hold, delivers: true, place: Place::Dest });
+        self.fetches.insert(
+            broadcast,
+            Fetch { hold, delivers: true, place: Place::Dest, checks: Some(name.clone()) },
+        );
         self.start_chore(move || {
             let result = Kept::open(&path).and_then(|kept| match &part {
                 Some(((_, content), path)) => {
@@ -102,16 +105,12 @@ impl Daemon {
         let is_doomed =
             |(_, fetch): &(&BroadcastId, &Fetch)| fetch.hold.dest == dest && fetch.hold.version.is_some();
         for broadcast in self.fetches.iter().filter(is_doomed).map(|(&id, _)| id).collect::<Vec<_>>() {
-            self.fail(broadcast, Invalid(format!("{dest} has been removed"))).await;
+            self.fail_gets(broadcast, &format!("{dest} has been removed"));
+            self.abandon(broadcast).await;
         }
-        let (removed, (swept, wait)) = (dest.clone(), oneshot::channel::<()>());
-        let result = self.with_store(move |store| {
-            store.remove_dest(&removed).map(|()| store.after_sweeping(|| drop(swept)))
-        });
-        match result.await {
-            Ok(()) => drop(self.chores.spawn(async { (wait.await, Chore::Removed(dest)).1 })),
-            Err(Invalid(why)) => self.tracker.send(&Report::Removed { dest, error: Some(why) }),
-        }
+        let (removed, (swept, wait)) = (dest.clone(), oneshot::channel());
+        self.with_store(move |store| store.remove_dest(&removed, |result| drop(swept.send(result)))).await;
+        self.chores.spawn(async { Chore::Removed(dest, wait.await.unwrap_or(Ok(false))) });
     }
 
     pub(super) async fn end_chore(&mut self, chore: Chore) {
@@ -136,9 +135,9 @@ impl Daemon {
                 let problem = result.err().map(|error| error.to_string());
                 return self.tracker.send(&Report::Verified { errand, problem, was_wanted });
             }
-            Chore::Removed(dest) => {
-                info!("removed {dest}");
-                return self.tracker.send(&Report::Removed { dest, error: None });
+            Chore::Removed(dest, result) => {
+                result.iter().for_each(|_| info!("removed {dest}"));
+                return self.tracker.send(&Report::Removed { dest, result });
             }
         };
         if let Err(error) = result {
@@ -153,7 +152,15 @@ impl Daemon {
         copy: Option<String>,
         result: Result<(), CopyError>,
     ) -> Result<(), Invalid> {
-        let Some(Fetch { hold, .. }) = self.fetches.remove(&broadcast) else { return Ok(()) };
+        // The check may have been abandoned, and another fetch begun.
+        let is_awaited =
+            self.fetches.get(&broadcast).is_some_and(|fetch| fetch.checks.as_ref() == Some(&name));
+        let part = self.with_store(move |store| store.part_path(broadcast)).await;
+        let is_awaited =
+            is_awaited && copy.as_ref().is_none_or(|copy| part.is_some_and(|part| part.ends_with(copy)));
+        let Some(Fetch { hold, .. }) = is_awaited.then(|| self.fetches.remove(&broadcast)).flatten() else {
+            return Ok(());
+        };
         match (result, copy, hold.version) {
             (Ok(()), Some(copy), Some(version)) => {
                 let order = hold.clone();

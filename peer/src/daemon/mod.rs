@@ -128,6 +128,8 @@ struct Fetch {
     /// False for a `get`, which leaves the dest alone.
     delivers: bool,
     place: Place,
+    /// The copy that is being checked.
+    checks: Option<String>,
 }
 
 impl Daemon {
@@ -274,7 +276,8 @@ impl Daemon {
             (broadcast, if fetch.delivers { Holding::Fetching } else { Holding::Getting })
         };
         let mut holdings: HashMap<_, _> = self.fetches.iter().map(coming).collect();
-        holdings.extend(self.with_store(|store| store.holdings()).await);
+        let (held, applied) = self.with_store(|store| (store.holdings(), store.applied())).await;
+        holdings.extend(held);
         self.tracker.send(&Report::Join(Box::new(Join {
             key: self.host.signer.public(),
             proof: self.host.signer.prove(connection),
@@ -282,6 +285,7 @@ impl Daemon {
             address: self.address,
             temporary: self.mode == Mode::Temporary,
             holdings: holdings.into_iter().collect(),
+            applied,
         })));
     }
 

@@ -66,7 +66,7 @@ impl Daemon {
             }
         }
         self.transfers.insert(broadcast, Running { handle, name });
-        self.fetches.insert(broadcast, Fetch { hold, delivers, place });
+        self.fetches.insert(broadcast, Fetch { hold, delivers, place, checks: None });
         Ok(())
     }
 

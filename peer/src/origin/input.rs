@@ -16,8 +16,10 @@ use strew_protocol::{
     spec::{Plan, Strategy},
 };
 
-use super::tree::{Exclude, FILE_MODE, Stamp, Tree};
+use super::tree::{Exclude, FILE_MODE, NodeKind, Stamp, Tree};
 use crate::body::Body;
+
+const PAGE_BYTES: u64 = 4096;
 
 pub struct Input {
     pub(super) name: String,
@@ -105,7 +107,17 @@ impl Input {
     /// The defaults for this input.
     pub fn plan(&self, strategy: Strategy) -> Plan {
         let entries = self.tree.as_ref().map(|tree| tree.nodes.len() as u64);
-        Plan { spooled: self.body().is_none(), entries, ..Plan::new(strategy, self.size) }
+        let nodes = self.tree.iter().flat_map(|tree| &tree.nodes);
+        let padding = nodes
+            .map(|node| {
+                if let NodeKind::Folder = node.kind {
+                    PAGE_BYTES
+                } else {
+                    node.size().wrapping_neg() % PAGE_BYTES
+                }
+            })
+            .sum();
+        Plan { spooled: self.body().is_none(), entries, padding, ..Plan::new(strategy, self.size) }
     }
 
     /// Where blocks can be read again, if anywhere.

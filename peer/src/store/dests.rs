@@ -44,6 +44,11 @@ impl Store {
             let replace = self.may_replace(hold)?;
             let placed = self.dests.place(name, hold.spec.plan.is_tree(), &hold.dest, replace);
             placed.map_err(|error| self.blocked(&hold.dest, &error))?;
+            // What programs have added belongs to the version, and so outlives a repair.
+            let mended = self
+                .of(&hold.dest)
+                .filter(|(_, old)| old.record.is_damaged && old.broadcast() == hold.spec.broadcast);
+            mended.for_each(|(old, _)| drop(self.dests.move_additions(old, name)));
         }
         Ok(())
     }
@@ -90,17 +95,26 @@ impl Store {
     }
 
     /// Removes the dest and all of its versions. It needs no room on the disk, and leaves alone
-    /// what strew did not deliver.
-    pub fn remove_dest(&mut self, dest: &Dest) -> Result<(), Invalid> {
-        if self.current(dest).is_some() {
-            let path = self.dests.path().join(dest.as_str());
-            self.dests
-                .clear(dest)
-                .map_err(|error| Invalid(format!("cannot remove {}: {error}", path.display())))?;
+    /// what strew did not deliver. `done` hears whether there is any such thing, once the room is free.
+    pub fn remove_dest(&mut self, dest: &Dest, done: impl FnOnce(Result<bool, String>) + Send + 'static) {
+        if let Some(Err(error)) = self.current(dest).map(|_| self.dests.clear(dest)) {
+            return done(Err(format!(
+                "cannot remove {}: {error}",
+                self.dests.path().join(dest.as_str()).display()
+            )));
         }
         let versions = self.of(dest).filter(|(_, copy)| copy.record.version.is_some());
-        versions.map(|(name, _)| name.clone()).collect::<Vec<_>>().iter().for_each(|name| self.remove(name));
-        self.dests.sync().map_err(|error| self.dests.failed(&error))
+        let versions: Vec<_> =
+            versions.map(|(name, copy)| (name.clone(), self.root(copy.place).path_of(name))).collect();
+        versions.iter().for_each(|(name, _)| self.remove(name));
+        let is_taken = self.dests.occupant(dest).is_ok_and(|occupant| occupant != Occupant::Nothing);
+        let result = self.dests.sync().map(|()| is_taken).map_err(|error| self.dests.failed(&error).0);
+        self.sweeper.then(move || match versions.iter().find(|(_, path)| path.symlink_metadata().is_ok()) {
+            Some((_, path)) => {
+                done(Err(format!("the peer may not delete some files in {}; delete them", path.display())))
+            }
+            None => done(result),
+        });
     }
 
     /// The copy at the dest, which may be damaged.

@@ -163,6 +163,14 @@ impl Store {
         holdings.into_iter().collect()
     }
 
+    pub fn applied(&self) -> Vec<(BroadcastId, u64)> {
+        let wanted = self.copies.values().filter(|copy| copy.record.is_wanted);
+        let mut applied: Vec<_> =
+            wanted.filter_map(|copy| Some((copy.broadcast(), copy.record.version?.serial))).collect();
+        applied.sort();
+        applied
+    }
+
     pub fn find(&self, broadcast: BroadcastId) -> Option<Found> {
         let (name, copy) = self.best(|copy| copy.broadcast() == broadcast)?;
         Some(Found {
@@ -320,11 +328,6 @@ impl Store {
     pub fn take_dropped(&mut self) -> Vec<(BroadcastId, String, bool)> {
         let dropped = std::mem::take(&mut self.dropped).into_iter();
         dropped.map(|(broadcast, name)| (broadcast, name, self.find(broadcast).is_none())).collect()
-    }
-
-    /// Runs `job` when what has been removed so far is off the disk.
-    pub fn after_sweeping(&self, job: impl FnOnce() + Send + 'static) {
-        self.sweeper.then(job);
     }
 
     pub fn failed(&self, broadcast: BroadcastId, error: &io::Error) -> Invalid {

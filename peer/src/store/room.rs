@@ -26,7 +26,8 @@ impl Store {
                 part.size.saturating_sub(part.content.upgrade().map_or(0, |c| c.held_bytes.load(Relaxed)))
             })
             .sum();
-        let (root, files) = (self.root(place), plan.entries.unwrap_or(1));
+        let (root, files, size) =
+            (self.root(place), plan.entries.unwrap_or(1), size.saturating_add(plan.padding));
         let measure = || root.free().map(|(bytes, files)| (bytes.saturating_sub(promised), files));
         if measure().is_ok_and(|(free_bytes, free_files)| free_bytes < size || free_files < files) {
             self.sweeper.wait();

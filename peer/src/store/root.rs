@@ -188,6 +188,30 @@ impl Root {
         Ok(sys::fsync(folder)?)
     }
 
+    /// Moves what one tree has and another lacks.
+    pub fn move_additions(&self, from: &str, to: &str) -> io::Result<()> {
+        let (from, to) = (Body::open(&self.store, from.as_ref())?, Body::open(&self.store, to.as_ref())?);
+        let mut folders = vec![b".".to_vec()];
+        while let Some(folder) = folders.pop() {
+            let (Ok(old), Ok(new)) = (from.entry(&folder), to.entry(&folder)) else { continue };
+            let entries: Vec<_> =
+                sys::Dir::read_from(&old).into_iter().flatten().map_while(Result::ok).collect();
+            for entry in entries.iter().filter(|entry| ![c".", c".."].contains(&entry.file_name())) {
+                let moved = sys::renameat_with(
+                    &old,
+                    entry.file_name(),
+                    &new,
+                    entry.file_name(),
+                    sys::RenameFlags::NOREPLACE,
+                );
+                if moved.is_err() && matches!(entry.file_type(), FileType::Directory | FileType::Unknown) {
+                    folders.push([&folder, &b"/"[..], entry.file_name().to_bytes()].concat());
+                }
+            }
+        }
+        Ok(())
+    }
+
     /// Removes a dest, and the folders that this leaves empty.
     pub fn clear(&self, dest: &Dest) -> io::Result<()> {
         let (mut folder, last) = self.parent(dest, false)?;

@@ -56,21 +56,24 @@ pub fn delete(path: &Path) -> io::Result<()> {
             _ => fs::remove_file(path),
         };
         if result.as_ref().is_err_and(|error| error.kind() == io::ErrorKind::PermissionDenied) {
-            unlock(path);
+            delete_what_may_be(path);
         }
     }
     result
 }
 
-fn unlock(root: &Path) {
-    let mut folders = vec![root.to_owned()];
-    while let Some(folder) = folders.pop() {
+/// Goes on past what it may not delete, such as another user's files.
+fn delete_what_may_be(root: &Path) {
+    let (mut folders, mut next) = (vec![root.to_owned()], 0);
+    while let Some(folder) = folders.get(next).cloned() {
         let _ = fs::set_permissions(&folder, Permissions::from_mode(0o700));
-        let entries = fs::read_dir(&folder).into_iter().flatten().flatten();
-        folders.extend(
-            entries
-                .filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir()))
-                .map(|entry| entry.path()),
-        );
+        for entry in fs::read_dir(&folder).into_iter().flatten().flatten() {
+            match entry.file_type().is_ok_and(|kind| kind.is_dir()) {
+                true => folders.push(entry.path()),
+                false => drop(fs::remove_file(entry.path())),
+            }
+        }
+        next += 1;
     }
+    folders.iter().rev().for_each(|folder| drop(fs::remove_dir(folder)));
 }

@@ -26,6 +26,11 @@ use self::{leecher::Leecher, source::Source};
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct LinkId(pub u32);
 
+impl LinkId {
+    /// No link has it.
+    pub const NONE: Self = Self(0);
+}
+
 #[derive(Debug, Clone, PartialEq)]
 pub enum Event {
     Sources {

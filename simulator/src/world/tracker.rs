@@ -77,6 +77,7 @@ impl World<'_> {
                     profile: Profile { name: name(format!("h{index:06}")), zone, labels: BTreeMap::new() },
                     address: ([127, 0, 0, 1], 0).into(),
                     temporary: false,
+                    applied: Vec::new(),
                     holdings: broadcast.map(|broadcast| (broadcast, holding)).into_iter().collect(),
                 }))
             }

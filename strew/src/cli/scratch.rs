@@ -21,10 +21,14 @@ impl Scratch {
     pub fn path(&self) -> &Path {
         &self.0
     }
+
+    pub fn clear(&self) {
+        let _ = strew_peer::delete(&self.0);
+    }
 }
 
 impl Drop for Scratch {
     fn drop(&mut self) {
-        let _ = strew_peer::delete(&self.0);
+        self.clear();
     }
 }

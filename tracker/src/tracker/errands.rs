@@ -16,6 +16,9 @@ use strew_protocol::{
 use super::Tracker;
 use crate::{broadcast::TARGET_GRACE, outbox::SessionId};
 
+/// A node that stays starved says so again within this time.
+const STARVED_FOR: Seconds = 5.0;
+
 pub struct Errand {
     dest: Dest,
     task: Task,
@@ -26,12 +29,14 @@ pub struct Errand {
 
 struct Runner {
     name: Name,
+    serial: u64,
     /// What it should hold, unless the errand is an `rm`.
     hold: Option<Hold>,
     /// It has been ordered to deliver, and not only to check.
     delivers: bool,
     outcome: Outcome,
     away_since: Seconds,
+    starved_at: Seconds,
 }
 
 /// What has happened to a node.
@@ -39,7 +44,8 @@ pub enum Happening {
     Delivered { broadcast: BroadcastId, serial: u64 },
     Stored(BroadcastId, Summary),
     Failed(BroadcastId, String),
-    Removed(Dest, Option<String>),
+    Starved(BroadcastId),
+    Removed(Dest, Result<bool, String>),
     Left,
 }
 
@@ -90,14 +96,24 @@ impl Tracker {
         let mut runners = BTreeMap::new();
         for (id, name) in targets {
             let Some(node) = self.nodes.get(id) else { continue };
-            let hold =
-                common.as_ref().or_else(|| self.versions.meant(&dest, node)).and_then(|record| record.hold());
+            let Some(record) = common.as_ref().or_else(|| self.versions.meant(&dest, node)) else { continue };
+            let (hold, serial, delivers) = (record.hold(), record.serial, common.is_some());
             let state = if node.session.is_some() { TargetState::Fetching } else { TargetState::Down };
             let version = hold.as_ref().and_then(|hold| hold.version).map(|version| version.number);
-            if common.is_some() || hold.is_some() {
+            if delivers || hold.is_some() {
                 let outcome = Outcome { state, version, problem: None, fetched_bytes: 0 };
-                runners
-                    .insert(id, Runner { name, hold, delivers: common.is_some(), outcome, away_since: now });
+                runners.insert(
+                    id,
+                    Runner {
+                        name,
+                        serial,
+                        hold,
+                        delivers,
+                        outcome,
+                        away_since: now,
+                        starved_at: Seconds::MIN,
+                    },
+                );
             }
         }
         if runners.is_empty() {
@@ -110,20 +126,26 @@ impl Tracker {
     }
 
     fn instruct(&mut self, session: SessionId, id: NodeId, now: Seconds) {
-        let Some(errand) = self.errands.get(&session) else { return };
-        let Some(runner) = errand.runners.get(&id) else { return };
-        let order = match (runner.hold.clone(), runner.delivers) {
-            (None, _) => Order::Remove(errand.dest.clone()),
-            (Some(hold), true) => return self.enlist(hold, id, true, now),
-            (Some(hold), false) => {
-                let repairs = errand.task == Task::Verify { repairs: true };
-                Order::Verify { errand: session.0, broadcast: hold.spec.broadcast, repairs }
-            }
+        let Some(errand) = self.errands.get_mut(&session) else { return };
+        let Some(runner) = errand.runners.get(&id).filter(|runner| !runner.outcome.state.is_settled()) else {
+            return;
         };
-        self.out.send(self.nodes.session(id), order);
+        let meant = self.nodes.get(id).and_then(|node| self.versions.meant(&errand.dest, node));
+        let (dest, repairs) = (errand.dest.clone(), errand.task == Task::Verify { repairs: true });
+        match (runner.hold.clone(), runner.delivers) {
+            _ if meant.is_some_and(|meant| meant.serial > runner.serial) => {
+                errand.set(id, TargetState::Failed("a later change has overtaken this one".into()))
+            }
+            (None, _) => self.order_removal(id, dest, now),
+            (Some(hold), true) => self.enlist(hold, id, true, now),
+            (Some(Hold { spec, .. }), false) => {
+                let order = Order::Verify { errand: session.0, broadcast: spec.broadcast, repairs };
+                self.out.send(self.nodes.session(id), order);
+            }
+        }
     }
 
-    /// A node that returns in time is checked again. Any change it learns of by catching up.
+    /// A node that returns in time gets its order again.
     pub(super) fn resume_errands(&mut self, id: NodeId, now: Seconds) {
         let is_away = |errand: &Errand| {
             errand.runners.get(&id).is_some_and(|runner| runner.outcome.state == TargetState::Away)
@@ -135,20 +157,23 @@ impl Tracker {
             .map(|(&session, _)| session)
             .collect::<Vec<_>>()
         {
-            let Some(errand) = self.errands.get_mut(&session) else { continue };
-            let meant = self
-                .nodes
-                .get(id)
-                .and_then(|node| self.versions.meant(&errand.dest, node))
-                .and_then(|record| record.hold());
-            let own = errand.runners.get(&id).and_then(|runner| runner.hold.as_ref());
-            if meant.map(|hold| hold.version) != own.map(|hold| hold.version) {
-                errand.set(id, TargetState::Failed("a later change has overtaken this one".into()));
-                continue;
-            }
-            errand.set(id, TargetState::Fetching);
+            self.errands.entry(session).and_modify(|errand| errand.set(id, TargetState::Fetching));
             self.instruct(session, id, now);
         }
+    }
+
+    /// Nothing that the node was still fetching or checking for the dest will end by itself.
+    fn order_removal(&mut self, id: NodeId, dest: Dest, now: Seconds) {
+        let state = TargetState::Failed(format!("{dest} has been removed"));
+        for broadcast in
+            self.broadcasts.values_mut().filter(|b| b.hold.dest == dest && b.hold.version.is_some())
+        {
+            broadcast.drop_node(id, state.clone(), now);
+        }
+        let others =
+            self.errands.values_mut().filter(|errand| errand.dest == dest && errand.task != Task::Remove);
+        others.for_each(|errand| errand.set(id, state.clone()));
+        self.out.send(self.nodes.session(id), Order::Remove(dest));
     }
 
     pub(super) fn verified(
@@ -194,8 +219,14 @@ impl Tracker {
                     runner.outcome.fetched_bytes = summary.fetched_bytes;
                     continue;
                 }
-                (Happening::Removed(dest, error), _) if *dest == errand.dest && runner.hold.is_none() => {
-                    error.clone().map_or(TargetState::Delivered, TargetState::Failed)
+                (Happening::Starved(broadcast), Some(own)) if *broadcast == own.0 => {
+                    runner.starved_at = now;
+                    continue;
+                }
+                (Happening::Removed(dest, result), _) if *dest == errand.dest && runner.hold.is_none() => {
+                    runner.outcome.problem =
+                        (*result == Ok(true)).then(|| "what strew did not deliver stays at the dest".into());
+                    result.clone().map_or_else(TargetState::Failed, |_| TargetState::Delivered)
                 }
                 (Happening::Left, _) => {
                     runner.away_since = now;
@@ -210,28 +241,26 @@ impl Tracker {
     /// Gives up on nodes that stay away, or have nobody to fetch from.
     pub(super) fn review_errands(&mut self, now: Seconds) {
         for errand in self.errands.values_mut() {
-            let (mut is_held, mut ends) = (BTreeMap::new(), Vec::new());
+            let (mut ends, mut stuck) = (Vec::new(), BTreeMap::<_, (bool, Vec<_>)>::new());
             for (&id, runner) in &errand.runners {
-                let awaited =
-                    runner.hold.as_ref().filter(|_| runner.delivers).map(|hold| hold.spec.broadcast);
-                let mut has_holder = |broadcast| {
-                    *is_held
-                        .entry(broadcast)
-                        .or_insert_with(|| self.nodes.live_holders(broadcast).next().is_some())
-                };
-                match runner.outcome.state {
-                    TargetState::Away if runner.away_since + TARGET_GRACE <= now => {
+                match (&runner.outcome.state, &runner.hold) {
+                    (TargetState::Away, _) if runner.away_since + TARGET_GRACE <= now => {
                         ends.push((id, TargetState::Down))
                     }
-                    TargetState::Fetching if awaited.is_some_and(|broadcast| !has_holder(broadcast)) => {
-                        ends.push((
-                            id,
-                            TargetState::Failed("no live node holds an intact copy; send it again".into()),
-                        ));
+                    (TargetState::Fetching, Some(hold)) => {
+                        let (has_hope, nodes) = stuck.entry(hold.spec.broadcast).or_default();
+                        *has_hope |= runner.starved_at + STARVED_FOR < now;
+                        nodes.push(id);
                     }
                     _ => {}
                 }
             }
+            // Damaged copies may still add up to a whole one, until all of their nodes are starved.
+            stuck.retain(|&broadcast, (has_hope, _)| {
+                !*has_hope && self.nodes.live_holders(broadcast).next().is_none()
+            });
+            let hopeless = TargetState::Failed("no live node holds an intact copy; send it again".into());
+            ends.extend(stuck.into_values().flat_map(|(_, nodes)| nodes).map(|id| (id, hopeless.clone())));
             ends.into_iter().for_each(|(id, state)| errand.set(id, state));
         }
     }

@@ -10,7 +10,7 @@ use rand::{RngExt, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 use strew_protocol::{
     Invalid, Seconds,
-    control::{Order, Report, TargetState},
+    control::{Complaint, Order, Report, TargetState},
     invalid,
     keys::Role,
     spec::{BroadcastId, NodeId},
@@ -223,12 +223,15 @@ impl Tracker {
                 self.with(broadcast, |broadcast| broadcast.set_summary(node, summary, now));
             }
             Report::Complain { broadcast, complaint } => {
+                if complaint == Complaint::Starved {
+                    self.tell_errands(node, &Happening::Starved(broadcast), now);
+                }
                 self.with(broadcast, |broadcast| broadcast.complain(node, complaint, now));
             }
             Report::Stored { broadcast, summary } => self.stored(node, broadcast, summary, now),
             Report::Delivered { broadcast, serial } => self.delivered(node, broadcast, serial, now),
-            Report::Removed { dest, error } => {
-                self.tell_errands(node, &Happening::Removed(dest, error.map(printable)), now)
+            Report::Removed { dest, result } => {
+                self.tell_errands(node, &Happening::Removed(dest, result.map_err(printable)), now)
             }
             Report::Verified { errand, problem, was_wanted } => {
                 self.verified(node, SessionId(errand), problem.map(printable), was_wanted, now)

@@ -157,12 +157,14 @@ impl Tracker {
             node.holdings.insert(broadcast, Holding::Stored);
         }
         for other in self.versions.of(&record.change.dest).iter().filter_map(|record| record.broadcast()) {
+            node.applied.remove(&other);
             if let Some(&Holding::Delivered { serial }) = node.holdings.get(&other) {
                 latest = latest.max((serial, other));
                 node.holdings.insert(other, Holding::Stored);
             }
         }
         node.holdings.insert(latest.1, Holding::Delivered { serial: latest.0 });
+        node.applied.insert(latest.1, latest.0);
         node.failures.remove(&broadcast);
         self.with(broadcast, |broadcast| broadcast.set_state(id, TargetState::Delivered, now));
         self.tell_errands(id, &Happening::Delivered { broadcast, serial }, now);

@@ -337,7 +337,7 @@ impl Leecher {
         let is_starved = self.idle_since.is_some()
             && self.sought.is_empty()
             && now - self.progress_at > STARVED_AFTER.max(4.0 * usual);
-        if is_starved && shared.plan.spooled {
+        if is_starved {
             self.progress_at = now;
             shared.act(Action::Complain(Complaint::Starved));
         }

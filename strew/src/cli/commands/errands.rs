@@ -18,10 +18,9 @@ pub async fn run(args: args::Errand, task: Task, force: bool, json: bool) -> Res
         outcomes.clone_from(news);
         let open: Vec<_> =
             news.iter().filter(|(_, outcome)| !outcome.state.is_settled()).map(|(name, _)| name).collect();
-        progress.show_share(
-            1.0 - open.len() as f64 / news.len() as f64,
-            format!("waiting for {}", name::fold(open.clone())),
-        );
+        let text = format!("waiting for {}", name::fold(open.clone()));
+        tracing::debug!("{text}");
+        progress.show_share(1.0 - open.len() as f64 / news.len() as f64, text);
         open.is_empty()
     };
     let asked = lists::follow(args.cluster.load()?, &[question], false, args.timeout, is_last).await;
@@ -76,7 +75,8 @@ pub async fn run(args: args::Errand, task: Task, force: bool, json: bool) -> Res
 fn remark(task: Task, outcome: &control::Outcome) -> String {
     let version = outcome.version.unwrap_or(0);
     match (task, &outcome.problem) {
-        (Task::Remove, _) => "removed".into(),
+        (Task::Remove, None) => "removed".into(),
+        (Task::Remove, Some(problem)) => format!("the versions are removed; {problem}"),
         (Task::Switch { .. }, _) if outcome.fetched_bytes == 0 => format!("now version {version}"),
         (Task::Switch { .. }, _) => format!("now version {version}, fetched from other nodes"),
         (Task::Verify { .. }, None) => format!("version {version} is intact"),

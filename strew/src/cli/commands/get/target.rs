@@ -1,6 +1,7 @@
 //! Where a `get` puts its content. Nothing appears there before it is whole.
 
 use std::{
+    env,
     fs::{self, File, Permissions},
     io,
     os::unix::fs::PermissionsExt,
@@ -70,9 +71,20 @@ impl Target {
         if !(is_same || found.is_file() || found.is_symlink() || found.is_dir() && is_tree(about)) {
             bail!("{} exists and is not a file; name another path", path.display());
         }
+        let lies_inside =
+            |inner: Option<PathBuf>| Some(inner?.canonicalize().ok()?.starts_with(path.canonicalize().ok()?));
+        if !is_same
+            && found.is_dir()
+            && [env::home_dir(), env::current_dir().ok()].map(lies_inside).contains(&Some(true))
+        {
+            bail!(
+                "{} holds your home or working folder, and is never replaced; end the path with / to write inside it",
+                path.display()
+            );
+        }
         if !is_same && !self.force {
             bail!(
-                "{} exists and is something else; add --force to replace it, or end the path with / to write inside it",
+                "{} exists and is something else; add --force to replace all of it, or end the path with / to write inside it",
                 path.display()
             );
         }
@@ -85,25 +97,34 @@ impl Target {
     }
 
     fn put(&mut self, source: &Path, path: &Path, about: &About) -> io::Result<()> {
-        let mode = about.seal.kind.mode();
-        // Only a writable folder can move. What it replaces must not hold the scratch folder.
-        let (content, beside) = (File::open(source)?, Scratch::new(&folder_of(path), PREFIX)?);
-        content.set_permissions(Permissions::from_mode(if is_tree(about) { mode | 0o700 } else { mode }))?;
+        if is_tree(about) && self.is_folder && *path == self.given && self.is_vacant(path) {
+            // It may be a mount point, or lie in a folder that is not ours.
+            fs::set_permissions(source, Permissions::from_mode(0o700))?;
+            for entry in fs::read_dir(source)?.collect::<io::Result<Vec<_>>>()? {
+                with_write_access(&entry.path(), || fs::rename(entry.path(), path.join(entry.file_name())))?;
+            }
+            self.scratch.clear();
+            let _ = fs::set_permissions(path, Permissions::from_mode(about.seal.kind.mode()));
+            return File::open(path)?.sync_all();
+        }
+        // What is replaced must not hold the scratch folder.
+        let beside = Scratch::new(&folder_of(path), PREFIX)?;
         let (new, old) = (beside.path().join("new"), beside.path().join("old"));
-        fs::rename(source, &new)?;
+        with_write_access(source, || fs::rename(source, &new))?;
         self.scratch = beside;
         let is_swap = self.force && (is_tree(about) || path.is_dir()) && path.symlink_metadata().is_ok();
-        match is_swap.then(|| renameat_with(CWD, &new, CWD, path, RenameFlags::EXCHANGE)) {
-            Some(Err(Errno::INVAL | Errno::NOSYS)) => {
-                fs::rename(path, &old)?;
-                fs::rename(&new, path).inspect_err(|_| drop(fs::rename(&old, path)))?
+        with_write_access(&new, || {
+            match is_swap.then(|| renameat_with(CWD, &new, CWD, path, RenameFlags::EXCHANGE)) {
+                Some(Err(Errno::INVAL | Errno::NOSYS)) => {
+                    fs::rename(path, &old)?;
+                    fs::rename(&new, path).inspect_err(|_| drop(fs::rename(&old, path)))
+                }
+                Some(swapped) => Ok(swapped?),
+                // A directory replaces nothing but an empty folder.
+                None if self.force || is_tree(about) => fs::rename(&new, path),
+                None => Ok(tempfile::TempPath::try_from_path(&new)?.persist_noclobber(path)?),
             }
-            Some(swapped) => swapped?,
-            // A directory replaces nothing but an empty folder.
-            None if self.force || is_tree(about) => fs::rename(&new, path)?,
-            None => tempfile::TempPath::try_from_path(&new)?.persist_noclobber(path)?,
-        }
-        content.set_permissions(Permissions::from_mode(mode))?;
+        })?;
         File::open(folder_of(path))?.sync_all()
     }
 
@@ -120,6 +141,17 @@ impl Target {
     fn scratch_name(&self) -> String {
         self.scratch().file_name().unwrap_or_default().to_string_lossy().into()
     }
+}
+
+/// Only a writable folder can move.
+fn with_write_access(path: &Path, rename: impl FnOnce() -> io::Result<()>) -> io::Result<()> {
+    let found = path.symlink_metadata()?;
+    if !found.is_dir() || found.permissions().mode() & 0o700 == 0o700 {
+        return rename();
+    }
+    fs::set_permissions(path, Permissions::from_mode(0o700))?;
+    let folder = File::open(path)?;
+    rename().and(folder.set_permissions(found.permissions()))
 }
 
 fn is_tree(about: &About) -> bool {
