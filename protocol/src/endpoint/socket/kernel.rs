@@ -24,6 +24,10 @@ const BUFFER_BYTES_MAX: usize = 8 << 20;
 /// The queue outlasts a late wake-up, and always holds a whole batch.
 const QUEUE_TIME: Duration = Duration::from_millis(4);
 const QUEUE_BYTES_MIN: usize = 64 << 10;
+/// A guess that suits a slow link.
+const FIRST_WAIT: Duration = Duration::from_millis(50);
+/// Linux gives up on an address after this long.
+const STUCK_TIME: Duration = Duration::from_secs(3);
 const RATE_INTERVAL: Duration = Duration::from_millis(10);
 
 #[derive(Debug)]
@@ -39,6 +43,9 @@ struct Queue {
     bytes_max: usize,
     since: Instant,
     sent_bytes: usize,
+    usual_wait: Duration,
+    /// Room for packets that do not leave, and until when.
+    stuck: (usize, Instant),
 }
 
 impl Kernel {
@@ -62,10 +69,18 @@ impl Kernel {
             }
             opened => opened,
         }?;
+        let now = Instant::now();
+        let queue = Queue {
+            bytes_max: QUEUE_BYTES_MIN,
+            since: now,
+            sent_bytes: 0,
+            usual_wait: FIRST_WAIT,
+            stuck: (0, now),
+        };
         Ok(Self {
             state: UdpSocketState::new((&socket).into())?,
             socket: watch(socket, Interest::READABLE)?,
-            queue: Queue { bytes_max: QUEUE_BYTES_MIN, since: Instant::now(), sent_bytes: 0 }.into(),
+            queue: queue.into(),
         })
     }
 
@@ -80,14 +95,31 @@ impl Kernel {
         rustix::event::poll(&mut watched, Some(&Timespec::default())) != Ok(0)
     }
 
+    /// A wait far longer than usual means that packets for a dead host sit in the queue while the
+    /// kernel asks for its address. Those must not hold up the rest, so the queue grows for a while.
     pub async fn room(&self) {
         if self.has_room() {
             return;
         }
-        match self.socket.get_ref().try_clone().and_then(|twin| watch(twin, Interest::WRITABLE)) {
-            Ok(twin) => drop(twin.writable().await),
-            Err(_) => tokio::time::sleep(QUEUE_TIME / 4).await,
+        let (started, usual) = (Instant::now(), lock(&self.queue).usual_wait);
+        let writable = async {
+            match self.socket.get_ref().try_clone().and_then(|twin| watch(twin, Interest::WRITABLE)) {
+                Ok(twin) => drop(twin.writable().await),
+                Err(_) => tokio::time::sleep(QUEUE_TIME / 4).await,
+            }
+        };
+        let is_stuck = tokio::time::timeout(3 * usual + 4 * QUEUE_TIME, writable).await.is_err();
+        let mut queue = lock(&self.queue);
+        queue.usual_wait = (3 * usual + started.elapsed()) / 4;
+        if is_stuck {
+            queue.stuck =
+                (BUFFER_BYTES_MAX.min(queue.stuck.0 + QUEUE_BYTES_MIN), Instant::now() + STUCK_TIME);
+            self.resize(&queue);
         }
+    }
+
+    fn resize(&self, queue: &Queue) {
+        let _ = SockRef::from(&self.socket).set_send_buffer_size(queue.bytes_max + queue.stuck.0);
     }
 
     /// Fails only if the queue is full. Any other error is a lost packet.
@@ -101,10 +133,12 @@ impl Kernel {
             let wanted = queue.sent_bytes as f64 * QUEUE_TIME.div_duration_f64(elapsed);
             let least = QUEUE_BYTES_MIN.max(queue.bytes_max * 3 / 4);
             let bytes_max = (wanted as usize).clamp(least, BUFFER_BYTES_MAX);
-            if bytes_max != queue.bytes_max {
-                let _ = SockRef::from(&self.socket).set_send_buffer_size(bytes_max);
+            let (before, now) = ((queue.bytes_max, queue.stuck.0), Instant::now());
+            let stuck = if now < queue.stuck.1 { queue.stuck } else { (0, now) };
+            *queue = Queue { bytes_max, since: now, sent_bytes: 0, stuck, ..*queue };
+            if before != (bytes_max, stuck.0) {
+                self.resize(&queue);
             }
-            *queue = Queue { bytes_max, since: Instant::now(), sent_bytes: 0 };
         }
         Ok(())
     }
