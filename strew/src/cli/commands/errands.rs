@@ -18,10 +18,13 @@ pub async fn run(args: args::Errand, task: Task, force: bool, json: bool) -> Res
         outcomes.clone_from(news);
         let open: Vec<_> =
             news.iter().filter(|(_, outcome)| !outcome.state.is_settled()).map(|(name, _)| name).collect();
+        if open.is_empty() {
+            return true;
+        }
         let text = format!("waiting for {}", name::fold(open.clone()));
         tracing::debug!("{text}");
         progress.show_share(1.0 - open.len() as f64 / news.len() as f64, text);
-        open.is_empty()
+        false
     };
     let asked = lists::follow(args.cluster.load()?, &[question], false, args.timeout, is_last).await;
     drop(progress);
