@@ -15,7 +15,7 @@ use strew_protocol::{
     control::{Change, Join, Order, Profile, Register, Report},
     endpoint::Endpoint,
     keys::{self, Key},
-    session::{PATIENCE, Session, Trackers},
+    session::{Session, Trackers},
     signing::{self, Signer},
     spec::{Plan, Strategy},
 };
@@ -75,7 +75,7 @@ async fn main() -> Result<()> {
     println!("{peers} peers joined in {:.2} s", started.elapsed().as_secs_f64());
 
     let (started, signer) = (Instant::now(), Signer::from_seed(&signing::random()));
-    let mut origin = Session::connect(&endpoints[0], &trackers, PATIENCE).await?;
+    let mut origin = Session::connect(&endpoints[0], &trackers, None).await?;
     let change = Change::new("load".parse()?, "all".parse()?);
     let (proof, plan) = (signer.prove(&origin.connection), Plan::new(Strategy::Swarm, Some(1 << 30)));
     origin.send(&Report::Register(Register { key: signer.public(), proof, zone: None, plan, change }.into()));
@@ -99,8 +99,9 @@ async fn peer(
     steps: mpsc::UnboundedSender<Result<()>>,
 ) -> Result<()> {
     let (mut turn, signer) = (Some(turns.acquire().await?), Signer::from_seed(&signing::random()));
-    let mut session = Session::connect(&endpoint, &trackers, PATIENCE).await?;
+    let mut session = Session::connect(&endpoint, &trackers, None).await?;
     session.send(&Report::Join(Box::new(Join {
+        instance: 0,
         key: signer.public(),
         proof: signer.prove(&session.connection),
         profile: Profile { name: format!("load{number}").parse()?, zone: None, labels: Default::default() },

@@ -20,7 +20,7 @@ use rustix::{
 use strew_protocol::{
     block::{Expected, Shape, Verified, spans},
     listing::{Entry, Item, as_path},
-    manifest::Kind,
+    manifest::{Kind, Seal},
 };
 
 use crate::lock;
@@ -62,6 +62,59 @@ impl Body {
         }
         let flags = OPEN | OFlags::RDWR | OFlags::CREATE | OFlags::EXCL;
         Self::new(sys::openat(folder, path, flags, Mode::RUSR | Mode::WUSR)?.into())
+    }
+
+    /// Takes over the file of an abandoned part, whatever it holds.
+    pub fn reopen(folder: impl AsFd, name: &str) -> io::Result<Self> {
+        sys::fchmod(Self::open(&folder, name.as_ref())?.root, Mode::RUSR | Mode::WUSR)?;
+        Self::new(sys::openat(folder, name, OPEN | OFlags::RDWR, Mode::empty())?.into())
+    }
+
+    /// Moves a file here from an abandoned tree, if that has one which could be this entry's.
+    pub fn take_over(&self, old: &Self, Entry { path, item }: &Entry) -> io::Result<()> {
+        let found = old.entry(path)?;
+        let (is_file, len) = found.metadata().map(|found| (found.is_file(), found.len()))?;
+        let (mode, size) = match *item {
+            Item::Small { mode, size, .. } if is_file && len == u64::from(size) => (mode, len),
+            Item::Large { size, .. } if is_file => (0o600, size),
+            _ => return Err(io::ErrorKind::NotFound.into()),
+        };
+        let rename = || sys::renameat(&old.root, &**path, &self.root, &**path);
+        if rename().is_err() {
+            self.make_folders_for(path)?;
+            let folder = path.iter().rposition(|&byte| byte == b'/').map_or(&b"."[..], |len| &path[..len]);
+            sys::fchmod(old.entry(folder)?, Mode::RWXU)?;
+            rename()?;
+        }
+        let fit = || {
+            sys::fchmod(found, Mode::from_raw_mode(mode))?;
+            if len > size { self.writer(path)?.set_len(size) } else { Ok(()) }
+        };
+        fit().inspect_err(|_| _ = sys::unlinkat(&self.root, &**path, AtFlags::empty()))
+    }
+
+    /// Whether the block's last file is there, and is long enough.
+    pub fn may_have(&self, expected: &Expected) -> bool {
+        let (path, end) = match &expected.shape {
+            Shape::Part { offset, .. } => (expected.path(), offset + expected.len as u64),
+            Shape::Pack(entries) => match entries.iter().rfind(|entry| entry.packed_bytes() > 0) {
+                Some(entry) => (&*entry.path, entry.packed_bytes() as u64),
+                None => return false,
+            },
+        };
+        let flags = AtFlags::EMPTY_PATH | AtFlags::SYMLINK_NOFOLLOW;
+        sys::statat(&self.root, path, flags).is_ok_and(|stat| stat.st_size as u64 >= end)
+    }
+
+    /// Makes the files of a pack that have no bytes.
+    pub fn write_empty(&self, expected: &Expected) -> io::Result<()> {
+        let Shape::Pack(entries) = &expected.shape else { return Ok(()) };
+        entries.iter().try_for_each(|entry| match entry.item {
+            Item::Small { mode, size: 0, .. } => {
+                Ok(sys::fchmod(self.writer(&entry.path)?, Mode::from_raw_mode(mode))?)
+            }
+            _ => Ok(()),
+        })
     }
 
     pub fn root(&self) -> &File {
@@ -118,15 +171,17 @@ impl Body {
         let open =
             || sys::openat(&self.root, path, OPEN | OFlags::WRONLY | OFlags::CREATE, Mode::RUSR | Mode::WUSR);
         match open() {
-            Err(Errno::NOENT) => {
-                let slashes = path.iter().enumerate().filter(|&(_, &byte)| byte == b'/');
-                slashes.map(|(len, _)| &path[..len]).try_for_each(|folder| self.make_folder(folder))?
-            }
+            Err(Errno::NOENT) => self.make_folders_for(path)?,
             // It is read-only, and is written again since it went bad.
             Err(Errno::ACCESS) => sys::unlinkat(&self.root, path, AtFlags::empty())?,
             opened => return Ok(opened?.into()),
         }
         Ok(open()?.into())
+    }
+
+    fn make_folders_for(&self, path: &[u8]) -> io::Result<()> {
+        let slashes = path.iter().enumerate().filter(|&(_, &byte)| byte == b'/');
+        slashes.map(|(len, _)| &path[..len]).try_for_each(|folder| self.make_folder(folder))
     }
 
     fn make_folder(&self, path: &[u8]) -> io::Result<()> {
@@ -149,7 +204,10 @@ impl Body {
     }
 
     /// With every block written, makes the rest of the listing, and makes it all durable.
-    pub fn finish(&self, packs: &[Arc<[Entry]>], kind: Kind) -> io::Result<()> {
+    pub fn finish(&self, packs: &[Arc<[Entry]>], Seal { size, kind, .. }: Seal) -> io::Result<()> {
+        if !self.is_tree && self.root.metadata()?.len() > size {
+            self.root.set_len(size)?;
+        }
         let entries = || packs.iter().flat_map(|entries| entries.iter());
         for entry in entries().filter(|entry| matches!(entry.item, Item::Folder { .. })) {
             self.make_folder(&entry.path)?;

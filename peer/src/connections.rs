@@ -11,7 +11,7 @@ use strew_protocol::{
     link::{BlockHeader, FRAME_BYTES_MAX, Open},
 };
 use tokio::{
-    sync::{OnceCell, Semaphore, mpsc},
+    sync::{OnceCell, mpsc},
     time,
 };
 use tracing::debug;
@@ -20,8 +20,6 @@ use crate::link::Intake;
 
 /// A connection without links stays about this long, for the next broadcast.
 const LINGER: Duration = Duration::from_secs(20);
-/// Connections that others may have open to one peer.
-const ACCEPTED_MAX: usize = 16_384;
 
 #[derive(Clone)]
 pub struct Connections {
@@ -73,7 +71,8 @@ impl Connections {
         let failed = |error: &dyn std::fmt::Display| debug!("cannot reach {address}: {error}");
         let connecting = self.endpoint.dial(address, Service::Peer).map_err(|error| failed(&error))?;
         let connection = Connection::new(connecting.await.map_err(|error| failed(&error))?);
-        let (dialled, kept) = (self.dialled.clone(), connection.clone());
+        self.endpoint.vet(&connection.quic).map_err(|error| failed(&error))?;
+        let (Self { endpoint, dialled }, kept) = (self.clone(), connection.clone());
         tokio::spawn(async move {
             let unused = async {
                 // The table and this task hold the two references that are not a link's.
@@ -84,30 +83,31 @@ impl Connections {
             };
             tokio::select! {
                 () = kept.receive_blocks() => {}
+                () = endpoint.guard(&kept.quic) => {}
                 () = unused => {}
             }
             dialled.remove(&lane);
-            kept.quic.close(0u8.into(), b"");
+            if kept.quic.close_reason().is_none() {
+                kept.quic.close(0u8.into(), b"");
+            }
         });
         Ok(connection)
     }
 
     /// Hands over each link that a peer or an origin opens, until the endpoint closes.
     pub async fn accept(self, links: mpsc::Sender<Incoming>) {
-        let room = Arc::new(Semaphore::new(ACCEPTED_MAX));
-        while let Some(incoming) = self.endpoint.accept().await {
-            let Ok(permit) = room.clone().try_acquire_owned() else {
-                incoming.refuse();
-                continue;
-            };
+        while let Some(arrival) = self.endpoint.accept().await {
             let (endpoint, links) = (self.endpoint.clone(), links.clone());
             tokio::spawn(async move {
-                let Ok(quic) = endpoint.handshake(incoming).await else { return };
-                if matches!(Role::of_remote(&quic), Some(Role::Peer | Role::Admin)) {
+                let Some((quic, theirs, _seat)) = endpoint.handshake(arrival).await else { return };
+                if theirs.role != Role::Tracker {
                     let connection = Connection::new(quic);
-                    tokio::join!(connection.receive_blocks(), connection.receive_links(links));
+                    tokio::select! {
+                        () = connection.receive_blocks() => {}
+                        () = connection.receive_links(links) => {}
+                        () = endpoint.guard(&connection.quic) => {}
+                    }
                 }
-                drop(permit);
             });
         }
     }

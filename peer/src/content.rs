@@ -4,7 +4,7 @@ use std::{
     collections::{HashMap, VecDeque},
     io,
     sync::{
-        Arc, Condvar, Mutex, MutexGuard,
+        Arc, Condvar, Mutex, MutexGuard, PoisonError, RwLock,
         atomic::{AtomicBool, AtomicU64, Ordering::Relaxed},
     },
     time::{Duration, Instant},
@@ -15,7 +15,7 @@ use strew_protocol::{
     Clock,
     block::{Shape, Verified, spans},
     control::Summary,
-    manifest::{Kind, Manifest},
+    manifest::{Manifest, Seal},
     spec::Block,
 };
 
@@ -55,6 +55,8 @@ pub struct Content {
     disk: Mutex<Disk>,
     /// A block's writer holds the one for its number. More writers would only wait in the kernel.
     writers: Box<[Mutex<()>]>,
+    /// Read-locked while the body is changed. False once another content may take the body over.
+    is_writable: RwLock<bool>,
     /// Held during a sync. The system reports a failed write only once, so it stays here.
     sync_error: Mutex<Option<String>>,
 }
@@ -107,6 +109,7 @@ impl Content {
             spool_drained: Condvar::new(),
             disk: Mutex::default(),
             writers: (0..crate::core_count()).map(|_| Mutex::default()).collect(),
+            is_writable: true.into(),
             sync_error: Mutex::default(),
         })
     }
@@ -201,6 +204,22 @@ impl Content {
         Ok(())
     }
 
+    /// Blocks. Counts a block that the body already had.
+    pub fn keep(&self, block: &Verified) -> io::Result<()> {
+        self.using_disk(|body| body.write_empty(block.expected()))?;
+        lock(&self.disk).written.insert(block.expected().block);
+        for count in [&self.reused_bytes, &self.held_bytes] {
+            count.fetch_add(block.bytes().len() as u64, Relaxed);
+        }
+        Ok(())
+    }
+
+    /// From now on, the blocks that were in memory are read and verified again.
+    pub fn forget_recent(&self) {
+        let Memory { blocks, recent, .. } = &mut *lock(&self.memory);
+        recent.drain(..).for_each(|block| drop(blocks.remove(&block)));
+    }
+
     /// Blocks. Stores a block, or all that it lacked. A block that was asked for twice is written once.
     pub fn write(self: &Arc<Self>, bytes: &Verified) -> io::Result<()> {
         let block = bytes.expected().block;
@@ -230,9 +249,9 @@ impl Content {
     }
 
     /// Blocks. Completes the content with its permission bits and links, and makes it durable.
-    pub fn finish(&self, kind: Kind) -> io::Result<()> {
+    pub fn finish(&self, seal: Seal) -> io::Result<()> {
         let packs: Vec<_> = self.manifest().packs().cloned().collect();
-        self.using_disk(|_| self.sync(|body| body.finish(&packs, kind)))
+        self.using_disk(|_| self.sync(|body| body.finish(&packs, seal)))
     }
 
     fn sync(&self, sync: impl FnOnce(&Body) -> io::Result<()>) -> io::Result<()> {
@@ -243,8 +262,14 @@ impl Content {
         error.clone().map_or(Ok(()), |error| Err(io::Error::other(error)))
     }
 
-    fn using_disk(&self, work: impl FnOnce(&Body) -> io::Result<()>) -> io::Result<()> {
-        let body = self.body.as_ref().ok_or(io::ErrorKind::Unsupported)?;
+    /// Blocks until every write under way is over. There will be no more.
+    pub fn stop_writing(&self) {
+        *self.is_writable.write().unwrap_or_else(PoisonError::into_inner) = false;
+    }
+
+    pub fn using_disk(&self, work: impl FnOnce(&Body) -> io::Result<()>) -> io::Result<()> {
+        let is_writable = self.is_writable.read().unwrap_or_else(PoisonError::into_inner);
+        let body = self.body.as_ref().filter(|_| *is_writable).ok_or(io::ErrorKind::Unsupported)?;
         let mut disk = lock(&self.disk);
         disk.writers += 1;
         disk.busy_since.get_or_insert_with(Instant::now);

@@ -196,8 +196,12 @@ impl Driver {
 
     fn accept(&mut self, Incoming { open, channel }: Incoming, now: Seconds) {
         let (id, side) = match open.dialler {
-            Dialler::Leecher { node, spare } => {
-                (self.transfer.accept_leecher(node, open.share, spare, now), Side::Source)
+            Dialler::Leecher { key, proof, spare } => {
+                let node = key.is_proven(&channel.connection.quic, &proof).then(|| key.node());
+                (
+                    node.and_then(|node| self.transfer.accept_leecher(node, open.share, spare, now)),
+                    Side::Source,
+                )
             }
             Dialler::Origin { proof } => {
                 let is_origin = self.spec.origin.is_proven(&channel.connection.quic, &proof);
@@ -266,10 +270,9 @@ impl Driver {
         let token = u64::from_le_bytes(signing::random());
         let connect = async move {
             let channel = connections.open((address, 0)).await?;
-            let dialler = match is_origin {
-                true => Dialler::Origin { proof: signer.prove(&channel.connection.quic) },
-                false => Dialler::Leecher { node: signer.public().node(), spare },
-            };
+            let (key, proof) = (signer.public(), signer.prove(&channel.connection.quic));
+            let dialler =
+                if is_origin { Dialler::Origin { proof } } else { Dialler::Leecher { key, proof, spare } };
             Some((channel, Some((Open { broadcast, share, token, dialler }, connections))))
         };
         let side = if is_origin { Side::Source } else { Side::Leecher };

@@ -51,11 +51,15 @@ impl Kept {
 
     /// What programs have added to a tree does not count.
     pub fn check(&self) -> Result<(), CopyError> {
+        self.check_with(core_count())
+    }
+
+    pub(crate) fn check_with(&self, threads: usize) -> Result<(), CopyError> {
         let mut entries = self.manifest.packs().flat_map(|entries| entries.iter());
         let own = self.body.root_flaw(self.seal.kind, self.seal.size).map(|flaw| (&[][..], flaw));
         match own.or_else(|| entries.find_map(|entry| Some((&*entry.path, self.body.flaw(entry)?)))) {
             Some((path, flaw)) => Err(CopyError::Damaged(format!("{} {flaw}", describe(path)))),
-            None => self.for_each_block(|_| Ok(())),
+            None => self.for_each_block(threads, |_| Ok(())),
         }
     }
 
@@ -65,11 +69,15 @@ impl Kept {
     }
 
     pub(crate) fn copy_into(&self, target: &Body) -> Result<(), CopyError> {
-        self.for_each_block(|block| target.write(block))?;
-        Ok(target.finish(&self.manifest.packs().cloned().collect::<Vec<_>>(), self.seal.kind)?)
+        self.for_each_block(core_count(), |block| target.write(block))?;
+        Ok(target.finish(&self.manifest.packs().cloned().collect::<Vec<_>>(), self.seal)?)
     }
 
-    fn for_each_block(&self, visit: impl Fn(&Verified) -> io::Result<()> + Sync) -> Result<(), CopyError> {
+    fn for_each_block(
+        &self,
+        threads: usize,
+        visit: impl Fn(&Verified) -> io::Result<()> + Sync,
+    ) -> Result<(), CopyError> {
         let (next, pool) = (AtomicU32::new(0), Pool::new(self.manifest.spec().plan.block_size.bytes()));
         let work = || {
             while let Some(expected) = self.manifest.expected(next.fetch_add(1, Relaxed)) {
@@ -90,7 +98,7 @@ impl Kept {
         };
         let work = || work().inspect_err(|_| next.store(self.manifest.blocks(), Relaxed));
         std::thread::scope(|scope| {
-            let threads: Vec<_> = (0..core_count().min(8)).map(|_| scope.spawn(work)).collect();
+            let threads: Vec<_> = (0..threads.min(8)).map(|_| scope.spawn(work)).collect();
             threads
                 .into_iter()
                 .try_for_each(|thread| thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))

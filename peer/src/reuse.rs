@@ -24,6 +24,7 @@ use tokio::{
 
 use crate::{
     blocking,
+    body::Body,
     content::Content,
     core_count,
     driver::Input,
@@ -35,10 +36,13 @@ use crate::{
 /// A file that may have moved is compared with this many others of its size.
 const TWINS_MAX: usize = 256;
 
-pub struct Donor {
-    pub path: PathBuf,
-    /// It was sent to the same dest, so its paths mean the same.
-    pub is_kin: bool,
+pub enum Donor {
+    /// One of kin was sent to the same dest, so its paths mean the same.
+    Whole { path: PathBuf, is_kin: bool },
+    /// A part for the same dest, whose bytes may be in the right places. It may be the new content's own.
+    Part(Arc<Body>),
+    /// An abandoned tree, whose files move to the new one.
+    Abandoned(Body),
 }
 
 /// A file in a donor: the donor, and the pack and position of its entry unless it is a lone file.
@@ -47,6 +51,8 @@ type Spot = (u32, Option<(Block, u16)>);
 #[derive(Default)]
 struct Index {
     donors: Vec<Kept>,
+    parts_on_disk: Vec<Arc<Body>>,
+    abandoned: Vec<Body>,
     files: HashMap<Id, Spot>,
     parts: HashMap<BlockHash, Spot>,
     /// Hashes of another block size do not compare, so such a donor's large files are tried by
@@ -80,7 +86,13 @@ pub async fn run(
             let (index, content) = (index.clone(), content.clone());
             let (found, missing): (Vec<_>, _) = blocking(move || {
                 let expected = |block| content.manifest().expected(block);
-                blocks.partition(|&block| expected(block).is_some_and(|expected| index.may_have(&expected)))
+                blocks.partition(|&block| {
+                    expected(block).is_some_and(|expected| {
+                        index.take_over(&content, &expected);
+                        index.may_have(&expected)
+                            || index.parts_on_disk.iter().any(|part| part.may_have(&expected))
+                    })
+                })
             })
             .await;
             let _ = found.into_iter().try_for_each(|block| likely.send(block));
@@ -109,10 +121,16 @@ impl Index {
     /// Earlier donors are preferred.
     fn new(donors: Vec<Donor>, plan: &Plan) -> Self {
         let mut index = Self { size: plan.size, ..Self::default() };
-        for Donor { path, is_kin } in donors {
-            if let Ok(kept) = Kept::open(&path) {
-                index.add(&kept, is_kin, plan);
-                index.donors.push(kept);
+        for donor in donors {
+            match donor {
+                Donor::Whole { path, is_kin } => {
+                    if let Ok(kept) = Kept::open(&path) {
+                        index.add(&kept, is_kin, plan);
+                        index.donors.push(kept);
+                    }
+                }
+                Donor::Part(body) => index.parts_on_disk.push(body),
+                Donor::Abandoned(body) => index.abandoned.push(body),
             }
         }
         index
@@ -150,6 +168,18 @@ impl Index {
                     }
                 }
             }
+        }
+    }
+
+    /// No block of these files has been asked for yet.
+    fn take_over(&self, content: &Content, expected: &Expected) {
+        if let (Shape::Pack(entries), false) = (&expected.shape, self.abandoned.is_empty()) {
+            let _ = content.using_disk(|body| {
+                for entry in entries.iter() {
+                    let _ = self.abandoned.iter().any(|old| body.take_over(old, entry).is_ok());
+                }
+                Ok(())
+            });
         }
     }
 
@@ -197,6 +227,17 @@ impl Index {
     /// Returns whether the whole block is now stored.
     fn copy(&self, content: &Arc<Content>, block: Block) -> io::Result<bool> {
         let Some(expected) = content.manifest().expected(block) else { return Ok(false) };
+        for part in self.parts_on_disk.iter().filter(|part| part.may_have(&expected)) {
+            let mut buffer = content.pool.take();
+            let is_read = part.read(&expected, buffer.as_mut()).is_ok();
+            if let Some(block) =
+                is_read.then(|| expected.clone().verify(buffer.freeze(expected.len))).flatten()
+            {
+                let is_own = content.body.as_ref().is_some_and(|own| Arc::ptr_eq(own, part));
+                return if is_own { content.keep(&block) } else { content.reuse(&block, Vec::new()) }
+                    .map(|()| true);
+            }
+        }
         let offset = match &expected.shape {
             Shape::Part { offset, .. } => *offset,
             Shape::Pack(entries) => return self.copy_pack(content, &expected, entries),

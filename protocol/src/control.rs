@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use crate::{
     dest::Dest,
     hash::Id,
-    keys::Role,
+    keys::{KeyId, Role},
     manifest::Seal,
     name::Name,
     selector::Selector,
@@ -91,6 +91,8 @@ pub enum Report {
     Preview(Box<Change>),
     /// `Outcomes` answers, until all are settled.
     Errand(Box<Change>, Task),
+    /// `Done` answers.
+    Revoke(KeyId),
 }
 
 impl Report {
@@ -101,7 +103,8 @@ impl Report {
             | Self::Seal(_)
             | Self::Unregister
             | Self::Preview(_)
-            | Self::Errand(..) => role == Role::Admin,
+            | Self::Errand(..)
+            | Self::Revoke(_) => role == Role::Admin,
             Self::Join(_)
             | Self::Progress { .. }
             | Self::Stored { .. }
@@ -115,6 +118,21 @@ impl Report {
         }
     }
 
+    /// Whether it may cost the tracker time in proportion to the cluster.
+    pub fn is_question(&self) -> bool {
+        !matches!(
+            self,
+            Self::Progress { .. }
+                | Self::Stored { .. }
+                | Self::Delivered { .. }
+                | Self::Dropped { .. }
+                | Self::Complain { .. }
+                | Self::Removed { .. }
+                | Self::Verified { .. }
+                | Self::Find { .. }
+        )
+    }
+
     /// The key that the sender claims to hold. The driver checks the proof before it dispatches.
     pub fn claim(&self) -> Option<(&PublicKey, &Signature)> {
         match self {
@@ -124,6 +142,20 @@ impl Report {
             _ => None,
         }
     }
+}
+
+/// The tracker's first frame.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Welcome {
+    pub term: Term,
+    pub revoked: Vec<KeyId>,
+}
+
+/// Of trackers that share a ledger, the one with the highest epoch leads. A lone one has epoch 0.
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub struct Term {
+    pub ledger: u64,
+    pub epoch: u64,
 }
 
 /// From the tracker.
@@ -181,6 +213,15 @@ pub enum Order {
     /// Answers `Preview`, with whether each target is alive.
     Previewed(Vec<(Name, bool)>),
     Outcomes(Vec<(Name, Outcome)>),
+    Done,
+    /// All keys that have been revoked.
+    Revoked(Vec<KeyId>),
+    /// Another node has had bad data from this one: read the content again.
+    Check {
+        broadcast: BroadcastId,
+    },
+    /// For whoever runs the command.
+    Warning(String),
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
@@ -212,6 +253,8 @@ pub struct Profile {
 pub struct Join {
     pub key: PublicKey,
     pub proof: Signature,
+    /// Random for each process.
+    pub instance: u64,
     pub profile: Profile,
     pub address: SocketAddr,
     /// A temporary peer is no target, and is forgotten when it leaves.

@@ -8,9 +8,8 @@ use std::{
 };
 
 use redb::{ReadableDatabase, TableDefinition};
-use serde::de::DeserializeOwned;
 
-use crate::{Invalid, frame, invalid, signing};
+use crate::{Invalid, invalid, signing};
 
 const FORMAT: u32 = 1;
 const TABLE: TableDefinition<&[u8], &[u8]> = TableDefinition::new("records");
@@ -22,6 +21,7 @@ pub struct Database {
     _lock: File,
 }
 
+pub type Entry = (Vec<u8>, Vec<u8>);
 /// Sets a key's value, or removes the key.
 pub type Update = (Vec<u8>, Option<Vec<u8>>);
 
@@ -41,22 +41,17 @@ impl Database {
         Ok(Self { db, path, _lock: lock })
     }
 
-    /// The records whose keys start with `prefix`, in the order of their keys.
-    pub fn read<T: DeserializeOwned>(&self, prefix: &[u8]) -> Result<Vec<T>, Invalid> {
-        let read = || -> Result<Vec<T>, Box<dyn std::error::Error>> {
+    /// Every key and its value, in the order of the keys.
+    pub fn read(&self) -> Result<Vec<Entry>, Invalid> {
+        let read = || -> Result<_, redb::Error> {
             let table = match self.db.begin_read()?.open_table(TABLE) {
                 Err(redb::TableError::TableDoesNotExist(_)) => return Ok(Vec::new()),
                 table => table?,
             };
-            let mut records = Vec::new();
-            for entry in redb::ReadableTable::range(&table, prefix..)? {
-                let (key, value) = entry?;
-                if !key.value().starts_with(prefix) {
-                    break;
-                }
-                records.push(frame::decode(value.value())?);
-            }
-            Ok(records)
+            let entries = redb::ReadableTable::iter(&table)?;
+            entries
+                .map(|entry| Ok(entry.map(|(key, value)| (key.value().into(), value.value().into()))?))
+                .collect()
         };
         read().map_err(|error| Invalid(format!("cannot read {}: {error}", self.path.display())))
     }
@@ -84,12 +79,7 @@ pub fn secret(folder: &Path, daemon: &str) -> Result<[u8; 32], Invalid> {
     let path = folder.join(format!("{daemon}.secret"));
     let load = || {
         if !path.try_exists()? {
-            let staged = path.with_extension("staged");
-            let mut file =
-                File::options().write(true).create(true).truncate(true).mode(0o600).open(&staged)?;
-            file.write_all(&signing::random::<32>()).and_then(|()| file.sync_all())?;
-            fs::rename(staged, &path)?;
-            File::open(folder)?.sync_all()?;
+            replace_file(&path, &signing::random::<32>())?;
         }
         fs::read(&path)?.try_into().map_err(|_| io::Error::other("it is damaged"))
     };
@@ -101,7 +91,7 @@ pub fn secret(folder: &Path, daemon: &str) -> Result<[u8; 32], Invalid> {
 pub fn lock_folder(folder: &Path, daemon: &str, flag: &str) -> Result<File, Invalid> {
     let shown = folder.display();
     let failed = |error: io::Error| Invalid(format!("cannot use {shown} (from {flag}): {error}"));
-    fs::create_dir_all(folder).map_err(failed)?;
+    create_folder(folder).map_err(failed)?;
     let path = folder.join(format!("{daemon}.format"));
     let mut file = File::options().read(true).append(true).create(true).open(path).map_err(failed)?;
     match file.try_lock() {
@@ -121,4 +111,24 @@ pub fn lock_folder(folder: &Path, daemon: &str, flag: &str) -> Result<File, Inva
         }
     }
     Ok(file)
+}
+
+/// In one durable step, for its owner alone.
+pub fn replace_file(path: &Path, bytes: &[u8]) -> io::Result<()> {
+    let staged = path.with_added_extension("staged");
+    let mut file = File::options().write(true).create(true).truncate(true).mode(0o600).open(&staged)?;
+    file.write_all(bytes).and_then(|()| file.sync_all())?;
+    fs::rename(staged, path)?;
+    File::open(folder_of(path))?.sync_all()
+}
+
+/// Makes what is missing of a path, durably.
+pub fn create_folder(path: &Path) -> io::Result<()> {
+    let missing: Vec<_> = path.ancestors().take_while(|above| !Path::new(".").join(above).exists()).collect();
+    fs::create_dir_all(path)?;
+    missing.into_iter().try_for_each(|made| File::open(folder_of(made))?.sync_all())
+}
+
+fn folder_of(path: &Path) -> PathBuf {
+    Path::new(".").join(path.parent().unwrap_or(path))
 }

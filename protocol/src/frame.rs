@@ -92,20 +92,41 @@ impl<R: AsyncRead + Unpin> FrameReader<R> {
             if let Some(value) = self.buffered()? {
                 return Ok(value);
             }
-            self.buffer.reserve(1024);
-            if self.stream.read_buf(&mut self.buffer).await? == 0 {
-                return Err(FrameError::Closed);
-            }
+            self.fill().await?;
         }
+    }
+
+    /// Waits for the greeting alone. Cancel-safe.
+    pub async fn greet(&mut self) -> Result<(), FrameError> {
+        while !self.take_greeting()? {
+            self.fill().await?;
+        }
+        Ok(())
+    }
+
+    /// Waits for a frame's first byte. Cancel-safe.
+    pub async fn begin(&mut self) -> Result<(), FrameError> {
+        if self.buffer.is_empty() { self.fill().await } else { Ok(()) }
+    }
+
+    async fn fill(&mut self) -> Result<(), FrameError> {
+        self.buffer.reserve(1024);
+        if self.stream.read_buf(&mut self.buffer).await? == 0 { Err(FrameError::Closed) } else { Ok(()) }
+    }
+
+    fn take_greeting(&mut self) -> Result<bool, FrameError> {
+        if let Some(greeting) = self.buffer.get(..GREETING_BYTES).filter(|_| !self.greeted) {
+            check_greeting(greeting).map_err(FrameError::Incompatible)?;
+            self.buffer.advance(GREETING_BYTES);
+            self.greeted = true;
+        }
+        Ok(self.greeted)
     }
 
     /// The next frame, if it has already been read from the stream.
     pub fn buffered<T: DeserializeOwned>(&mut self) -> Result<Option<T>, FrameError> {
-        if !self.greeted {
-            let Some(greeting) = self.buffer.get(..GREETING_BYTES) else { return Ok(None) };
-            check_greeting(greeting).map_err(FrameError::Incompatible)?;
-            self.buffer.advance(GREETING_BYTES);
-            self.greeted = true;
+        if !self.take_greeting()? {
+            return Ok(None);
         }
         let Some(prefix) = self.buffer.first_chunk() else { return Ok(None) };
         let len = u32::from_le_bytes(*prefix) as usize;

@@ -61,3 +61,9 @@ impl Clock {
 pub fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
 }
+
+/// Text from the network, fit for a terminal or a log.
+pub fn printable(text: impl AsRef<str>) -> String {
+    const CHARS_MAX: usize = 2000;
+    text.as_ref().chars().filter(|c| !c.is_control()).take(CHARS_MAX).collect()
+}

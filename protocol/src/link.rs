@@ -8,8 +8,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     manifest::SignedPage,
-    signing::Signature,
-    spec::{Block, BroadcastId, NodeId, Share},
+    signing::{PublicKey, Signature},
+    spec::{Block, BroadcastId, Share},
 };
 
 /// Fits a full page, or a message with `RUNS_MAX` runs.
@@ -33,7 +33,8 @@ pub struct Open {
 pub enum Dialler {
     /// `spare` marks a link that the tracker has not assigned.
     Leecher {
-        node: NodeId,
+        key: PublicKey,
+        proof: Signature,
         spare: bool,
     },
     Origin {

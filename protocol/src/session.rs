@@ -8,12 +8,15 @@ use std::{
 };
 
 use quinn::{Connection, ConnectionError, RecvStream, SendStream};
-use tokio::{task::JoinSet, time};
+use tokio::{
+    task::JoinSet,
+    time::{self, Instant},
+};
 
 use crate::{
     Invalid,
-    control::{ORDER_BYTES_MAX, Order, PORT, Report},
-    endpoint::{Endpoint, Service},
+    control::{ORDER_BYTES_MAX, Order, PORT, Report, Term, Welcome},
+    endpoint::{DISTRUSTED, Endpoint, Service},
     frame::{self, FrameError, FrameReader},
     invalid,
 };
@@ -23,12 +26,22 @@ pub const PATIENCE: Duration = Duration::from_secs(8);
 /// QUIC's own retries grow further apart, so a fresh attempt finds a new tracker sooner.
 const ATTEMPT_INTERVAL: Duration = Duration::from_millis(500);
 
+/// With several trackers, that must also cover an election.
+const ELECTION_PATIENCE: Duration = Duration::from_secs(15);
+/// An elected tracker that is silent for this long may have a successor.
+const SUSPICION: Duration = Duration::from_secs(3);
+/// How long a later epoch shuts out earlier ones. Not forever: etcd may be restored from a backup.
+const FENCE_LIFETIME: Duration = Duration::from_secs(60);
+
 /// `HOST[:PORT][,…]`, looked up anew for each attempt.
 #[derive(Debug, Clone)]
 pub struct Trackers(Vec<(String, u16)>);
 
 pub struct Session {
     pub connection: Connection,
+    pub term: Term,
+    endpoint: Endpoint,
+    _guard: JoinSet<()>,
     reports: SendStream,
     orders: FrameReader<RecvStream>,
     /// Frames that the stream has not taken yet.
@@ -46,32 +59,59 @@ pub enum SessionError {
 }
 
 impl Session {
-    /// Tries every address again and again, until one answers or `patience` is over.
+    /// Tries every address again and again, until one answers or patience is over. A tracker from
+    /// before the term `known` does not count.
     pub async fn connect(
         endpoint: &Endpoint,
         trackers: &Trackers,
-        patience: Duration,
+        known: Option<Term>,
     ) -> Result<Self, SessionError> {
-        let mut attempts = JoinSet::new();
-        let mut cause = "check that `strew tracker` runs there, and that UDP reaches it".to_owned();
+        let (mut attempts, is_lone) = (JoinSet::new(), trackers.0.len() == 1);
+        let (mut cause, mut rejected) =
+            ("check that `strew tracker` runs there, and that UDP reaches it".to_owned(), None);
+        let is_deposed =
+            |term: Term| known.is_some_and(|known| known.ledger == term.ledger && term.epoch < known.epoch);
         let mut ticks = time::interval(ATTEMPT_INTERVAL);
-        let mut deadline = std::pin::pin!(time::sleep(patience));
+        let mut deadline = std::pin::pin!(time::sleep(if is_lone { PATIENCE } else { ELECTION_PATIENCE }));
         loop {
             tokio::select! {
                 _ = ticks.tick() => for (host, port) in trackers.0.clone() {
                     attempts.spawn(attempt(endpoint.clone(), host, port));
                 },
                 Some(Ok(result)) = attempts.join_next() => match result {
+                    Ok(Some(session)) if is_deposed(session.term) => cause = "only a deposed leader does".into(),
                     Ok(Some(session)) => return Ok(session),
                     Ok(None) => {}
                     Err(SessionError::Lost(why)) => cause = why,
-                    Err(rejected) => return Err(rejected),
+                    Err(error) if is_lone => return Err(error),
+                    Err(error) => rejected = Some(error),
                 },
                 () = &mut deadline => {
-                    return Err(SessionError::Lost(format!("no tracker answers at {trackers}: {cause}")));
+                    let silence = SessionError::Lost(format!("no tracker answers at {trackers}: {cause}"));
+                    return Err(rejected.unwrap_or(silence));
                 }
             }
         }
+    }
+
+    /// `None` means silence.
+    async fn open(endpoint: Endpoint, address: SocketAddr) -> Result<Option<Self>, SessionError> {
+        let Ok(connecting) = endpoint.dial(address, Service::Tracker) else { return Ok(None) };
+        let connection = match connecting.await {
+            Err(ConnectionError::TimedOut) => return Ok(None),
+            connected => connected.map_err(|error| explain(address, &error))?,
+        };
+        let distrusted =
+            |why| SessionError::Rejected(format!("the tracker at {address} is not trusted: {why}"));
+        endpoint.vet(&connection).map_err(distrusted)?;
+        let (mut reports, orders) = connection.open_bi().await.map_err(|error| explain(address, &error))?;
+        let (mut orders, _) =
+            (FrameReader::new(orders, ORDER_BYTES_MAX), reports.write_all(&frame::greeting()).await);
+        let Welcome { term, revoked } = orders.next().await.map_err(|error| broken(&connection, error))?;
+        endpoint.revoke(revoked);
+        let (mut guard, guarded) = (JoinSet::new(), (endpoint.clone(), connection.clone()));
+        guard.spawn(async move { guarded.0.guard(&guarded.1).await });
+        Ok(Some(Self { connection, term, endpoint, _guard: guard, reports, orders, unsent: Vec::new() }))
     }
 
     /// Queues a report. It leaves during the next call of [`Self::next`].
@@ -108,18 +148,15 @@ impl Session {
                     Err(error) => FrameError::Io(error.into()),
                 },
                 order = self.orders.next() => match order {
+                    Ok(Order::Revoked(keys)) => {
+                        self.endpoint.revoke(keys);
+                        continue;
+                    }
                     Ok(order) => return Ok(order),
                     Err(error) => error,
                 },
             };
-            let address = canonical(self.connection.remote_address());
-            return Err(match (self.connection.close_reason(), error) {
-                (_, FrameError::Incompatible(why)) => {
-                    SessionError::Rejected(format!("cannot talk to the tracker at {address}: {why}"))
-                }
-                (Some(reason), _) => explain(address, &reason),
-                (None, error) => SessionError::Lost(format!("lost the tracker at {address}: {error}")),
-            });
+            return Err(broken(&self.connection, error));
         }
     }
 }
@@ -131,6 +168,10 @@ pub struct Standing {
     session: Option<Session>,
     connecting: JoinSet<Result<Session, SessionError>>,
     pause: Duration,
+    /// The last session's term, and when that was last known to hold.
+    known: Option<(Term, Instant)>,
+    /// How many packets the session had taken in, and when to look again.
+    pulse: (u64, Instant),
 }
 
 pub enum News {
@@ -143,7 +184,15 @@ pub enum News {
 
 impl Standing {
     pub fn new(endpoint: Endpoint, trackers: Trackers) -> Self {
-        Self { endpoint, trackers, session: None, connecting: JoinSet::new(), pause: Duration::ZERO }
+        Self {
+            endpoint,
+            trackers,
+            session: None,
+            connecting: JoinSet::new(),
+            pause: Duration::ZERO,
+            known: None,
+            pulse: (0, Instant::now()),
+        }
     }
 
     /// Without a connection the report is dropped.
@@ -153,16 +202,13 @@ impl Standing {
 
     /// Drops the connection, and makes a new one after a pause.
     pub fn restart(&mut self) {
-        (self.session, self.pause) = (None, PATIENCE / 2);
+        self.known = self.session.take().map(|session| (session.term, Instant::now())).or(self.known);
+        self.pause = PATIENCE / 2;
     }
 
     /// Cancel-safe.
     pub async fn next(&mut self) -> News {
-        let result = match &mut self.session {
-            Some(session) => session.next().await.map(|order| News::Order(session.localise(order))),
-            None => self.connect().await.map(News::Connected),
-        };
-        result.unwrap_or_else(|error| {
+        self.listen().await.unwrap_or_else(|error| {
             self.restart();
             if let SessionError::Lost(_) = error {
                 self.pause = Duration::from_millis(50);
@@ -171,57 +217,94 @@ impl Standing {
         })
     }
 
-    async fn connect(&mut self) -> Result<Connection, SessionError> {
+    async fn listen(&mut self) -> Result<News, SessionError> {
+        while let Some(session) = &mut self.session {
+            let term = session.term;
+            tokio::select! {
+                order = session.next() => return order.map(|order| News::Order(session.localise(order))),
+                Some(Ok(found)) = self.connecting.join_next() => {
+                    if let Some(successor) = found.ok().filter(|found| found.term != term) {
+                        return Ok(self.adopt(successor));
+                    }
+                }
+                () = time::sleep_until(self.pulse.1), if term.epoch > 0 => {
+                    let packets = session.connection.stats().udp_rx.datagrams;
+                    if std::mem::replace(&mut self.pulse, (packets, Instant::now() + SUSPICION)).0 == packets {
+                        self.search(Some(term), Duration::ZERO);
+                    }
+                }
+            }
+        }
+        let known = self.known.filter(|(_, at)| at.elapsed() < FENCE_LIFETIME);
+        self.search(known.map(|(term, _)| term), self.pause);
+        let found = self.connecting.join_next().await.and_then(Result::ok);
+        Ok(self.adopt(found.unwrap_or_else(|| Err(SessionError::Lost("the attempt was cancelled".into())))?))
+    }
+
+    fn search(&mut self, known: Option<Term>, pause: Duration) {
         if self.connecting.is_empty() {
-            let (endpoint, trackers, pause) = (self.endpoint.clone(), self.trackers.clone(), self.pause);
+            let (endpoint, trackers) = (self.endpoint.clone(), self.trackers.clone());
             self.connecting.spawn(async move {
                 if !pause.is_zero() {
                     time::sleep(pause).await;
                 }
-                Session::connect(&endpoint, &trackers, PATIENCE).await
+                Session::connect(&endpoint, &trackers, known).await
             });
         }
-        let joined = self.connecting.join_next().await.and_then(Result::ok);
-        let session =
-            joined.unwrap_or_else(|| Err(SessionError::Lost("the attempt was cancelled".into())))?;
-        Ok(self.session.insert(session).connection.clone())
+    }
+
+    fn adopt(&mut self, session: Session) -> News {
+        self.pulse = (0, Instant::now());
+        News::Connected(self.session.insert(session).connection.clone())
     }
 }
 
-/// `None` means silence.
+/// `None` means silence. One name may stand for several trackers.
 async fn attempt(endpoint: Endpoint, host: String, port: u16) -> Result<Option<Session>, SessionError> {
     let addresses = tokio::net::lookup_host((host.as_str(), port)).await;
     let addresses =
         addresses.map_err(|error| SessionError::Lost(format!("cannot look up {host}: {error}")))?;
-    let mut handshakes = JoinSet::new();
-    for address in addresses {
-        let Ok(connecting) = endpoint.dial(address, Service::Tracker) else { continue };
-        handshakes.spawn(async move {
-            let connection = connecting.await.map_err(|error| (address, error))?;
-            let (reports, orders) = connection.open_bi().await.map_err(|error| (address, error))?;
-            let orders = FrameReader::new(orders, ORDER_BYTES_MAX);
-            Ok(Session { connection, reports, orders, unsent: frame::greeting() })
-        });
-    }
+    let mut handshakes: JoinSet<_> =
+        addresses.map(|address| Session::open(endpoint.clone(), address)).collect();
+    let mut refused = Ok(None);
     while let Some(Ok(result)) = handshakes.join_next().await {
         match result {
-            Ok(session) => return Ok(Some(session)),
-            Err((_, ConnectionError::TimedOut)) => {}
-            Err((address, error)) => return Err(explain(address, &error)),
+            Ok(None) => {}
+            Err(SessionError::Lost(_)) => refused = result,
+            _ => return result,
         }
     }
-    Ok(None)
+    refused
+}
+
+fn broken(connection: &Connection, error: FrameError) -> SessionError {
+    let address = canonical(connection.remote_address());
+    match (connection.close_reason(), error) {
+        (_, FrameError::Incompatible(why)) => {
+            SessionError::Rejected(format!("cannot talk to the tracker at {address}: {why}"))
+        }
+        (Some(reason), _) => explain(address, &reason),
+        (None, error) => SessionError::Lost(format!("lost the tracker at {address}: {error}")),
+    }
 }
 
 fn explain(address: SocketAddr, error: &ConnectionError) -> SessionError {
     const TLS_ALERTS: std::ops::Range<u64> = 0x100..0x200;
     const WRONG_ALPN: u64 = 0x178;
+    const REFUSED: u64 = 2;
     let code = match error {
         ConnectionError::TransportError(error) => error.code.into(),
         ConnectionError::ConnectionClosed(close) => close.error_code.into(),
+        ConnectionError::ApplicationClosed(close) if close.error_code == DISTRUSTED.into() => {
+            let why = crate::printable(String::from_utf8_lossy(&close.reason));
+            return SessionError::Rejected(format!(
+                "the tracker at {address} says that {why}; replace it with `strew key issue`"
+            ));
+        }
         _ => 0,
     };
     match code {
+        REFUSED => SessionError::Lost(format!("the tracker at {address} is a standby, or is full")),
         WRONG_ALPN => {
             SessionError::Rejected(format!("{address} is not a tracker; check the port in --tracker"))
         }
@@ -229,7 +312,7 @@ fn explain(address: SocketAddr, error: &ConnectionError) -> SessionError {
             "this key and the tracker at {address} do not trust each other ({error}); \
              use a key from the same `strew init` as the tracker's, and check both clocks"
         )),
-        _ => SessionError::Lost(format!("lost the tracker at {address}: {error}")),
+        _ => SessionError::Lost(crate::printable(format!("lost the tracker at {address}: {error}"))),
     }
 }
 

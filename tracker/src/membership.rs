@@ -32,7 +32,14 @@ pub struct Node {
     pub applied: BTreeMap<BroadcastId, u64>,
     /// Why the node gave up on a broadcast, since it last joined.
     pub failures: BTreeMap<BroadcastId, String>,
+    /// When it is next ordered to fetch what it is missing, and the last wait for that.
+    pub retry_at: Seconds,
+    pub retry_delay: Seconds,
+    pub accused_at: Seconds,
     left_at: Seconds,
+    instance: u64,
+    /// The process whose session this one took. If that returns, both are alive.
+    ousted: Option<u64>,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -45,7 +52,24 @@ pub struct NodeRecord {
 impl Node {
     fn absent(record: NodeRecord, now: Seconds) -> Self {
         let (holdings, applied, failures) = Default::default();
-        Self { record, temporary: false, session: None, holdings, applied, failures, left_at: now }
+        Self {
+            record,
+            temporary: false,
+            session: None,
+            holdings,
+            applied,
+            failures,
+            retry_at: Seconds::INFINITY,
+            retry_delay: 0.0,
+            accused_at: Seconds::MIN,
+            left_at: now,
+            instance: 0,
+            ousted: None,
+        }
+    }
+
+    pub fn ousted_by(&self, instance: u64) -> Option<u64> {
+        if self.instance == instance { self.ousted } else { self.session.map(|_| self.instance) }
     }
 
     pub fn name(&self) -> &Name {
@@ -77,8 +101,14 @@ impl Membership {
             Some(known) if known.record.key != join.key || known.temporary != join.temporary => {
                 invalid!("this node's key clashes with that of {}; use a new --data-dir", known.name())
             }
-            Some(known) if known.session.is_some() && known.name() != name => {
-                invalid!("{} is running with a copy of this --data-dir; give each node its own", known.name())
+            Some(known)
+                if known.session.is_some()
+                    && (known.name() != name || known.ousted == Some(join.instance)) =>
+            {
+                let (name, address) = (known.name(), known.record.address);
+                invalid!(
+                    "{name} at {address} is running with a copy of this --data-dir; give each node its own"
+                )
             }
             _ => {}
         }
@@ -93,8 +123,15 @@ impl Membership {
     }
 
     /// `join` must have passed [`Self::check`], and the node's earlier session must have left.
-    pub fn join(&mut self, session: SessionId, join: Join, now: Seconds, out: &mut Outbox) -> NodeId {
-        let Join { key, profile, address, temporary, holdings, applied, .. } = join;
+    pub fn join(
+        &mut self,
+        session: SessionId,
+        join: Join,
+        ousted: Option<u64>,
+        now: Seconds,
+        out: &mut Outbox,
+    ) -> NodeId {
+        let Join { key, instance, profile, address, temporary, holdings, applied, .. } = join;
         let (id, record) = (key.node(), NodeRecord { key, profile, address });
         let known = self.nodes.remove(&id).map(|node| node.record);
         if !temporary {
@@ -107,7 +144,10 @@ impl Membership {
         }
         let (session, holdings, applied) =
             (Some(session), holdings.into_iter().collect(), applied.into_iter().collect());
-        self.nodes.insert(id, Node { temporary, session, holdings, applied, ..Node::absent(record, now) });
+        self.nodes.insert(
+            id,
+            Node { temporary, session, holdings, applied, instance, ousted, ..Node::absent(record, now) },
+        );
         id
     }
 

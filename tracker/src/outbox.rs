@@ -6,6 +6,7 @@ use serde::{Deserialize, Serialize};
 use strew_protocol::{
     control::Order,
     dest::Dest,
+    keys::KeyId,
     spec::{BroadcastId, NodeId},
 };
 
@@ -22,6 +23,8 @@ pub enum Action {
     Close(SessionId),
     Save(Vec<u8>, Box<Record>),
     Erase(Vec<u8>),
+    /// For the log.
+    Warn(String),
 }
 
 /// All that outlives a restart. Variants are stored by position: only append.
@@ -31,6 +34,7 @@ pub enum Record {
     Node(NodeRecord),
     Change(ChangeRecord),
     Send(SendRecord),
+    Revoked(KeyId),
 }
 
 pub(crate) enum RecordKey {
@@ -38,11 +42,16 @@ pub(crate) enum RecordKey {
     Node(NodeId),
     Change(Dest, u64),
     Send(BroadcastId),
+    Revoked(KeyId),
 }
 
 impl Record {
     /// Starts every record's key.
     pub const PREFIX: &[u8] = b"tracker/";
+
+    pub(crate) fn revoked(&self) -> Option<KeyId> {
+        if let Self::Revoked(key) = self { Some(*key) } else { None }
+    }
 
     fn key(&self) -> RecordKey {
         match self {
@@ -50,6 +59,7 @@ impl Record {
             Self::Node(node) => RecordKey::Node(node.key.node()),
             Self::Change(record) => RecordKey::Change(record.change.dest.clone(), record.serial),
             Self::Send(send) => RecordKey::Send(send.spec.broadcast),
+            Self::Revoked(key) => RecordKey::Revoked(*key),
         }
     }
 }
@@ -61,6 +71,7 @@ impl RecordKey {
             Self::Node(node) => format!("node/{:016x}", node.0),
             Self::Change(dest, serial) => format!("change/{serial}/{dest}"),
             Self::Send(broadcast) => format!("send/{broadcast}"),
+            Self::Revoked(key) => format!("revoked/{key}"),
         };
         [Record::PREFIX, name.as_bytes()].concat()
     }
@@ -77,6 +88,10 @@ impl Outbox {
 
     pub fn close(&mut self, session: SessionId) {
         self.0.push_back(Action::Close(session));
+    }
+
+    pub fn warn(&mut self, text: String) {
+        self.0.push_back(Action::Warn(text));
     }
 
     pub fn save(&mut self, record: Record) {

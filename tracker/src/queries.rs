@@ -25,7 +25,7 @@ pub fn peers(nodes: &Membership) -> Vec<PeerInfo> {
 
 pub fn versions(versions: &Versions, nodes: &Membership, under: Option<&Dest>) -> Vec<VersionInfo> {
     let is_listed = |dest: &&Dest| under.is_none_or(|under| *dest == under || dest.is_inside(under));
-    let (mut list, mut places) = (Vec::new(), BTreeMap::new());
+    let (mut list, mut places, mut held) = (Vec::new(), BTreeMap::new(), BTreeMap::new());
     for record in versions.dests().filter(is_listed).flat_map(|dest| versions.of(dest)) {
         let Some((spec, version)) =
             record.content.as_ref().filter(|(spec, _)| !places.contains_key(&spec.broadcast))
@@ -54,8 +54,13 @@ pub fn versions(versions: &Versions, nodes: &Membership, under: Option<&Dest>) -
         for broadcast in
             versions.dests().filter(is_listed).filter_map(|dest| versions.missing(dest, node)?.broadcast())
         {
-            let broadcast = &broadcast;
-            let down = || node.session.is_none().then(|| "the node is down".into());
+            let is_held =
+                *held.entry(broadcast).or_insert_with(|| nodes.live_holders(broadcast).next().is_some());
+            let (broadcast, down) = (&broadcast, || match (node.session, is_held) {
+                (None, _) => Some("the node is down".into()),
+                (_, false) => Some("no live node holds an intact copy".into()),
+                _ => None,
+            });
             list[places[broadcast]]
                 .missing
                 .push((node.name().clone(), node.failures.get(broadcast).cloned().or_else(down)));

@@ -22,7 +22,7 @@ pub const HISTORY: usize = 100;
 const KEEP: u32 = 2;
 
 pub struct Versions {
-    ledger: u64,
+    pub ledger: u64,
     /// Oldest first.
     dests: BTreeMap<Dest, Vec<ChangeRecord>>,
     dest_of: BTreeMap<BroadcastId, Dest>,

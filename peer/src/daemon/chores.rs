@@ -41,6 +41,16 @@ pub enum Chore {
         result: Result<(), CopyError>,
     },
     Removed(Dest, Result<bool, String>),
+    /// A copy's manifest has been read, for the links that wait.
+    Opened {
+        broadcast: BroadcastId,
+        name: String,
+        result: Result<Box<Kept>, CopyError>,
+    },
+    Scrubbed {
+        name: String,
+        result: Result<(), CopyError>,
+    },
 }
 
 impl Daemon {
@@ -64,17 +74,17 @@ impl Daemon {
         let part = self.with_store(begin).await?;
         self.fetches.insert(
             broadcast,
-            Fetch { hold, delivers: true, place: Place::Dest, checks: Some(name.clone()) },
+            Fetch { hold, delivers: true, place: Place::Dest, checks: Some(name.clone()), is_suspect: false },
         );
         self.start_chore(move || {
             let result = Kept::open(&path).and_then(|kept| match &part {
-                Some(((_, content), path)) => {
+                Some(((_, content, _), path)) => {
                     content.body.iter().try_for_each(|body| kept.copy_into(body))?;
                     Ok(write_manifest(path, kept.manifest.spec(), |index| kept.manifest.page(index))?)
                 }
                 None => kept.check(),
             });
-            Chore::Checked { broadcast, name, copy: part.map(|((name, _), _)| name), result }
+            Chore::Checked { broadcast, name, copy: part.map(|((name, ..), _)| name), result }
         });
         Ok(())
     }
@@ -106,7 +116,7 @@ impl Daemon {
             |(_, fetch): &(&BroadcastId, &Fetch)| fetch.hold.dest == dest && fetch.hold.version.is_some();
         for broadcast in self.fetches.iter().filter(is_doomed).map(|(&id, _)| id).collect::<Vec<_>>() {
             self.fail_gets(broadcast, &format!("{dest} has been removed"));
-            self.abandon(broadcast).await;
+            self.abandon(broadcast, false).await;
         }
         let (removed, (swept, wait)) = (dest.clone(), oneshot::channel());
         self.with_store(move |store| store.remove_dest(&removed, |result| drop(swept.send(result)))).await;
@@ -135,6 +145,10 @@ impl Daemon {
                 let problem = result.err().map(|error| error.to_string());
                 return self.tracker.send(&Report::Verified { errand, problem, was_wanted });
             }
+            Chore::Opened { broadcast, name, result } => {
+                return self.end_opening(broadcast, name, result).await;
+            }
+            Chore::Scrubbed { name, result } => return self.end_scrub(name, result).await,
             Chore::Removed(dest, result) => {
                 result.iter().for_each(|_| info!("removed {dest}"));
                 return self.tracker.send(&Report::Removed { dest, result });
@@ -170,7 +184,7 @@ impl Daemon {
             (Ok(()), ..) => self.deliver(name, hold).await?,
             (Err(CopyError::Damaged(why)), ..) => {
                 warn!("in the kept copy of {}, {why}; fetching what differs", hold.dest);
-                self.with_store(move |store| (store.abandon(broadcast), store.withdraw(&name))).await;
+                self.with_store(move |store| (store.abandon(broadcast, false), store.withdraw(&name))).await;
                 self.hold(hold, true).await;
             }
             (Err(error), ..) => return Err(self.explain(broadcast, error).await),
@@ -183,7 +197,7 @@ impl Daemon {
         match error {
             CopyError::Io(error) => self.with_store(move |store| store.failed(broadcast, &error)).await,
             CopyError::Damaged(why) => {
-                Invalid(format!("{why} when read back; this file system ignores case in names"))
+                Invalid(format!("{why} when read back; the disk is failing, or it ignores case in names"))
             }
         }
     }

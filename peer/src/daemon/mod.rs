@@ -2,7 +2,9 @@
 
 mod chores;
 mod gets;
+mod links;
 mod orders;
+mod upkeep;
 
 use std::{
     collections::{BTreeSet, HashMap, VecDeque},
@@ -20,7 +22,7 @@ use strew_protocol::{
     endpoint::{Endpoint, Listen, Service},
     keys::{Key, Role},
     session::{News, SessionError, Standing, Trackers},
-    signing::Signer,
+    signing::{self, Signer},
     spec::BroadcastId,
 };
 use tokio::{
@@ -30,24 +32,20 @@ use tokio::{
 };
 use tracing::{info, warn};
 
-use self::{chores::Chore, gets::Waiter};
+pub use self::upkeep::Upkeep;
+use self::{chores::Chore, gets::Waiter, upkeep::Scrubs};
 use crate::{
     blocking,
     connections::{Connections, Incoming},
-    content::Content,
     driver::{Handle, Host, Notice},
-    kept::{CopyError, Kept},
     limits::Limits,
     local::{self, Reply, Request},
     lock,
-    store::{Found, Place, Store},
+    store::{Place, Store},
     transfer::Event,
 };
 
 const HOUSEKEEPING_INTERVAL: Duration = Duration::from_millis(500);
-/// A leecher may hear of a broadcast before we do. Its link waits this long, among this many.
-const EARLY_LINK_PATIENCE: Duration = Duration::from_secs(3);
-const EARLY_LINKS_MAX: usize = 4096;
 /// New links, and new requests from programs, that wait for the daemon.
 const INBOX: usize = 256;
 
@@ -65,6 +63,7 @@ pub struct Config {
     pub max_download: Option<u64>,
     /// For the cache, in bytes. By default, a quarter of its file system.
     pub quota: Option<u64>,
+    pub upkeep: Upkeep,
     pub mode: Mode,
 }
 
@@ -95,6 +94,10 @@ pub struct Daemon {
     /// Content that a program has been lent, for as long as it listens.
     pins: Vec<(BroadcastId, watch::Sender<Reply>)>,
     early_links: VecDeque<(Instant, Incoming)>,
+    /// Copies whose manifests are being read.
+    opening: BTreeSet<BroadcastId>,
+    scrubs: Scrubs,
+    instance: u64,
     waiters: Vec<Waiter>,
     requests_made: u64,
     requests: mpsc::Sender<Request>,
@@ -114,6 +117,8 @@ struct Contact {
     has_ever_joined: bool,
     /// Since when, and why, we are not joined.
     lost: Option<(Instant, String)>,
+    /// The figures of fetches that have ended meanwhile. No new ones begin.
+    unreported: Vec<Report>,
 }
 
 struct Running {
@@ -130,6 +135,8 @@ struct Fetch {
     place: Place,
     /// The copy that is being checked.
     checks: Option<String>,
+    /// A leecher has had bad data from it, so it is read back before it counts.
+    is_suspect: bool,
 }
 
 impl Daemon {
@@ -145,6 +152,7 @@ impl Daemon {
             max_upload,
             max_download,
             quota,
+            upkeep,
             mode,
         } = config;
         key.require(&[Role::Peer, Role::Admin], "join as a peer")?;
@@ -164,6 +172,7 @@ impl Daemon {
         let mut tasks = JoinSet::new();
         tasks.spawn(host.connections.clone().accept(new_links));
         if mode != Mode::Temporary {
+            tasks.spawn(upkeep::remember_revoked(&endpoint, &data_dir)?);
             tasks.spawn(
                 local::Server::bind(&data_dir, key.cluster, mode == Mode::Node)?.run(requests.clone()),
             );
@@ -176,7 +185,7 @@ impl Daemon {
             profile,
             mode,
             host,
-            contact: Contact { has_ever_joined: false, lost },
+            contact: Contact { has_ever_joined: false, lost, unreported: Vec::new() },
             store,
             transfers: HashMap::new(),
             fetches: HashMap::new(),
@@ -184,6 +193,9 @@ impl Daemon {
             unpruned: BTreeSet::new(),
             pins: Vec::new(),
             early_links: VecDeque::new(),
+            opening: BTreeSet::new(),
+            scrubs: Scrubs::new(upkeep),
+            instance: u64::from_le_bytes(signing::random()),
             waiters: Vec::new(),
             requests_made: 0,
             requests,
@@ -225,7 +237,8 @@ impl Daemon {
                 Some(request) = requests.recv() => self.start_get(request).await,
                 Some(Ok(chore)) = self.chores.join_next() => self.end_chore(chore).await,
                 _ = housekeeping.tick() => {
-                    self.early_links.retain(|(since, _)| since.elapsed() < EARLY_LINK_PATIENCE);
+                    self.review_links();
+                    self.keep_up().await;
                     self.review_gets();
                     for dest in std::mem::take(&mut self.unpruned) {
                         self.prune(dest).await;
@@ -240,7 +253,8 @@ impl Daemon {
             News::Connected(connection) => self.join(&connection).await,
             News::Order(Order::Joined) => {
                 info!("joined the tracker as {}", self.profile.name);
-                self.contact = Contact { has_ever_joined: true, lost: None };
+                (self.contact.has_ever_joined, self.contact.lost) = (true, None);
+                self.contact.unreported.drain(..).for_each(|report| self.tracker.send(&report));
                 self.tell_all(Event::Tracker { connected: true }).await;
                 self.review_gets();
             }
@@ -250,7 +264,8 @@ impl Daemon {
                     running.handle.tell(Event::Sources { sources, spares }).await;
                 }
             }
-            News::Order(Order::Abandon { broadcast }) => self.abandon(broadcast).await,
+            News::Order(Order::Abandon { broadcast }) => self.abandon(broadcast, true).await,
+            News::Order(Order::Check { broadcast }) => self.suspect(broadcast).await,
             News::Order(Order::Remove(dest)) => self.remove(dest).await,
             News::Order(Order::Verify { errand, broadcast, repairs }) => {
                 self.verify(errand, broadcast, repairs).await
@@ -281,6 +296,7 @@ impl Daemon {
         self.tracker.send(&Report::Join(Box::new(Join {
             key: self.host.signer.public(),
             proof: self.host.signer.prove(connection),
+            instance: self.instance,
             profile: self.profile.clone(),
             address: self.address,
             temporary: self.mode == Mode::Temporary,
@@ -301,34 +317,6 @@ impl Daemon {
     async fn tell_all(&self, event: Event) {
         for running in self.transfers.values() {
             running.handle.tell(event.clone()).await;
-        }
-    }
-
-    /// Hands a link to its transfer, which starts if the content is in the store.
-    async fn route(&mut self, incoming: Incoming) {
-        let broadcast = incoming.open.broadcast;
-        if !self.transfers.contains_key(&broadcast)
-            && let Some(Found { name, path, .. }) = self.with_store(move |store| store.find(broadcast)).await
-        {
-            match blocking(move || Kept::open(&path)).await {
-                Ok(Kept { manifest, body, .. }) => {
-                    let handle = Handle::spawn(
-                        self.host.clone(),
-                        Content::new(manifest, Some(body.into())),
-                        Vec::new(),
-                    );
-                    self.transfers.insert(broadcast, Running { handle, name });
-                }
-                Err(CopyError::Damaged(_)) => self.with_store(move |store| store.withdraw(&name)).await,
-                Err(error) => warn!("cannot serve broadcast {broadcast}: {error}"),
-            }
-        }
-        match self.transfers.get(&broadcast) {
-            Some(running) => running.handle.accept(incoming).await,
-            None if self.early_links.len() < EARLY_LINKS_MAX => {
-                self.early_links.push_back((Instant::now(), incoming))
-            }
-            None => {}
         }
     }
 

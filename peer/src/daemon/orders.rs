@@ -54,19 +54,13 @@ impl Daemon {
     async fn fetch(&mut self, hold: Hold, delivers: bool) -> Result<(), Invalid> {
         let (broadcast, order, in_use) = (hold.spec.broadcast, hold.clone(), self.in_use());
         let place = if delivers { Place::Dest } else { Place::Cache };
-        let ((name, content), donors) = self
+        let ((name, content, parts), wholes) = self
             .with_store(move |store| Ok((store.begin(&order, place, &in_use)?, store.donors(&order))))
             .await?;
         info!("fetching {} in broadcast {broadcast}", hold.dest);
-        let handle = Handle::spawn(self.host.clone(), content, donors);
-        for (since, incoming) in std::mem::take(&mut self.early_links) {
-            match incoming.open.broadcast == broadcast {
-                true => handle.accept(incoming).await,
-                false => self.early_links.push_back((since, incoming)),
-            }
-        }
-        self.transfers.insert(broadcast, Running { handle, name });
-        self.fetches.insert(broadcast, Fetch { hold, delivers, place, checks: None });
+        let handle = Handle::spawn(self.host.clone(), content, parts.into_iter().chain(wholes).collect());
+        self.start_serving(broadcast, Running { handle, name }).await;
+        self.fetches.insert(broadcast, Fetch { hold, delivers, place, checks: None, is_suspect: false });
         Ok(())
     }
 
@@ -93,8 +87,8 @@ impl Daemon {
         let Some(running) = self.transfers.get(&broadcast) else { return };
         match notice {
             Notice::Complain(complaint) => {
-                if let Complaint::Corrupt(source) = complaint {
-                    warn!("node {:016x} sent bad data in broadcast {broadcast}", source.0);
+                if let Complaint::Corrupt(_) = complaint {
+                    warn!("a source sent bad data in broadcast {broadcast}; the tracker's log names it");
                 }
                 self.tracker.send(&Report::Complain { broadcast, complaint });
             }
@@ -125,11 +119,12 @@ impl Daemon {
 
     /// Serving goes on while the content is synced.
     async fn complete(&mut self, broadcast: BroadcastId, content: Arc<Content>, summary: Summary) {
-        let Some(&Fetch { place, .. }) = self.fetches.get(&broadcast) else { return };
-        let (path, rereads) =
+        let Some(&Fetch { place, is_suspect, .. }) = self.fetches.get(&broadcast) else { return };
+        let (path, folds_case) =
             self.with_store(move |store| (store.part_path(broadcast), store.folds_case(place))).await;
         let Some(path) = path else { return };
         self.start_chore(move || {
+            let rereads = is_suspect || folds_case && content.manifest().spec().plan.is_tree();
             let result = make_durable(&content, &path, rereads);
             let summary = Summary { idle_ms: summary.idle_ms, ..content.summary(0.0) };
             Chore::Synced { broadcast, path, summary, result }
@@ -149,6 +144,9 @@ impl Daemon {
         let order = hold.clone();
         self.with_store(move |store| store.finish(&order, seal)).await?;
         self.tracker.send(&Report::Stored { broadcast, summary });
+        if self.contact.lost.is_some() {
+            self.contact.unreported.push(Report::Progress { broadcast, summary });
+        }
         self.hold(hold, delivers).await;
         Ok(())
     }
@@ -157,13 +155,15 @@ impl Daemon {
         warn!("broadcast {broadcast}: {why}");
         self.fail_gets(broadcast, &why);
         self.tracker.send(&Report::Dropped { broadcast, error: Some(why) });
-        self.abandon(broadcast).await;
+        self.abandon(broadcast, false).await;
     }
 
-    pub(super) async fn abandon(&mut self, broadcast: BroadcastId) {
+    /// With `keeps`, a later send may resume from what has arrived.
+    pub(super) async fn abandon(&mut self, broadcast: BroadcastId, keeps: bool) {
         self.transfers.remove(&broadcast);
-        self.fetches.remove(&broadcast);
-        self.with_store(move |store| store.abandon(broadcast)).await;
+        // A copy from the cache cannot be stopped.
+        let is_copying = self.fetches.remove(&broadcast).is_some_and(|fetch| fetch.checks.is_some());
+        self.with_store(move |store| store.abandon(broadcast, keeps && !is_copying)).await;
     }
 }
 
@@ -172,7 +172,7 @@ fn make_durable(content: &Content, path: &Path, rereads: bool) -> Result<(), Cop
         let manifest = content.manifest();
         (manifest.spec().clone(), manifest.seal())
     };
-    content.finish(seal.ok_or(io::Error::from(io::ErrorKind::UnexpectedEof))?.kind)?;
+    content.finish(seal.ok_or(io::Error::from(io::ErrorKind::UnexpectedEof))?)?;
     write_manifest(path, &spec, |index| content.manifest().page(index))?;
-    if rereads && spec.plan.is_tree() { Kept::open(path)?.check() } else { Ok(()) }
+    if rereads { Kept::open(path)?.check() } else { Ok(()) }
 }

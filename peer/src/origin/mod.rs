@@ -48,7 +48,7 @@ const TICK: Duration = Duration::from_millis(100);
 /// A hash waits at most this long for others to share its page.
 const PAGE_DELAY: Duration = Duration::from_millis(5);
 /// How long a send that is under way waits for a tracker that has gone.
-const TRACKER_PATIENCE: Duration = Duration::from_secs(60);
+const TRACKER_PATIENCE: Duration = Duration::from_secs(600);
 /// Without the tracker's answer, the origin's lease ends the broadcast.
 const UNREGISTER_PATIENCE: Duration = Duration::from_secs(1);
 
@@ -75,6 +75,7 @@ pub struct State {
     pub first_copy_seconds: f64,
     /// The time for which the input was being read, with room in the spool.
     pub reading_seconds: f64,
+    pub has_lost_tracker: bool,
 }
 
 struct Send {
@@ -192,6 +193,7 @@ impl Send {
             }
             News::Lost(error) => invalid!("{error}"),
             News::Order(Order::Refused(why)) => invalid!("{why}"),
+            News::Order(Order::Warning(text)) => warn!("{text}"),
             News::Order(Order::Registered { spec, targets }) if self.flow.is_none() => {
                 self.begin(spec, targets)
             }
@@ -284,6 +286,7 @@ impl Send {
 
     fn measure(&mut self) {
         let (Some(flow), state) = (&self.flow, &mut self.state) else { return };
+        state.has_lost_tracker = self.lost_at.is_some();
         state.seconds = flow.started.elapsed().as_secs_f64();
         if state.seal.is_none_or(|seal| state.sent_bytes < seal.size) {
             state.first_copy_seconds = state.seconds;

@@ -107,6 +107,7 @@ impl Store {
         let versions: Vec<_> =
             versions.map(|(name, copy)| (name.clone(), self.root(copy.place).path_of(name))).collect();
         versions.iter().for_each(|(name, _)| self.remove(name));
+        self.discard_abandoned_of(dest);
         let is_taken = self.dests.occupant(dest).is_ok_and(|occupant| occupant != Occupant::Nothing);
         let result = self.dests.sync().map(|()| is_taken).map_err(|error| self.dests.failed(&error).0);
         self.sweeper.then(move || match versions.iter().find(|(_, path)| path.symlink_metadata().is_ok()) {

@@ -6,6 +6,7 @@
 //! database, which would need room on a full disk to forget anything.
 
 mod dests;
+mod parts;
 mod room;
 mod root;
 mod sweeper;
@@ -15,8 +16,7 @@ use std::{
     collections::{BTreeMap, BTreeSet},
     io,
     path::{Path, PathBuf},
-    sync::{Arc, Weak},
-    time::SystemTime,
+    time::{Duration, SystemTime},
 };
 
 use serde::{Deserialize, Serialize};
@@ -25,16 +25,14 @@ use strew_protocol::{
     control::{Hold, Holding, Version, Wanted},
     dest::Dest,
     frame,
-    manifest::{Manifest, Seal},
-    signing,
+    manifest::Seal,
     spec::{BroadcastId, Spec},
 };
 use tracing::warn;
 
 pub use self::sweeper::delete;
-use self::{root::Root, sweeper::Sweeper};
+use self::{parts::Part, root::Root, sweeper::Sweeper};
 use crate::{
-    content::Content,
     local::{About, Held},
     reuse::Donor,
 };
@@ -54,6 +52,8 @@ pub struct Store {
     /// By name. A damaged copy and its replacement are of one broadcast.
     copies: BTreeMap<String, Copy>,
     parts: BTreeMap<BroadcastId, Part>,
+    /// Oldest first.
+    abandoned: Vec<Part>,
     /// Verified by this process, and not yet shown to anyone who could edit them.
     fresh: BTreeSet<String>,
     /// Removed or withdrawn since [`Store::take_dropped`].
@@ -71,6 +71,9 @@ struct Copy {
     record: Record,
     place: Place,
     used_at: SystemTime,
+    checked_at: SystemTime,
+    /// If this process has stored it.
+    stored_at: Option<SystemTime>,
     manifest_bytes: u64,
 }
 
@@ -89,14 +92,6 @@ struct Record {
     sequence: u64,
 }
 
-/// Content on its way.
-struct Part {
-    name: String,
-    place: Place,
-    size: u64,
-    content: Weak<Content>,
-}
-
 /// A copy that is not known to be damaged.
 pub struct Found {
     pub name: String,
@@ -107,14 +102,14 @@ pub struct Found {
 }
 
 impl Store {
-    /// Clears away whatever an earlier process left unfinished.
+    /// Clears away whatever an earlier process left that cannot be resumed.
     pub fn open(data_dir: &Path, dest_root: &Path, quota: Option<u64>) -> Result<Self, Invalid> {
         let (dests, cache) =
             (Root::open(dest_root, "--dest-root")?, Root::open(&data_dir.join(CACHE_FOLDER), "--data-dir")?);
         let quota = quota.unwrap_or_else(|| cache.size().map_or(u64::MAX, |size| size / QUOTA_PARTS));
-        let (copies, parts, fresh, dropped) = Default::default();
+        let (copies, parts, abandoned, fresh, dropped) = Default::default();
         let mut store =
-            Self { dests, cache, quota, copies, parts, fresh, dropped, sweeper: Sweeper::start() };
+            Self { dests, cache, quota, copies, parts, abandoned, fresh, dropped, sweeper: Sweeper::start() };
         for place in [Place::Dest, Place::Cache] {
             store.load(place).map_err(|error| {
                 Invalid(format!("cannot read {}: {error}", store.root(place).path().display()))
@@ -128,25 +123,39 @@ impl Store {
         let (root, mut copies) = (self.root(place), BTreeMap::new());
         let names = root.list()?;
         for name in names.iter().filter_map(|name| name.strip_suffix(".record")) {
-            let record = frame::decode(&root.read_record(name)?).map_err(|error| {
+            let record = frame::decode(&root.read(name, "record")?).map_err(|error| {
                 io::Error::other(format!("{name}.record: {error}; delete that file to give up the version"))
             })?;
-            let (used_at, manifest_bytes) = root.manifest_facts(name).unwrap_or((SystemTime::UNIX_EPOCH, 0));
+            let [(used_at, manifest_bytes), (checked_at, _)] = ["manifest", "record"]
+                .map(|kind| root.facts(name, kind).unwrap_or((SystemTime::UNIX_EPOCH, 0)));
             if names.contains(name) {
-                copies.insert(name.to_owned(), Copy { record, place, used_at, manifest_bytes });
+                copies.insert(
+                    name.to_owned(),
+                    Copy { record, place, used_at, checked_at, stored_at: None, manifest_bytes },
+                );
             }
         }
-        for name in names {
+        let mut abandoned = BTreeMap::new();
+        for name in names.iter().filter_map(|name| name.strip_suffix(".part")) {
+            match root.read(name, "part").ok().and_then(|bytes| frame::decode(&bytes).ok()) {
+                Some(label) if names.contains(name) && !copies.contains_key(name) => {
+                    abandoned.insert(name, Part::left(name.into(), place, label, SystemTime::now()));
+                }
+                _ => root.discard(&format!("{name}.part")),
+            }
+        }
+        for name in &names {
             let is_kept = match name.split_once('.') {
-                Some((_, "format")) => true,
+                Some((_, "format" | "part")) => true,
                 Some((stem, "record" | "manifest")) => copies.contains_key(stem),
-                _ => copies.contains_key(&name),
+                _ => copies.contains_key(name) || abandoned.contains_key(name.as_str()),
             };
             if !is_kept {
-                self.sweeper.delete(root.path_of(&name));
+                self.sweeper.delete(root.path_of(name));
             }
         }
         self.copies.extend(copies);
+        self.abandoned.extend(abandoned.into_values());
         Ok(())
     }
 
@@ -197,34 +206,11 @@ impl Store {
         };
         let Found { name, path, place, .. } = self.find(broadcast).ok_or(Some(broadcast))?;
         self.fresh.remove(&name);
-        self.root(place).touch_manifest(&name);
+        self.root(place).touch(&name, "manifest");
         let Copy { record, used_at, .. } = self.copies.get_mut(&name).ok_or(None)?;
         *used_at = SystemTime::now();
         let version = record.version.map(|version| version.number);
         Ok(Held { about: About { broadcast, dest: record.dest.clone(), version, seal: record.seal }, path })
-    }
-
-    /// Makes what the blocks go into, unless it is already clear that they would be wasted.
-    pub fn begin(
-        &mut self,
-        hold: &Hold,
-        place: Place,
-        in_use: &[BroadcastId],
-    ) -> Result<(String, Arc<Content>), Invalid> {
-        if place == Place::Dest {
-            self.may_replace(hold)?;
-        }
-        self.make_room(hold, place, in_use)?;
-        let (root, spec) = (self.root(place), &hold.spec);
-        let name = format!("{}-{:08x}", spec.broadcast, u32::from_le_bytes(signing::random()));
-        let body = root.create(&name, spec.plan.is_tree()).map_err(|error| root.failed(&error))?;
-        let content = Content::new(Manifest::new(spec.clone()), Some(body.into()));
-        let size = hold.version.map(|version| version.seal.size).or(spec.plan.size).unwrap_or(0);
-        self.parts.insert(
-            spec.broadcast,
-            Part { name: name.clone(), place, size, content: Arc::downgrade(&content) },
-        );
-        Ok((name, content))
     }
 
     /// The copies that new content is likely to share bytes with, the likeliest first.
@@ -242,16 +228,11 @@ impl Store {
             budget = rest.unwrap_or(budget);
             rest.is_some() || Some(copy.record.seal.size) == size
         });
-        let donor = |(name, copy): (&String, &Copy)| Donor {
+        let donor = |(name, copy): (&String, &Copy)| Donor::Whole {
             path: self.root(copy.place).path_of(name),
             is_kin: copy.record.dest == hold.dest,
         };
         kin.into_iter().take(DONORS_MAX).chain(affordable.take(DONORS_MAX)).map(donor).collect()
-    }
-
-    /// Where the part from [`Self::begin`] is.
-    pub fn part_path(&self, broadcast: BroadcastId) -> Option<PathBuf> {
-        self.parts.get(&broadcast).map(|part| self.root(part.place).path_of(&part.name))
     }
 
     /// Takes in a part, which must be whole and synced, as must its manifest.
@@ -270,23 +251,35 @@ impl Store {
             sequence: self.next_sequence(&name),
         };
         let written =
-            root.write_record(&name, &frame::encode(&record)).and_then(|()| root.manifest_facts(&name));
+            root.write_record(&name, &frame::encode(&record)).and_then(|()| root.facts(&name, "manifest"));
         let (_, manifest_bytes) = written.map_err(|error| root.failed(&error))?;
-        self.parts.remove(&hold.spec.broadcast);
-        self.copies.insert(name.clone(), Copy { record, place, used_at: SystemTime::now(), manifest_bytes });
+        self.end_part(hold.spec.broadcast);
+        let now = SystemTime::now();
+        self.copies.insert(
+            name.clone(),
+            Copy { record, place, used_at: now, checked_at: now, stored_at: Some(now), manifest_bytes },
+        );
         self.fresh.insert(name);
         Ok(())
     }
 
-    /// Removes what has arrived of a broadcast, unless it became a version.
-    pub fn abandon(&mut self, broadcast: BroadcastId) {
-        if let Some(part) = self.parts.remove(&broadcast) {
-            self.sweeper.delete(self.root(part.place).path_of(&part.name));
-        }
-        if let Some((name, _)) =
-            self.best(|copy| copy.broadcast() == broadcast && copy.record.version.is_none())
-        {
-            self.remove(&name.clone());
+    /// The copy that has gone unchecked longest, if that is at least `age`.
+    pub fn due_for_check(&self, age: Duration) -> Option<(String, PathBuf)> {
+        let intact = self.copies.iter().filter(|(_, copy)| !copy.record.is_damaged);
+        let (name, copy) = intact.min_by_key(|(_, copy)| copy.checked_at)?;
+        let is_due = copy.checked_at.elapsed().unwrap_or_else(|ahead| ahead.duration()) >= age;
+        is_due.then(|| (name.clone(), self.root(copy.place).path_of(name)))
+    }
+
+    pub fn dest_of(&self, name: &str) -> Option<Dest> {
+        self.copies.get(name).map(|copy| copy.record.dest.clone())
+    }
+
+    pub fn note_checked(&mut self, name: &str) {
+        if let Some(copy) = self.copies.get_mut(name) {
+            copy.checked_at = SystemTime::now();
+            let place = copy.place;
+            self.root(place).touch(name, "record");
         }
     }
 
@@ -314,14 +307,19 @@ impl Store {
     }
 
     fn remove(&mut self, name: &str) {
-        let Some(copy) = self.copies.remove(name) else { return };
-        let root = self.root(copy.place);
-        match root.remove_record(name) {
-            Ok(()) => self.sweeper.delete(root.path_of(name)),
-            Err(error) => warn!("cannot remove {}: {error}", root.path_of(name).display()),
-        }
+        let path = self.copies.get(name).map(|copy| self.root(copy.place).path_of(name));
+        path.filter(|_| self.forget(name)).into_iter().for_each(|path| self.sweeper.delete(path));
+    }
+
+    /// Returns whether the record is gone, after which the content may go.
+    fn forget(&mut self, name: &str) -> bool {
+        let Some(copy) = self.copies.remove(name) else { return false };
         self.fresh.remove(name);
         self.dropped.extend((!copy.record.is_damaged).then(|| (copy.broadcast(), name.into())));
+        let root = self.root(copy.place);
+        root.remove_record(name)
+            .inspect_err(|error| warn!("cannot remove {}: {error}", root.path_of(name).display()))
+            .is_ok()
     }
 
     /// Each with whether the node has no other copy of it.
@@ -331,7 +329,9 @@ impl Store {
     }
 
     pub fn failed(&self, broadcast: BroadcastId, error: &io::Error) -> Invalid {
-        self.root(self.parts.get(&broadcast).map_or(Place::Dest, |part| part.place)).failed(error)
+        let (place, size) =
+            self.parts.get(&broadcast).map_or((Place::Dest, 0), |part| (part.place, part.size));
+        self.root(place).failed_with(error, size)
     }
 
     /// Whether two paths of a tree could be one file.

@@ -1,18 +1,20 @@
 //! Room for new content: on the disk, and within the cache's quota.
 
-use std::sync::atomic::Ordering::Relaxed;
+use std::{sync::atomic::Ordering::Relaxed, time::Duration};
 
 use strew_protocol::{Invalid, control::Hold, invalid, spec::BroadcastId};
 
 use super::{Place, Store};
 
 impl Store {
-    /// Evicts from the cache if need be, but nothing that is `in_use`.
+    /// Evicts from the cache if need be, but nothing that is `in_use`. `at_hand` tells how much of the
+    /// content already has its room.
     pub(super) fn make_room(
         &mut self,
         hold: &Hold,
         place: Place,
         in_use: &[BroadcastId],
+        at_hand: impl Fn() -> u64,
     ) -> Result<(), Invalid> {
         let plan = hold.spec.plan;
         let size = hold.version.map(|version| version.seal.size).or(plan.size).unwrap_or(0);
@@ -26,14 +28,24 @@ impl Store {
                 part.size.saturating_sub(part.content.upgrade().map_or(0, |c| c.held_bytes.load(Relaxed)))
             })
             .sum();
-        let (root, files, size) =
-            (self.root(place), plan.entries.unwrap_or(1), size.saturating_add(plan.padding));
-        let measure = || root.free().map(|(bytes, files)| (bytes.saturating_sub(promised), files));
-        if measure().is_ok_and(|(free_bytes, free_files)| free_bytes < size || free_files < files) {
+        let (files, mut size) = (plan.entries.unwrap_or(1), size.saturating_add(plan.padding));
+        let measure = |store: &Self| {
+            store.root(place).free().map(|(bytes, files)| (bytes.saturating_sub(promised), files))
+        };
+        let is_short = |store: &Self, size| {
+            measure(store).is_ok_and(|(free_bytes, free_files)| free_bytes < size || free_files < files)
+        };
+        if is_short(self, size) {
+            size = size.saturating_sub(at_hand());
             self.sweeper.wait();
         }
+        if is_short(self, size) {
+            self.clear_abandoned(Duration::ZERO);
+            self.sweeper.wait();
+        }
+        let root = self.root(place);
         let ((free_bytes, free_files), path) =
-            (measure().map_err(|error| root.failed(&error))?, root.path().display());
+            (measure(self).map_err(|error| root.failed(&error))?, root.path().display());
         if free_bytes < size {
             invalid!(
                 "{path} has {free_bytes} bytes free, and the content needs {size}; make room there, or use `strew rm`"

@@ -2,9 +2,9 @@
 
 use std::{
     collections::BTreeSet,
-    fs::{self, File},
+    fs::File,
     io::{self, Read, Write},
-    os::{fd::OwnedFd, unix::fs::PermissionsExt},
+    os::fd::OwnedFd,
     path::{Path, PathBuf},
     time::SystemTime,
 };
@@ -18,10 +18,7 @@ use strew_protocol::{
     dest::{Dest, STORE_FOLDER},
 };
 
-use crate::{
-    body::{Body, OPEN},
-    kept::manifest_path,
-};
+use crate::body::{Body, OPEN};
 
 const FOLDER: OFlags = OFlags::DIRECTORY.union(OFlags::NOFOLLOW).union(OFlags::CLOEXEC);
 const RECORD_BYTES_MAX: u64 = 64 << 10;
@@ -48,16 +45,17 @@ impl Root {
         let failed =
             |error: io::Error| Invalid(format!("cannot use {} (from {flag}): {error}", path.display()));
         let open = || {
-            fs::create_dir_all(path)?;
+            database::create_folder(path)?;
             let path = path.canonicalize()?;
             let root = OwnedFd::from(File::open(&path)?);
             let store = enter(&root, STORE_FOLDER, true)?;
-            // Others may open a version that they have been told of, but not list them.
-            File::from(store.try_clone()?).set_permissions(fs::Permissions::from_mode(0o711))?;
+
             Ok((path, root, store))
         };
         let (path, root, store) = open().map_err(failed)?;
         let lock = database::lock_folder(&path.join(STORE_FOLDER), "peer", flag)?;
+        // Others may open a version that they have been told of, but not list them.
+        sys::fchmod(&store, Mode::from_raw_mode(0o711)).map_err(|error| failed(error.into()))?;
         Ok(Self { path, root, store, _lock: lock })
     }
 
@@ -71,6 +69,13 @@ impl Root {
 
     pub fn failed(&self, error: &io::Error) -> Invalid {
         Invalid(format!("cannot write under {}: {error}", self.path.display()))
+    }
+
+    /// `size` is the content's, or 0 if that is unknown.
+    pub fn failed_with(&self, error: &io::Error, size: u64) -> Invalid {
+        let free = self.free().map_or(0, |(bytes, _)| bytes);
+        let needed = if size > 0 { format!(", and the content has {size}") } else { String::new() };
+        Invalid(format!("{}; {free} bytes are free there{needed}", self.failed(error)))
     }
 
     pub fn list(&self) -> io::Result<BTreeSet<String>> {
@@ -107,29 +112,47 @@ impl Root {
         sys::statat(&self.store, "PEER.FORMAT", AtFlags::empty()).is_ok()
     }
 
-    pub fn create(&self, name: &str, is_tree: bool) -> io::Result<Body> {
-        Body::create(&self.store, name.as_ref(), is_tree)
+    /// A lone file may be made of the `old` one.
+    pub fn create(&self, name: &str, is_tree: bool, old: Option<&str>) -> io::Result<Body> {
+        match old.map(|old| sys::renameat(&self.store, old, &self.store, name)) {
+            Some(Ok(())) => Body::reopen(&self.store, name),
+            _ => Body::create(&self.store, name.as_ref(), is_tree),
+        }
     }
 
-    pub fn read_record(&self, name: &str) -> io::Result<Vec<u8>> {
+    pub fn open_body(&self, name: &str) -> io::Result<Body> {
+        Body::open(&self.store, name.as_ref())
+    }
+
+    pub fn write_label(&self, name: &str, bytes: &[u8]) -> io::Result<()> {
+        self.create_file(&format!("{name}.part"))?.write_all(bytes)
+    }
+
+    fn create_file(&self, name: &str) -> io::Result<File> {
+        let flags = OPEN | OFlags::WRONLY | OFlags::CREATE | OFlags::TRUNC;
+        Ok(sys::openat(&self.store, name, flags, Mode::RUSR | Mode::WUSR)?.into())
+    }
+
+    /// One of the small files beside a content.
+    pub fn read(&self, name: &str, kind: &str) -> io::Result<Vec<u8>> {
         let (file, mut bytes) =
-            (sys::openat(&self.store, format!("{name}.record"), OPEN, Mode::empty())?, Vec::new());
+            (sys::openat(&self.store, format!("{name}.{kind}"), OPEN, Mode::empty())?, Vec::new());
         File::from(file).take(RECORD_BYTES_MAX).read_to_end(&mut bytes).map(|_| bytes)
     }
 
     /// In one step, and durable when it returns, as are the copy's other names.
     pub fn write_record(&self, name: &str, bytes: &[u8]) -> io::Result<()> {
-        let (staged, flags) =
-            (format!("{name}.staged"), OPEN | OFlags::WRONLY | OFlags::CREATE | OFlags::TRUNC);
-        let mut file = File::from(sys::openat(&self.store, &staged, flags, Mode::RUSR | Mode::WUSR)?);
+        let staged = format!("{name}.staged");
+        let mut file = self.create_file(&staged)?;
         let written = file.write_all(bytes).and_then(|()| file.sync_all());
         written.inspect_err(|_| self.discard(&staged))?;
         sys::renameat(&self.store, staged, &self.store, format!("{name}.record"))?;
+        self.discard(&format!("{name}.part"));
         self.sync()
     }
 
-    fn discard(&self, staged: &str) {
-        let _ = sys::unlinkat(&self.store, staged, AtFlags::empty());
+    pub fn discard(&self, name: &str) {
+        let _ = sys::unlinkat(&self.store, name, AtFlags::empty());
     }
 
     pub fn remove_record(&self, name: &str) -> io::Result<()> {
@@ -143,14 +166,15 @@ impl Root {
         Ok(sys::fsync(&self.store)?)
     }
 
-    /// Its time, which is when the copy was last used, and its size.
-    pub fn manifest_facts(&self, name: &str) -> io::Result<(SystemTime, u64)> {
-        let found = manifest_path(&self.path_of(name)).symlink_metadata()?;
+    /// A time and a size. A manifest's time is when its copy was last used, and a record's when it was
+    /// last checked.
+    pub fn facts(&self, name: &str, kind: &str) -> io::Result<(SystemTime, u64)> {
+        let found = self.path_of(name).with_added_extension(kind).symlink_metadata()?;
         Ok((found.modified()?, found.len()))
     }
 
-    pub fn touch_manifest(&self, name: &str) {
-        let _ = File::open(manifest_path(&self.path_of(name)))
+    pub fn touch(&self, name: &str, kind: &str) {
+        let _ = File::open(self.path_of(name).with_added_extension(kind))
             .and_then(|file| file.set_modified(SystemTime::now()));
     }
 

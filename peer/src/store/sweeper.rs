@@ -25,10 +25,13 @@ impl Sweeper {
         Self(jobs)
     }
 
-    /// Deletes a content and its manifest.
+    /// Deletes a content, and the files that are beside it unless it is a copy.
     pub fn delete(&self, path: PathBuf) {
         self.then(move || {
-            if let Err(error) = delete(&manifest_path(&path)).and(delete(&path)) {
+            if let Err(error) = delete(&path.with_added_extension("part"))
+                .and(delete(&manifest_path(&path)))
+                .and(delete(&path))
+            {
                 warn!("cannot delete {}: {error}", path.display());
             }
         });

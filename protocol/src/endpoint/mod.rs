@@ -2,7 +2,9 @@
 
 mod bursts;
 mod cipher;
+mod gate;
 mod socket;
+mod trust;
 
 use std::{
     io,
@@ -17,19 +19,20 @@ use std::{
 
 use aws_lc_rs::hmac;
 use quinn::{
-    AckFrequencyConfig, AsyncUdpSocket, ClientConfig, EndpointConfig, MtuDiscoveryConfig, ServerConfig,
-    TransportConfig,
-    crypto::rustls::{QuicClientConfig, QuicServerConfig},
+    AckFrequencyConfig, AsyncUdpSocket, EndpointConfig, MtuDiscoveryConfig, ServerConfig, TransportConfig,
 };
-use rustls::{
-    crypto::{CryptoProvider, aws_lc_rs as provider},
-    server::WebPkiClientVerifier,
-};
+use tokio::sync::watch;
+use tracing::{debug, warn};
 
-use self::socket::Socket;
+use self::{gate::Gate, socket::Socket, trust::Identity};
+pub use self::{
+    gate::Seat,
+    trust::{DISTRUSTED, Revoked},
+};
 use crate::{
     Invalid,
-    keys::{Key, Role},
+    keys::{Credential, Key, Role},
+    name::NAMES_MAX,
     session::canonical,
     signing,
 };
@@ -45,8 +48,10 @@ const ACK_BYTES: u32 = 68 << 10;
 const SOCKETS_MAX: usize = 16;
 /// Every packet carries one.
 const CONNECTION_ID_BYTES: usize = 4;
-/// Handshakes that may wait for their turn.
-const INCOMING_MAX: usize = 16_384;
+/// Connections that others may have open to a tracker: every node, and as many commands.
+const SESSIONS_MAX: usize = 2 * NAMES_MAX;
+/// And to a peer.
+const CONNECTIONS_MAX: usize = 16_384;
 
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub enum Service {
@@ -69,10 +74,13 @@ pub struct Endpoint {
     /// Answers to a shared port could reach the wrong socket, so these have ports of their own.
     diallers: Vec<quinn::Endpoint>,
     turns: Arc<AtomicUsize>,
-    to_tracker: ClientConfig,
-    to_peer: ClientConfig,
-    server: Option<(Service, ServerConfig)>,
+    identity: Arc<watch::Sender<Identity>>,
+    revoked: watch::Sender<Revoked>,
+    gate: Gate,
 }
+
+/// A client whose handshake is still to come.
+pub struct Arrival(quinn::Incoming, Seat);
 
 impl Endpoint {
     /// An endpoint that only dials.
@@ -87,19 +95,19 @@ impl Endpoint {
     }
 
     fn new(key: &Key, listen: Listen, service: Option<Service>, secret: &[u8]) -> Result<Self, Invalid> {
-        let unusable = |error| Invalid(format!("the key file is damaged: {error}"));
-        let server = service.map(|service| server_config(key, service)).transpose().map_err(unusable)?;
-        let to_tracker = client_config(key, Service::Tracker).map_err(unusable)?;
-        let to_peer = client_config(key, Service::Peer).map_err(unusable)?;
-        let (listeners, diallers) = bind(listen, server.as_ref(), secret).map_err(|error| {
+        let identity = Identity::new(key.clone(), service)?;
+        let server = identity.server.as_ref().map(|(_, config)| config);
+        let (listeners, diallers) = bind(listen, server, secret).map_err(|error| {
             let advice = match error.kind() {
                 io::ErrorKind::AddrNotAvailable => "give --host an address of this machine",
                 _ => "choose another with --port",
             };
             Invalid(format!("cannot listen on UDP port {}: {error}; {advice}", listen.port))
         })?;
-        let (turns, server) = (Arc::default(), service.zip(server));
-        Ok(Self { listeners, diallers, turns, to_tracker, to_peer, server })
+        let gate = Gate::new(if service == Some(Service::Tracker) { SESSIONS_MAX } else { CONNECTIONS_MAX });
+        let identity = Arc::new(watch::Sender::new(identity));
+        tokio::spawn(trust::follow_key_file(Arc::downgrade(&identity)));
+        Ok(Self { listeners, diallers, turns: Arc::default(), identity, revoked: Default::default(), gate })
     }
 
     pub fn address(&self) -> SocketAddr {
@@ -117,18 +125,31 @@ impl Endpoint {
         address: SocketAddr,
         service: Service,
     ) -> Result<quinn::Connecting, quinn::ConnectError> {
-        let (config, role) = match service {
-            Service::Tracker => (&self.to_tracker, Role::Tracker),
-            Service::Peer => (&self.to_peer, Role::Peer),
+        let (mut config, role) = match service {
+            Service::Tracker => (self.identity.borrow().to_tracker.clone(), Role::Tracker),
+            Service::Peer => (self.identity.borrow().to_peer.clone(), Role::Peer),
         };
-        let (mut config, mut transport) = (config.clone(), transport(service, address));
+        let mut transport = transport(service, address);
         transport.keep_alive_interval(Some(KEEP_ALIVE));
         config.transport_config(transport.into());
         let dialler = &self.diallers[self.turns.fetch_add(1, Relaxed) % self.diallers.len()];
         dialler.connect_with(config, address, role.server_name())
     }
 
-    pub async fn accept(&self) -> Option<quinn::Incoming> {
+    /// Turns away whoever is over a limit. `None` means that the endpoint is closed.
+    pub async fn accept(&self) -> Option<Arrival> {
+        loop {
+            let incoming = self.knock().await?;
+            if self.gate.wants_proof() && !incoming.remote_address_validated() {
+                let _ = incoming.retry();
+            } else if let Some(seat) = self.gate.admit(canonical(incoming.remote_address()).ip()) {
+                return Some(Arrival(incoming, seat));
+            }
+        }
+    }
+
+    /// Dropping what it returns refuses the client.
+    pub async fn knock(&self) -> Option<quinn::Incoming> {
         let mut accepts: Vec<_> = self.listeners.iter().map(|listener| Box::pin(listener.accept())).collect();
         let first = self.turns.fetch_add(1, Relaxed) % accepts.len();
         accepts.rotate_left(first);
@@ -137,13 +158,26 @@ impl Endpoint {
         std::future::poll_fn(|cx| poll(cx).unwrap_or(Poll::Pending)).await
     }
 
+    /// Logs why it fails.
     pub async fn handshake(
         &self,
-        incoming: quinn::Incoming,
-    ) -> Result<quinn::Connection, quinn::ConnectionError> {
-        let Some((service, mut config)) = self.server.clone() else { return incoming.await };
-        config.transport_config(transport(service, incoming.remote_address()).into());
-        incoming.accept_with(config.into())?.await
+        Arrival(incoming, mut seat): Arrival,
+    ) -> Option<(quinn::Connection, Credential, Seat)> {
+        let address = canonical(incoming.remote_address());
+        let (service, mut config) = self.identity.borrow().server.clone()?;
+        config.transport_config(transport(service, address).into());
+        let handshake = async { incoming.accept_with(config.into())?.await };
+        let vetted = match tokio::time::timeout(IDLE_TIMEOUT, handshake).await.ok()? {
+            Ok(connection) => self.vet(&connection).map(|theirs| (connection, theirs)),
+            Err(quinn::ConnectionError::TransportError(error)) => Err(Invalid(error.to_string())),
+            Err(error) => {
+                debug!("no handshake with {address}: {error}");
+                return None;
+            }
+        };
+        let (connection, theirs) = vetted.inspect_err(|why| warn!("refused {address}: {why}")).ok()?;
+        seat.end_handshake();
+        Some((connection, theirs, seat))
     }
 
     /// Tells every connection's other end, without waiting for an answer.
@@ -194,39 +228,6 @@ fn bind(
     let diallers = (count..2 * count)
         .map(|number| open(Socket::bind(Listen { port: 0, ..listen }, false)?, number, None));
     Ok((listeners.collect::<io::Result<_>>()?, diallers.collect::<io::Result<_>>()?))
-}
-
-type TlsError = Box<dyn std::error::Error>;
-
-fn client_config(key: &Key, service: Service) -> Result<ClientConfig, TlsError> {
-    let mut tls = rustls::ClientConfig::builder_with_provider(crypto())
-        .with_protocol_versions(&[&rustls::version::TLS13])?
-        .with_root_certificates(key.roots.clone())
-        .with_client_auth_cert(vec![key.certificate.clone()], key.private.clone_key())?;
-    tls.alpn_protocols = vec![service.alpn()];
-    tls.resumption = rustls::client::Resumption::disabled();
-    Ok(ClientConfig::new(Arc::new(QuicClientConfig::try_from(tls)?)))
-}
-
-fn server_config(key: &Key, service: Service) -> Result<ServerConfig, TlsError> {
-    let verifier = WebPkiClientVerifier::builder_with_provider(key.roots.clone(), crypto()).build()?;
-    let mut tls = rustls::ServerConfig::builder_with_provider(crypto())
-        .with_protocol_versions(&[&rustls::version::TLS13])?
-        .with_client_cert_verifier(verifier)
-        .with_single_cert(vec![key.certificate.clone()], key.private.clone_key())?;
-    tls.alpn_protocols = vec![service.alpn()];
-    tls.send_tls13_tickets = 0;
-    let mut config = ServerConfig::with_crypto(Arc::new(QuicServerConfig::try_from(tls)?));
-    config.max_incoming(INCOMING_MAX).incoming_buffer_size(64 << 10);
-    Ok(config)
-}
-
-fn crypto() -> Arc<CryptoProvider> {
-    Arc::new(CryptoProvider {
-        cipher_suites: vec![cipher::suite()],
-        kx_groups: vec![provider::kx_group::X25519],
-        ..provider::default_provider()
-    })
 }
 
 fn transport(service: Service, remote: SocketAddr) -> TransportConfig {

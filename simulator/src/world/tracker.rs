@@ -72,6 +72,7 @@ impl World<'_> {
             (_, broadcast) => {
                 let holding = if host.is_whole { Holding::Stored } else { Holding::Fetching };
                 Report::Join(Box::new(Join {
+                    instance: 0,
                     key,
                     proof,
                     profile: Profile { name: name(format!("h{index:06}")), zone, labels: BTreeMap::new() },
@@ -116,6 +117,7 @@ impl World<'_> {
                 Action::Save(key, record) => drop(self.tracker.records.insert(key, *record)),
                 Action::Erase(key) => drop(self.tracker.records.remove(&key)),
                 Action::Close(session) => self.end_session(session),
+                Action::Warn(_) => {}
                 Action::Send(session, order) => {
                     let Some(&host) = self.tracker.sessions.get(&session) else { continue };
                     self.tracker.messages += u64::from(self.now >= START);

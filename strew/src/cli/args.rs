@@ -48,6 +48,9 @@ pub enum Command {
     Demo(Demo),
     /// Make the keys of a new cluster
     Init(Init),
+    /// Issue, show or revoke a key
+    #[command(subcommand)]
+    Key(super::commands::keys::Command),
     /// Run the daemon that knows the peers and assigns their sources
     Tracker(Tracker),
     /// Run the daemon that fetches, delivers and serves on this node
@@ -75,8 +78,8 @@ pub enum Command {
 #[derive(Args)]
 #[command(next_help_heading = "Cluster")]
 pub struct Cluster {
-    /// The tracker, on port 7440 unless given
-    #[arg(long, value_name = "HOST[:PORT]")]
+    /// The tracker, or all that share an etcd, on port 7440 unless given
+    #[arg(long, value_name = "HOST[:PORT][,…]")]
     pub tracker: Option<Trackers>,
     /// A key file from `strew init`
     #[arg(long, value_name = "FILE")]
@@ -130,6 +133,15 @@ pub struct Tracker {
     /// How long a dead node still counts as a target, and keeps its name
     #[arg(long, value_name = "TIME", default_value = "1h", value_parser = units::parse_time)]
     pub forget_after: Duration,
+    /// Elect a leader among several trackers, and keep the records in this etcd
+    #[arg(long, value_name = "URLS", value_delimiter = ',')]
+    pub etcd: Vec<String>,
+    /// The certificate authority of etcd [default: the system's]
+    #[arg(long, value_name = "FILE")]
+    pub etcd_ca: Option<PathBuf>,
+    /// A client certificate for etcd and its private key, in one PEM file
+    #[arg(long, value_name = "FILE")]
+    pub etcd_key: Option<PathBuf>,
 }
 
 #[derive(Args)]
@@ -140,7 +152,7 @@ pub struct Peer {
     /// Where content is delivered [default: DATA-DIR/dest]
     #[arg(long, value_name = "DIR")]
     pub dest_root: Option<PathBuf>,
-    /// This node's name [default: the host name]
+    /// This node's name [default: the one in its key, else the host name]
     #[arg(long)]
     pub name: Option<Name>,
     /// A label for selectors; repeat it, or separate with commas
@@ -164,6 +176,12 @@ pub struct Peer {
     /// The most that the cache of what `get` has fetched may hold [default: a quarter of its disk]
     #[arg(long, value_name = "SIZE", value_parser = units::parse_size)]
     pub quota: Option<u64>,
+    /// How long an unfinished download waits to be resumed
+    #[arg(long, value_name = "TIME", default_value = "1h", value_parser = units::parse_time)]
+    pub keep_parts: Duration,
+    /// How often each stored version is read again, and mended if it differs; 0 for never
+    #[arg(long, value_name = "TIME", default_value = "24h", value_parser = units::parse_time)]
+    pub scrub_every: Duration,
     #[command(flatten)]
     pub cluster: Cluster,
 }

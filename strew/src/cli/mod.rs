@@ -79,6 +79,7 @@ fn run(Cli { command, json, .. }: Cli) -> Result<Outcome> {
         match command {
             Command::Demo(args) => commands::demo::run(args, json).await,
             Command::Init(args) => commands::daemons::init(&args, json),
+            Command::Key(command) => commands::keys::run(command, json).await,
             Command::Tracker(args) => commands::daemons::tracker(args).await,
             Command::Peer(args) => commands::daemons::peer(args).await,
             Command::Peers(args) => commands::lists::peers(args, json).await,

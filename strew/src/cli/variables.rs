@@ -38,7 +38,9 @@ pub fn apply(command: Command) -> Result<Command> {
     };
     Ok(command.mut_args(|arg| bind(None, arg)).mut_subcommands(|subcommand| {
         let daemon = DAEMONS.into_iter().find(|daemon| *daemon == subcommand.get_name());
-        subcommand.mut_args(|arg| bind(daemon, arg))
+        subcommand
+            .mut_args(|arg| bind(daemon, arg))
+            .mut_subcommands(|inner| inner.mut_args(|arg| bind(None, arg)))
     }))
 }
 

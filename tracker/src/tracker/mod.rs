@@ -1,6 +1,7 @@
 //! The tracker's decisions: reports and `now` go in, actions come out.
 
 mod errands;
+mod healing;
 mod nodes;
 mod sends;
 
@@ -13,6 +14,7 @@ use strew_protocol::{
     control::{Complaint, Order, Report, TargetState},
     invalid,
     keys::Role,
+    printable,
     spec::{BroadcastId, NodeId},
 };
 
@@ -28,8 +30,6 @@ use crate::{
 /// Peers notice a new tracker at their next keep-alive, and have joined by this time.
 const RECOVERY: Seconds = 4.0;
 const HOUSEKEEPING_INTERVAL: Seconds = 1.0;
-/// Of a node's error text, this much is kept.
-const ERROR_CHARS_MAX: usize = 2000;
 
 #[derive(Debug, Clone, Copy)]
 pub struct Settings {
@@ -72,6 +72,8 @@ impl Tracker {
                 Record::Node(node) => nodes.restore(node, now),
                 Record::Change(change) => versions.push(change),
                 Record::Send(send) => sends.push(send),
+                // The driver enforces these.
+                Record::Revoked(_) => {}
             }
         }
         let ledger = ledger.unwrap_or_else(|| {
@@ -103,6 +105,10 @@ impl Tracker {
             rng,
             out,
         }
+    }
+
+    pub fn ledger(&self) -> u64 {
+        self.versions.ledger
     }
 
     /// The driver has checked the proof of any key that the report claims.
@@ -154,6 +160,7 @@ impl Tracker {
                 .into_iter()
                 .for_each(|id| self.call_off_if_lost(id, now));
             self.review_errands(now);
+            self.retry_due(now);
         }
         self.report_errands(is_due);
         self.broadcasts.retain(|_, broadcast| !broadcast.is_over());
@@ -197,6 +204,10 @@ impl Tracker {
                     self.out.send(session, Order::Previewed(targets.into_iter().map(alive).collect()));
                 }
             }
+            (None, Report::Revoke(key)) => {
+                self.out.save(Record::Revoked(key));
+                self.out.send(session, Order::Done);
+            }
             (None, Report::Errand(change, task)) => self.start_errand(session, *change, task, now)?,
             (None, Report::Join(join)) => self.join(session, *join, now)?,
             (None, Report::Register(register)) => self.register(session, *register, now)?,
@@ -223,8 +234,10 @@ impl Tracker {
                 self.with(broadcast, |broadcast| broadcast.set_summary(node, summary, now));
             }
             Report::Complain { broadcast, complaint } => {
-                if complaint == Complaint::Starved {
-                    self.tell_errands(node, &Happening::Starved(broadcast), now);
+                match complaint {
+                    Complaint::Starved => self.tell_errands(node, &Happening::Starved(broadcast), now),
+                    Complaint::Corrupt(source) => self.accuse(source, node, broadcast, now),
+                    _ => {}
                 }
                 self.with(broadcast, |broadcast| broadcast.complain(node, complaint, now));
             }
@@ -288,8 +301,4 @@ impl Tracker {
             self.out.close(old);
         }
     }
-}
-
-fn printable(text: String) -> String {
-    text.chars().filter(|c| !c.is_control()).take(ERROR_CHARS_MAX).collect()
 }

@@ -13,9 +13,10 @@ use crate::{broadcast::Broadcast, graph::Graph, outbox::SessionId};
 impl Tracker {
     pub(super) fn join(&mut self, session: SessionId, join: Join, now: Seconds) -> Result<(), Invalid> {
         self.nodes.check(&join)?;
+        let ousted = self.nodes.get(join.key.node()).and_then(|node| node.ousted_by(join.instance));
         self.replace_session(self.nodes.session(join.key.node()), now);
         let holdings = join.holdings.clone();
-        let id = self.nodes.join(session, join, now, &mut self.out);
+        let id = self.nodes.join(session, join, ousted, now, &mut self.out);
         self.sessions.insert(session, Party::Node(id));
         self.out.send(session, Order::Joined);
         let ordered = self.catch_up(id, now);
@@ -179,8 +180,11 @@ impl Tracker {
     ) {
         let is_known = self.broadcasts.contains_key(&broadcast) || self.versions.get(broadcast).is_some();
         let Some(node) = self.nodes.get_mut(id) else { return };
-        node.holdings.remove(&broadcast);
+        let was_at_dest = matches!(node.holdings.remove(&broadcast), Some(Holding::Delivered { .. }));
         node.failures.extend(error.clone().filter(|_| is_known).map(|error| (broadcast, error)));
+        if was_at_dest || error.is_some() {
+            self.plan_retry(id, error.is_some(), now);
+        }
         let member = self.broadcasts.get(&broadcast).and_then(|broadcast| broadcast.members.get(&id));
         let is_at_work = member.is_some_and(|member| !member.target.state.is_settled());
         let state = TargetState::Failed(error.clone().unwrap_or_default());

@@ -36,6 +36,17 @@ impl Tracker {
             invalid!("{BROADCASTS_MAX} broadcasts are running already; try again later");
         }
         let Some(targets) = self.admit(session, &change, now)? else { return Ok(()) };
+        // It is probably this command's last run, whose parts the nodes can then take over.
+        let is_orphan = |broadcast: &Broadcast| {
+            let has_left = broadcast.sender.as_ref().is_some_and(|sender| sender.session.is_none());
+            has_left
+                && broadcast.hold.dest == change.dest
+                && broadcast.hold.version.is_none()
+                && now >= self.recovered_at
+        };
+        let orphans: Vec<_> =
+            self.broadcasts.iter().filter(|(_, b)| is_orphan(b)).map(|(&id, _)| id).collect();
+        orphans.into_iter().for_each(|id| self.unregister(id, now));
         let id = BroadcastId(self.rng.random());
         let spec = Spec { broadcast: id, origin: key, plan };
         let record = SendRecord { spec, change, zone, targets, unix_seconds: now };
@@ -130,7 +141,7 @@ impl Tracker {
     ) -> Result<(), Invalid> {
         let sender = self.broadcasts.get(&id).and_then(|broadcast| broadcast.sender.as_ref());
         let Some(sender) = sender.filter(|sender| sender.record.spec.origin == key) else {
-            invalid!("the tracker was out of touch for too long, and has ended this send; run it again");
+            invalid!("this send was out of touch for too long, and the tracker has ended it; run it again");
         };
         self.replace_session(sender.session, now);
         self.sessions.insert(session, Party::Origin(id));

@@ -60,6 +60,8 @@ struct Link {
     node: NodeId,
     share: Share,
     has: BlockSet,
+    /// How often it has named a block that it had named before.
+    repeats: u32,
     pages: u32,
     /// No unclaimed block of `has` lies before this one. `None` if there is nothing to ask for.
     cursor: Option<Block>,
@@ -160,6 +162,7 @@ impl Leecher {
             node,
             share,
             has: BlockSet::default(),
+            repeats: 0,
             pages: 0,
             cursor: None,
             offers: Vec::new(),
@@ -246,7 +249,7 @@ impl Leecher {
         }
     }
 
-    /// Returns false if the runs name more blocks than any content has.
+    /// Returns false if the source names, or repeats, more blocks than any content has.
     fn learn(&mut self, shared: &mut Shared, index: usize, pages: u32, runs: &[Run]) -> bool {
         let total: u64 = runs.iter().map(|run| u64::from(run.count)).sum();
         if total > BLOCKS_MAX.into()
@@ -260,6 +263,8 @@ impl Leecher {
             self.frontier = self.frontier.max(block + 1);
             if link.has.insert(block) {
                 self.holders.add(block, 1);
+            } else if total > 1 {
+                link.repeats += 1;
             }
             if !self.claimed.contains(block) {
                 link.rewind(block);
@@ -271,7 +276,7 @@ impl Leecher {
                 }
             }
         }
-        true
+        link.repeats <= BLOCKS_MAX
     }
 
     pub(super) fn note_page(&mut self, shared: &Shared, blocks: std::ops::Range<Block>) {

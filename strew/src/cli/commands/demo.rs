@@ -98,6 +98,7 @@ fn start(folder: &Path, peers: u32, daemons: &mut Daemons) -> Result<Trackers> {
         listen: LOOPBACK,
         data_dir: folder.join("tracker"),
         forget_after: Duration::from_secs(3600),
+        etcd: None,
     })?;
     let trackers: Trackers = tracker.address().to_string().parse()?;
     daemons.spawn(tracker.run(std::future::pending()));
@@ -113,6 +114,7 @@ fn start(folder: &Path, peers: u32, daemons: &mut Daemons) -> Result<Trackers> {
             max_upload: None,
             max_download: None,
             quota: None,
+            upkeep: Default::default(),
             mode: Mode::Unlisted,
         })?;
         daemons.spawn(peer.run(std::future::pending()));

@@ -3,6 +3,7 @@ pub mod demo;
 mod dry_run;
 pub mod errands;
 pub mod get;
+pub mod keys;
 pub mod lists;
 mod report;
 pub mod send;

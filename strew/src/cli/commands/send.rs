@@ -21,6 +21,7 @@ use super::{dry_run, report::Report};
 use crate::cli::{Outcome, Usage, args, output, progress::Progress, stop_signal};
 
 const SKIPPED_SHOWN: usize = 10;
+const STALLED_AFTER: Duration = Duration::from_secs(8);
 
 pub async fn run(args: args::Send, json: bool) -> Result<Outcome> {
     let (is_stdin, url) = (args.source == Path::new("-"), args.source.to_str().and_then(Url::recognise));
@@ -108,7 +109,9 @@ pub async fn send(config: Config, input: Input, timeout: Option<Duration>) -> Re
     let (dest, plan, trackers) = (config.change.dest.clone(), config.plan, config.trackers.to_string());
     let (stop, stopped, mut progress) = (stop_signal(timeout)?, OnceCell::new(), Progress::new());
     let stop = async { drop(stopped.set(stop.await)) };
-    let state = origin::send(config, input, |state| show(&mut progress, state, plan.size), stop).await?;
+    let mut moved = Vec::new();
+    let state =
+        origin::send(config, input, |state| show(&mut progress, state, plan.size, &mut moved), stop).await?;
     if let (Some(why), []) = (stopped.get(), &state.targets[..]) {
         bail!("{why} before the tracker at {trackers} had accepted the send");
     }
@@ -116,21 +119,40 @@ pub async fn send(config: Config, input: Input, timeout: Option<Duration>) -> Re
 }
 
 /// The bar follows the average target, and the text names those that hold up the end.
-fn show(progress: &mut Progress, state: &State, size: Option<u64>) {
+/// `moved` has what each target held, and since when.
+fn show(progress: &mut Progress, state: &State, size: Option<u64>, moved: &mut Vec<(u64, Instant)>) {
     let size = state.seal.map(|seal| seal.size).or(size);
     let named = |wanted: TargetState| state.targets.iter().filter(move |(_, target)| target.state == wanted);
     let (done, working) = (named(TargetState::Delivered).count(), named(TargetState::Fetching).count());
     let held =
         named(TargetState::Fetching).chain(named(TargetState::Delivered)).map(|(_, t)| t.summary.held_bytes);
-    let Some(average) = held.fold(0, u64::saturating_add).checked_div((done + working) as u64) else {
-        return;
-    };
+    if state.targets.is_empty() {
+        return progress.show_share(0.0, "waiting for the tracker to accept the send".into());
+    }
+    let average = held.fold(0, u64::saturating_add) / (done + working).max(1) as u64;
+    moved.resize(state.targets.len(), (0, Instant::now()));
+    let stalled = state.targets.iter().zip(moved).filter_map(|((name, target), moved)| {
+        let held = target.summary.held_bytes;
+        if held != moved.0 || held >= state.read_bytes || target.state != TargetState::Fetching {
+            *moved = (held, Instant::now());
+        }
+        (moved.1.elapsed() > STALLED_AFTER).then_some(name)
+    });
+    let stalled = name::fold(stalled);
     let mut remark = format!(", {done} of {} nodes done", state.targets.len());
-    if done > 0 && (1..=8).contains(&working) {
+    if state.has_lost_tracker {
+        remark += ", waiting for the tracker";
+    } else if !stalled.is_empty() {
+        remark += &format!(
+            ", no blocks are arriving on {stalled}: check the disk there, and UDP between the nodes"
+        );
+    } else if done > 0 && (1..=8).contains(&working) {
         remark +=
             &format!(", waiting for {}", name::fold(named(TargetState::Fetching).map(|(name, _)| name)));
     } else if state.seal.is_none() && average >= state.read_bytes {
         remark += ", waiting for input";
+    } else if working > 0 && average >= state.read_bytes {
+        remark += ", waiting for the nodes to sync";
     }
     if named(TargetState::Away).next().is_some() {
         remark += &format!(", out of touch: {}", name::fold(named(TargetState::Away).map(|(name, _)| name)));

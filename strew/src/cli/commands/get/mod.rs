@@ -112,6 +112,7 @@ async fn as_temporary_peer(
         max_upload: None,
         max_download: None,
         quota: Some(u64::MAX),
+        upkeep: Default::default(),
         mode: Mode::Temporary,
     })?;
     let (request, mut replies) = Request::new(Get { what, damaged: None });

@@ -1,0 +1,206 @@
+//! Key files, and what a certificate says about its holder.
+
+mod authority;
+
+use std::{
+    fmt, fs,
+    path::{Path, PathBuf},
+    str::FromStr,
+    sync::Arc,
+};
+
+use rustls::{
+    RootCertStore,
+    pki_types::{CertificateDer, PrivateKeyDer, pem::PemObject},
+};
+use serde::{Deserialize, Serialize};
+use time::OffsetDateTime;
+use x509_parser::extensions::GeneralName;
+
+pub use self::authority::{Authority, LIFETIME, init};
+use crate::{Invalid, invalid, name::Name};
+
+pub const REVOKED_MAX: usize = 50_000;
+const WARNING_DAYS: i64 = 30;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Role {
+    Peer,
+    Admin,
+    Tracker,
+}
+
+/// Derived from the public key.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct KeyId(pub u128);
+
+#[derive(Debug, Clone, PartialEq)]
+pub struct Credential {
+    pub id: KeyId,
+    pub role: Role,
+    /// The only node that may join with this key.
+    pub name: Option<Name>,
+    starts: OffsetDateTime,
+    expires: OffsetDateTime,
+}
+
+/// The contents of one `.pem`: a certificate, its private key, and the CA's certificate.
+#[derive(Clone)]
+pub struct Key {
+    pub credential: Credential,
+    /// Tells clusters apart. It is derived from the CA's certificate.
+    pub cluster: u64,
+    /// Endpoints watch it for a replacement.
+    pub path: Option<PathBuf>,
+    pub(crate) certificate: CertificateDer<'static>,
+    pub(crate) private: Arc<PrivateKeyDer<'static>>,
+    pub(crate) roots: Arc<RootCertStore>,
+}
+
+impl Role {
+    /// An admin's certificate also names the peer role, so the order matters.
+    const ALL: [Self; 3] = [Self::Tracker, Self::Admin, Self::Peer];
+
+    /// The name that marks the role in a certificate. Nothing looks it up.
+    pub fn server_name(self) -> &'static str {
+        match self {
+            Self::Peer => "peer.strew.invalid",
+            Self::Admin => "admin.strew.invalid",
+            Self::Tracker => "tracker.strew.invalid",
+        }
+    }
+}
+
+impl fmt::Display for Role {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.server_name().split('.').next().unwrap_or_default())
+    }
+}
+
+impl FromStr for Role {
+    type Err = Invalid;
+
+    fn from_str(text: &str) -> Result<Self, Invalid> {
+        let known = Self::ALL.into_iter().find(|role| role.to_string() == text);
+        known.ok_or_else(|| Invalid("use peer, admin or tracker".into()))
+    }
+}
+
+impl fmt::Display for KeyId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:032x}", self.0)
+    }
+}
+
+impl FromStr for KeyId {
+    type Err = Invalid;
+
+    fn from_str(text: &str) -> Result<Self, Invalid> {
+        let is_whole = text.len() == 32 && !text.starts_with('+');
+        let number = u128::from_str_radix(text, 16).ok().filter(|_| is_whole);
+        number.map(Self).ok_or_else(|| Invalid("a key's id has 32 hex digits".into()))
+    }
+}
+
+impl Credential {
+    /// Of the other end, whose chain TLS has verified.
+    pub(crate) fn of_remote(connection: &quinn::Connection) -> Option<Self> {
+        let chain = connection.peer_identity()?.downcast::<Vec<CertificateDer>>().ok()?;
+        Self::of(chain.first()?)
+    }
+
+    fn of(certificate: &[u8]) -> Option<Self> {
+        let (_, parsed) = x509_parser::parse_x509_certificate(certificate).ok()?;
+        let names = &parsed.subject_alternative_name().ok()??.value.general_names;
+        let role =
+            Role::ALL.into_iter().find(|role| names.contains(&GeneralName::DNSName(role.server_name())))?;
+        let name = match parsed.subject().iter_organizational_unit().next() {
+            Some(name) => Some(name.as_str().ok()?.parse().ok()?),
+            None => None,
+        };
+        Some(Self {
+            id: KeyId(u128::from_be_bytes(*blake3::hash(parsed.public_key().raw).as_bytes().first_chunk()?)),
+            role,
+            name,
+            starts: parsed.validity().not_before.to_datetime(),
+            expires: parsed.validity().not_after.to_datetime(),
+        })
+    }
+
+    /// The day, in UTC.
+    pub fn expiry(&self) -> String {
+        self.expires.date().to_string()
+    }
+
+    /// Zero once it has expired.
+    pub fn time_left(&self) -> std::time::Duration {
+        (self.expires - OffsetDateTime::now_utc()).try_into().unwrap_or_default()
+    }
+
+    pub fn expires_soon(&self) -> bool {
+        (self.expires - OffsetDateTime::now_utc()).whole_days() < WARNING_DAYS
+    }
+}
+
+impl Key {
+    /// Refuses a key that is not valid now.
+    pub fn load(path: &Path) -> Result<Self, Invalid> {
+        let (key, shown, now) = (Self::read(path)?, path.display(), OffsetDateTime::now_utc());
+        if now < key.credential.starts {
+            let (day, today) = (key.credential.starts.date(), now.date());
+            invalid!("{shown} is valid from {day}, and this machine's clock says {today}; set the clock");
+        }
+        if key.credential.time_left().is_zero() {
+            let (day, today) = (key.credential.expiry(), now.date());
+            invalid!(
+                "{shown} expired on {day}, and this machine's clock says {today}; replace it with `strew key issue`"
+            );
+        }
+        Ok(key)
+    }
+
+    pub fn read(path: &Path) -> Result<Self, Invalid> {
+        let shown = path.display();
+        // The text of a key, given in place of its path, must not reach a log.
+        if shown.to_string().contains("-----BEGIN") {
+            invalid!("give the path of the key file, and not its text");
+        }
+        let text =
+            fs::read(path).map_err(|error| Invalid(format!("cannot read the key file {shown}: {error}")))?;
+        match Self::parse(&text) {
+            Some(key) => Ok(Self { path: Some(path.into()), ..key }),
+            None => {
+                invalid!(
+                    "{shown} is not a strew key; use tracker.pem, peer.pem or admin.pem from `strew init`"
+                )
+            }
+        }
+    }
+
+    pub fn parse(text: &[u8]) -> Option<Self> {
+        let text = text.strip_prefix("\u{feff}".as_bytes()).unwrap_or(text);
+        let chain: Result<Vec<_>, _> = CertificateDer::pem_slice_iter(text).collect();
+        let [certificate, authority] = <[_; 2]>::try_from(chain.ok()?).ok()?;
+        let cluster = u64::from_le_bytes(*blake3::hash(&authority).as_bytes().first_chunk()?);
+        let mut roots = RootCertStore::empty();
+        roots.add(authority).ok()?;
+        let (credential, private) =
+            (Credential::of(&certificate)?, PrivateKeyDer::from_pem_slice(text).ok()?);
+        Some(Self {
+            credential,
+            cluster,
+            path: None,
+            certificate,
+            private: private.into(),
+            roots: roots.into(),
+        })
+    }
+
+    /// Fails unless the key has one of these roles. `purpose` ends "cannot …".
+    pub fn require(&self, roles: &[Role], purpose: &str) -> Result<(), Invalid> {
+        if !roles.contains(&self.credential.role) {
+            invalid!("a key with the {} role cannot {purpose}; use {}.pem", self.credential.role, roles[0]);
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,249 @@
+//! The tracker's connections: who may say what, how fast, and how much may wait for them.
+
+use std::{
+    convert::Infallible,
+    sync::{
+        Arc,
+        atomic::{AtomicUsize, Ordering::Relaxed},
+    },
+    time::Duration,
+};
+
+use dashmap::DashMap;
+use quinn::{Connection, RecvStream, SendStream};
+use strew_protocol::{
+    Invalid,
+    control::{ORDER_BYTES_MAX, Order, REPORT_BYTES_MAX, Report, Term, Welcome},
+    endpoint::{Arrival, Endpoint, IDLE_TIMEOUT, KEEP_ALIVE},
+    frame::{self, FrameError, FrameReader},
+    invalid,
+    keys::{Credential, REVOKED_MAX, Role},
+    session::canonical,
+};
+use tokio::{
+    sync::{OwnedSemaphorePermit, Semaphore, mpsc},
+    task::JoinSet,
+    time::{self, Instant},
+};
+use tracing::{debug, info, warn};
+
+use crate::SessionId;
+
+/// Reports that wait for the tracker: in all, and of one session. Then QUIC holds the senders back.
+const INBOX: usize = 4096;
+const TURNS: usize = 64;
+/// Questions cost more than reports, so beyond a burst a session gets one in each interval.
+const QUESTION_INTERVAL: Duration = Duration::from_millis(50);
+const QUESTION_BURST: Duration = Duration::from_secs(1);
+/// A client that leaves this much unread gets no more answers, and at the limit it is cut off.
+const UNSENT_BYTES_PAUSE: usize = 1 << 20;
+const UNSENT_BYTES_MAX: usize = 2 * ORDER_BYTES_MAX;
+/// From a frame's first byte to its last.
+const FRAME_PATIENCE: Duration = Duration::from_secs(30);
+
+/// Dropping it ends every session.
+pub struct Sessions {
+    outlets: Arc<DashMap<SessionId, Outlet>>,
+    inbox: mpsc::Receiver<(SessionId, Input)>,
+    _accepting: JoinSet<()>,
+}
+
+pub enum Input {
+    Report { role: Role, report: Report, _turn: OwnedSemaphorePermit },
+    Ended,
+}
+
+/// The sending half of a session.
+#[derive(Clone)]
+struct Outlet {
+    connection: Connection,
+    frames: mpsc::UnboundedSender<Vec<u8>>,
+    unsent_bytes: Arc<AtomicUsize>,
+}
+
+#[derive(Clone)]
+struct Server {
+    endpoint: Endpoint,
+    term: Term,
+    outlets: Arc<DashMap<SessionId, Outlet>>,
+    inputs: mpsc::Sender<(SessionId, Input)>,
+}
+
+impl Sessions {
+    pub fn start(endpoint: Endpoint, term: Term) -> Self {
+        let ((inputs, inbox), outlets) = (mpsc::channel(INBOX), Arc::<DashMap<_, _>>::default());
+        let server = Server { endpoint, term, outlets: outlets.clone(), inputs };
+        Self { outlets, inbox, _accepting: [server.accept()].into_iter().collect() }
+    }
+
+    /// Cancel-safe.
+    pub async fn next_batch(&mut self) -> Vec<(SessionId, Input)> {
+        let mut batch = Vec::new();
+        self.inbox.recv_many(&mut batch, INBOX).await;
+        batch
+    }
+
+    pub fn send(&self, session: SessionId, order: &Order) {
+        self.outlets.get(&session).into_iter().for_each(|outlet| outlet.send(order));
+    }
+
+    pub fn close(&self, session: SessionId, why: &str) {
+        self.outlets
+            .get(&session)
+            .into_iter()
+            .for_each(|outlet| outlet.connection.close(0u8.into(), why.as_bytes()));
+    }
+}
+
+impl Outlet {
+    fn send(&self, order: &Order) {
+        let mut bytes = Vec::new();
+        frame::put(&mut bytes, order);
+        match self.unsent_bytes.fetch_add(bytes.len(), Relaxed) > UNSENT_BYTES_MAX {
+            true => self.connection.close(0u8.into(), b"it does not read"),
+            false => drop(self.frames.send(bytes)),
+        }
+    }
+}
+
+impl Server {
+    async fn accept(self) {
+        let mut tasks = JoinSet::new();
+        for session in (0..).map(SessionId) {
+            let Some(arrival) = self.endpoint.accept().await else { return };
+            while tasks.try_join_next().is_some() {}
+            tasks.spawn(self.clone().attend(session, arrival));
+        }
+    }
+
+    async fn attend(self, session: SessionId, arrival: Arrival) {
+        let Some((connection, client, _seat)) = self.endpoint.handshake(arrival).await else { return };
+        let address = canonical(connection.remote_address());
+        let Ok(Ok((orders, reports))) = time::timeout(IDLE_TIMEOUT, connection.accept_bi()).await else {
+            return;
+        };
+        let (frames, queue) = mpsc::unbounded_channel();
+        let outlet = Outlet { connection: connection.clone(), frames, unsent_bytes: Arc::default() };
+        self.outlets.insert(session, outlet.clone());
+        // Other nodes must learn of a new address, and joining again tells them.
+        let has_moved = async {
+            while canonical(connection.remote_address()).ip() == address.ip() {
+                time::sleep(KEEP_ALIVE).await;
+            }
+        };
+        let error = tokio::select! {
+            Err(error) = self.read(session, &client, &outlet, reports) => error,
+            _ = self.write(orders, queue, &outlet) => FrameError::Closed,
+            () = self.endpoint.guard(&connection) => FrameError::Closed,
+            () = has_moved => Invalid("its address has changed".into()).into(),
+        };
+        match error {
+            FrameError::Closed | FrameError::Io(_) => debug!("{address} has left: {error}"),
+            _ => warn!("closing the connection from {address}: {error}"),
+        }
+        if connection.close_reason().is_none() {
+            connection.close(0u8.into(), error.to_string().as_bytes());
+        }
+        self.outlets.remove(&session);
+        let _ = self.inputs.send((session, Input::Ended)).await;
+    }
+
+    async fn write(
+        &self,
+        mut orders: SendStream,
+        mut queue: mpsc::UnboundedReceiver<Vec<u8>>,
+        outlet: &Outlet,
+    ) -> Option<()> {
+        let (mut revoked, mut bytes) = (self.endpoint.revoked(), frame::greeting());
+        let welcome =
+            Welcome { term: self.term, revoked: revoked.borrow_and_update().iter().copied().collect() };
+        frame::put(&mut bytes, &welcome);
+        orders.write_all(&bytes).await.ok()?;
+        loop {
+            tokio::select! {
+                bytes = queue.recv() => {
+                    orders.write_all(bytes.as_ref()?).await.ok()?;
+                    outlet.unsent_bytes.fetch_sub(bytes?.len(), Relaxed);
+                }
+                Ok(()) = revoked.changed() => {
+                    outlet.send(&Order::Revoked(revoked.borrow_and_update().iter().copied().collect()));
+                }
+            }
+        }
+    }
+
+    async fn read(
+        &self,
+        session: SessionId,
+        client: &Credential,
+        outlet: &Outlet,
+        reports: RecvStream,
+    ) -> Result<Infallible, FrameError> {
+        let (mut reports, turns) =
+            (FrameReader::new(reports, REPORT_BYTES_MAX), Arc::new(Semaphore::new(TURNS)));
+        let (connection, mut booked_until) = (&outlet.connection, Instant::now());
+        reports.greet().await?;
+        loop {
+            reports.begin().await?;
+            let Ok(report) = time::timeout(FRAME_PATIENCE, reports.next::<Report>()).await else {
+                invalid!("a frame has taken more than {} s", FRAME_PATIENCE.as_secs());
+            };
+            let mut report = report?;
+            if report.is_question() {
+                booked_until = booked_until.max(Instant::now()) + QUESTION_INTERVAL;
+                while booked_until > Instant::now() + QUESTION_BURST
+                    || outlet.unsent_bytes.load(Relaxed) > UNSENT_BYTES_PAUSE
+                {
+                    time::sleep(QUESTION_INTERVAL).await;
+                }
+            }
+            if report.claim().is_some_and(|(key, proof)| !key.is_proven(connection, proof)) {
+                invalid!("it claims a key that it does not hold");
+            }
+            if let Err(Invalid(why)) = self.screen(client, connection, &mut report) {
+                outlet.send(&Order::Refused(why));
+                continue;
+            }
+            let turn = turns.clone().acquire_owned().await.map_err(|_| FrameError::Closed)?;
+            let input = Input::Report { role: client.role, report, _turn: turn };
+            self.inputs.send((session, input)).await.map_err(|_| FrameError::Closed)?;
+        }
+    }
+
+    /// The checks that take the connection, or the client's certificate.
+    fn screen(
+        &self,
+        client: &Credential,
+        connection: &Connection,
+        report: &mut Report,
+    ) -> Result<(), Invalid> {
+        let address = canonical(connection.remote_address());
+        match report {
+            _ if !report.is_allowed(client.role) => {}
+            Report::Join(join) => {
+                if let Some(own) =
+                    client.name.as_ref().filter(|&own| *own != join.profile.name && !join.temporary)
+                {
+                    invalid!("this key is for the node {own}, and not for {}", join.profile.name);
+                }
+                if join.address.ip().is_unspecified() {
+                    join.address.set_ip(address.ip());
+                }
+                info!("{} connects from {address} with key {}", join.profile.name, client.id);
+            }
+            Report::Revoke(key) if *key == client.id => {
+                invalid!("a key cannot revoke itself; use another admin key")
+            }
+            Report::Revoke(key) if *key == self.endpoint.credential().id => {
+                invalid!("the tracker is using that key; replace its key file first")
+            }
+            Report::Revoke(_) if self.endpoint.revoked().borrow().len() >= REVOKED_MAX => {
+                invalid!(
+                    "{REVOKED_MAX} keys have been revoked, which is the limit; make new keys with `strew init`"
+                )
+            }
+            _ => {}
+        }
+        Ok(())
+    }
+}
