@@ -28,6 +28,9 @@ pub struct Cluster {
     pub address: String,
     /// The threads that drive QUIC in each process that starts from now on.
     pub threads: usize,
+    /// What each of them is started through, and the address that a daemon listens on.
+    pub wrapper: Vec<String>,
+    pub host: &'static str,
     folder: tempfile::TempDir,
     logs: AtomicU32,
 }
@@ -53,6 +56,8 @@ impl Cluster {
             daemons: BTreeMap::new(),
             address: String::new(),
             threads: 1,
+            wrapper: Vec::new(),
+            host: "127.0.0.1",
             folder,
             logs: AtomicU32::new(0),
         };
@@ -71,17 +76,24 @@ impl Cluster {
 
     /// A tracker that starts again gets its old port.
     pub fn start_tracker(&mut self, flags: &str) {
-        let port = self.address.rsplit_once(':').map_or("0", |(_, port)| port);
-        let line = format!(
-            "tracker --key keys/tracker.pem --data-dir tracker --host 127.0.0.1 --port {port} {flags}"
-        );
-        let tracker = self.spawn(&line);
-        self.address = tracker.await_log("listening on ");
-        self.daemons.insert("tracker".into(), tracker);
+        self.address = self.start_leader("tracker", "tracker", &self.address.clone(), flags);
+    }
+
+    /// Starts a tracker or a master on the port of `address`, if that has one. Returns its address.
+    pub fn start_leader(&mut self, command: &str, name: &str, address: &str, flags: &str) -> String {
+        let (host, port) = (self.host, address.rsplit_once(':').map_or("0", |(_, port)| port));
+        let line =
+            format!("{command} --key keys/tracker.pem --data-dir {name} --host {host} --port {port} {flags}");
+        self.daemons.insert(name.into(), self.spawn(&line));
+        self.daemon(name).await_log("listening on ")
     }
 
     pub fn start_peer(&mut self, name: &str, flags: &str) {
-        let mut command = self.command(&format!("{} {flags}", Self::peer_line(name)));
+        self.start_node(name, &format!("{} {flags}", Self::peer_line(name)));
+    }
+
+    pub fn start_node(&mut self, name: &str, line: &str) {
+        let mut command = self.command(&line.replace("--host 127.0.0.1", &format!("--host {}", self.host)));
         let peer = self.start(command.env("XDG_RUNTIME_DIR", self.path(name).join("run")));
         self.daemons.insert(name.into(), peer);
     }
@@ -128,9 +140,10 @@ impl Cluster {
 
     /// `line` is split at spaces. The command has an admin key, on a machine without a daemon.
     pub fn command(&self, line: &str) -> Command {
-        let mut command = Command::new(env!("CARGO_BIN_EXE_strew"));
+        let mut words = self.wrapper.iter().map(String::as_str).chain([env!("CARGO_BIN_EXE_strew")]);
+        let mut command = Command::new(words.next().unwrap());
         command
-            .args(line.split_whitespace())
+            .args(words.chain(line.split_whitespace()))
             .current_dir(self.folder.path())
             .stdin(Stdio::null())
             .env_clear();
@@ -217,6 +230,40 @@ impl Cluster {
         content.filter_map(|entry| Some(entry.metadata().ok()?.len())).collect()
     }
 
+    /// The names in a node's store, without what tells one copy from another.
+    pub fn store_names(&self, node: &str) -> Vec<String> {
+        let entries = fs::read_dir(self.path(node).join("out/.strew")).unwrap().flatten();
+        let kind = |entry: fs::DirEntry| {
+            entry.path().extension().map_or("content".into(), |kind| kind.display().to_string())
+        };
+        let mut names: Vec<_> = entries.map(kind).collect();
+        names.sort();
+        names
+    }
+
+    /// The bytes that a node's store takes on the disk.
+    pub fn used(&self, node: &str) -> usize {
+        let (mut paths, mut bytes) = (vec![self.path(node).join("out/.strew")], 0);
+        while let Some(path) = paths.pop() {
+            bytes += path.symlink_metadata().map_or(0, |found| found.blocks() as usize * 512);
+            paths.extend(fs::read_dir(path).into_iter().flatten().flatten().map(|entry| entry.path()));
+        }
+        bytes
+    }
+
+    pub fn await_used(&self, node: &str, bytes: usize) {
+        wait_until("blocks have arrived", || self.used(node) >= bytes);
+    }
+
+    /// Runs `work` with each new process started through `wrapper`, which is split at spaces.
+    pub fn through<T>(&mut self, wrapper: &str, work: impl FnOnce(&mut Self) -> T) -> T {
+        let usual =
+            std::mem::replace(&mut self.wrapper, wrapper.split_whitespace().map(String::from).collect());
+        let value = work(self);
+        self.wrapper = usual;
+        value
+    }
+
     pub fn await_stored(&self, node: &str, bytes: usize) {
         wait_until("blocks have arrived", || self.stored(node).iter().any(|&size| size >= bytes as u64));
     }
@@ -224,8 +271,8 @@ impl Cluster {
 
 impl Drop for Cluster {
     fn drop(&mut self) {
-        for (name, daemon) in self.daemons.iter().filter(|_| thread::panicking()) {
-            eprintln!("--- {name}\n{}", daemon.log());
+        for (name, daemon) in self.daemons.iter_mut().filter(|_| thread::panicking()) {
+            eprintln!("--- {name} ({:?})\n{}", daemon.child.try_wait(), daemon.log());
         }
         self.daemons.clear();
         // It may hold read-only folders.
@@ -243,6 +290,17 @@ impl Process {
         let rest = || Some(self.log().split_once(text)?.1.split_once('\n')?.0.to_owned());
         wait_until(text, || rest().is_some());
         rest().unwrap()
+    }
+
+    pub fn id(&self) -> u32 {
+        self.child.id()
+    }
+
+    /// The most memory that it has had, in bytes.
+    pub fn peak_memory(&self) -> usize {
+        let status = fs::read_to_string(format!("/proc/{}/status", self.id())).unwrap();
+        status.split("VmHWM:").nth(1).unwrap().split_whitespace().next().unwrap().parse::<usize>().unwrap()
+            << 10
     }
 
     pub fn feed(&mut self, bytes: &[u8]) {
@@ -339,4 +397,16 @@ pub fn wait_until(what: &str, mut condition: impl FnMut() -> bool) {
 /// One field of each object in an array.
 pub fn column(array: &Value, field: &str) -> Value {
     array.as_array().unwrap().iter().map(|object| object[field].clone()).collect()
+}
+
+pub fn program(name: &str) -> Option<PathBuf> {
+    let folders =
+        std::env::split_paths(&std::env::var_os("PATH")?).chain(["/usr/sbin".into()]).collect::<Vec<_>>();
+    folders.into_iter().map(|folder| folder.join(name)).find(|path| path.is_file())
+}
+
+pub fn free_ports<const N: usize>() -> [u16; N] {
+    [(); N]
+        .map(|()| std::net::TcpListener::bind("127.0.0.1:0").unwrap())
+        .map(|socket| socket.local_addr().unwrap().port())
 }

@@ -127,8 +127,10 @@ fn a_target_that_is_down_is_named_and_the_exit_code_is_3() {
 }
 
 #[test]
-fn an_interrupted_send_leaves_the_old_version_and_no_parts() {
-    let cluster = Cluster::new(2);
+fn an_interrupted_send_leaves_the_old_version_and_in_time_no_parts() {
+    let mut cluster = Cluster::new(0);
+    ["n1", "n2"].iter().for_each(|name| cluster.start_peer(name, "--keep-parts 1s"));
+    cluster.await_peers(2);
     let old = cluster.file("data", 1000);
     cluster.run("send data --to all").ok();
     let mut send = cluster.spawn_piped("send - --dest data --to all");

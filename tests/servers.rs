@@ -1,26 +1,10 @@
 //! URLs on real servers. Each test is skipped where its server is missing.
 
-use std::{
-    env, fs,
-    net::{TcpListener, TcpStream},
-    path::PathBuf,
-    process::Command,
-};
+use std::{env, fs, net::TcpStream, process::Command};
 
 use serde_json::json;
 
-use crate::cluster::{Cluster, skip, snapshot, wait_until};
-
-fn program(name: &str) -> Option<PathBuf> {
-    let folders = env::split_paths(&env::var_os("PATH")?).chain(["/usr/sbin".into()]).collect::<Vec<_>>();
-    folders.into_iter().map(|folder| folder.join(name)).find(|path| path.is_file())
-}
-
-fn free_ports<const N: usize>() -> [u16; N] {
-    [(); N]
-        .map(|()| TcpListener::bind("127.0.0.1:0").unwrap())
-        .map(|socket| socket.local_addr().unwrap().port())
-}
+use crate::cluster::{Cluster, free_ports, program, skip, snapshot, wait_until};
 
 #[test]
 fn nginx_serves_one_copy_for_all_nodes() {

@@ -217,5 +217,5 @@ fn a_tree_that_changes_while_it_is_sent_is_not_delivered() {
     fs::write(cluster.path("src/z"), [0; 10]).unwrap();
     cluster.daemon("n1").signal(Signal::CONT);
     send.wait().fails(1, "src/z changed while it was being sent");
-    wait_until("the part is gone", || cluster.stored("n1").is_empty());
+    assert!(cluster.path("n1/out/src").symlink_metadata().is_err());
 }

@@ -100,6 +100,36 @@ mod tests {
     use super::*;
 
     #[test]
+    fn any_mix_of_number_and_unit_is_read_or_refused() {
+        let parts = [
+            "",
+            "0",
+            "7",
+            ".",
+            "-",
+            "e9",
+            "18446744073709551616",
+            "inf",
+            " ",
+            "K",
+            "p",
+            "iB",
+            "bit",
+            "/s",
+            "y",
+            "µ",
+        ];
+        let pairs: Vec<_> = parts.iter().flat_map(|a| parts.map(|b| [a, b].concat())).collect();
+        for text in pairs.iter().flat_map(|a| pairs.iter().map(move |b| format!("{a}{b}"))) {
+            assert!(
+                parse_rate(&text).is_err() || parse_size(&text).is_err(),
+                "{text:?} is both a rate and a size"
+            );
+            assert!(parse_time(&text).unwrap_or_default().as_secs() < 1 << 32);
+        }
+    }
+
+    #[test]
     fn a_bare_letter_is_binary_and_mb_is_decimal() {
         let cases =
             [("512M", 512 << 20), ("2g", 2 << 30), ("1.5GiB", 3 << 29), ("10 GB", 10_000_000_000), ("7", 7)];

@@ -1,0 +1,173 @@
+//! One value of every message.
+
+use strew_protocol::{
+    control::*,
+    hash::{BlockHash, Id},
+    keys::KeyId,
+    link::*,
+    listing::{Entry, Item},
+    manifest::{Kind, Manifest, Piece, Seal},
+    name::Name,
+    signing::{Signature, Signer},
+    spec::{BroadcastId, NodeId, Plan, Share, Spec, Strategy},
+};
+
+const BROADCAST: BroadcastId = BroadcastId(0x0102_0304_0506_0708);
+const SEAL: Seal = Seal { id: Id([7; 32]), size: 1000, kind: Kind::File { mode: 0o644 } };
+const SUMMARY: Summary =
+    Summary { held_bytes: 1, fetched_bytes: 2, reused_bytes: 3, sent_bytes: 4, idle_ms: 5, disk_ms: 6 };
+
+pub fn signer() -> Signer {
+    Signer::from_seed(&[1; 32])
+}
+
+fn name(text: &str) -> Name {
+    text.parse().unwrap()
+}
+
+fn spec() -> Spec {
+    Spec { broadcast: BROADCAST, origin: signer().public(), plan: Plan::new(Strategy::Swarm, Some(1000)) }
+}
+
+fn change() -> Change {
+    Change { keep: Some(3), ..Change::new("a/b".parse().unwrap(), "n[1-2],pool=gpu".parse().unwrap()) }
+}
+
+fn profile() -> Profile {
+    Profile { name: name("rogue"), zone: Some(name("east")), labels: [(name("k"), name("v"))].into() }
+}
+
+pub fn join(proof: Signature) -> Join {
+    Join {
+        key: signer().public(),
+        proof,
+        instance: 9,
+        profile: profile(),
+        address: "127.0.0.1:9".parse().unwrap(),
+        temporary: false,
+        holdings: vec![(BROADCAST, Holding::Delivered { serial: 2 }), (BROADCAST, Holding::Getting)],
+        applied: vec![(BROADCAST, 2)],
+    }
+}
+
+/// Each with the roles that may send it.
+pub fn reports(proof: Signature) -> Vec<(Report, &'static str)> {
+    let (broadcast, summary, key, dest) = (BROADCAST, SUMMARY, signer().public(), change().dest);
+    let register = Register { key, proof, zone: None, plan: spec().plan, change: change() };
+    vec![
+        (Report::Join(join(proof).into()), "peer admin"),
+        (Report::Progress { broadcast, summary }, "peer admin"),
+        (Report::Stored { broadcast, summary }, "peer admin"),
+        (Report::Delivered { broadcast, serial: 2 }, "peer admin"),
+        (Report::Dropped { broadcast, error: Some("why".into()) }, "peer admin"),
+        (Report::Complain { broadcast, complaint: Complaint::Corrupt(NodeId(5)) }, "peer admin"),
+        (Report::Removed { dest: dest.clone(), result: Ok(true) }, "peer admin"),
+        (Report::Verified { errand: 1, problem: None, was_wanted: true }, "peer admin"),
+        (Report::Find { request: 1, what: Wanted::Id(SEAL.id) }, "peer admin"),
+        (Report::Register(register.into()), "admin"),
+        (Report::Resume { broadcast, key, proof }, "admin"),
+        (Report::Seal(SEAL), "admin"),
+        (Report::Unregister, "admin"),
+        (Report::Peers { alive_min: 0 }, "peer admin tracker"),
+        (Report::Versions { under: Some(dest) }, "peer admin tracker"),
+        (Report::Status, "peer admin tracker"),
+        (Report::Preview(change().into()), "admin"),
+        (Report::Errand(change().into(), Task::Switch { number: 4 }), "admin"),
+        (Report::Revoke(KeyId(77)), "admin"),
+    ]
+}
+
+pub fn orders() -> Vec<Order> {
+    let (broadcast, dest, address) = (BROADCAST, change().dest, "[::1]:7441".parse().unwrap());
+    let version = Some(Version { ledger: 1, number: 2, seal: SEAL, serial: 3, keep: 4 });
+    let hold = Box::new(Hold { spec: spec(), dest: dest.clone(), force: true, version });
+    let contacts = vec![Contact { node: NodeId(5), address, share: Share { mask: 5, count: 4 } }];
+    let target = Target { state: TargetState::Failed("why".into()), seconds: 1.5, summary: SUMMARY };
+    let outcome = Outcome { state: TargetState::Away, version: Some(1), problem: None, fetched_bytes: 8 };
+    let (names, nodes) = (vec![name("n1")], vec![(name("n1"), target.clone())]);
+    let running = BroadcastInfo {
+        broadcast,
+        dest: dest.clone(),
+        strategy: Strategy::Stripes,
+        version: None,
+        size: Some(1),
+        seconds: 2.0,
+        nodes,
+    };
+    let listed = VersionInfo {
+        change: change(),
+        number: 1,
+        seal: SEAL,
+        unix_seconds: 2,
+        current: names.clone(),
+        kept: Vec::new(),
+        missing: vec![(name("n2"), None)],
+    };
+    vec![
+        Order::Refused("why".into()),
+        Order::NotYet,
+        Order::Joined,
+        Order::Hold(hold.clone()),
+        Order::Sources { broadcast, sources: contacts.clone(), spares: Vec::new() },
+        Order::Abandon { broadcast },
+        Order::Found { request: 1, answer: Found::Here(hold) },
+        Order::Registered { spec: spec(), targets: names.clone() },
+        Order::Leechers { leechers: contacts, copies: 2 },
+        Order::Targets { version: Some(2), changed: vec![(0, target)] },
+        Order::Unregistered,
+        Order::Peers(vec![PeerInfo { profile: profile(), address, alive: true }]),
+        Order::Versions(vec![listed]),
+        Order::Status(Status { alive: 1, dead: names, broadcasts: vec![running] }),
+        Order::Remove(dest),
+        Order::Verify { errand: 1, broadcast, repairs: true },
+        Order::Previewed(vec![(name("n1"), true)]),
+        Order::Outcomes(vec![(name("n1"), outcome)]),
+        Order::Done,
+        Order::Revoked(vec![KeyId(77)]),
+        Order::Check { broadcast },
+        Order::Warning("why".into()),
+    ]
+}
+
+pub fn opens() -> Vec<Open> {
+    let (key, proof) = (signer().public(), signer().sign(b"proof"));
+    let diallers = [Dialler::Leecher { key, proof, spare: true }, Dialler::Origin { proof }, Dialler::Lane];
+    diallers.map(|dialler| Open { broadcast: BROADCAST, share: Share::ALL, token: 3, dialler }).into()
+}
+
+/// A tree with every kind of entry.
+pub fn manifest() -> Manifest {
+    let mut manifest = Manifest::new(Spec { plan: Plan { entries: Some(4), ..spec().plan }, ..spec() });
+    let entries = [
+        ("a", Item::Folder { mode: 0o755 }),
+        ("a/link", Item::Link { target: b"small"[..].into() }),
+        ("a/small", Item::Small { mode: 0o644, size: 10, id: SEAL.id }),
+        ("large", Item::Large { mode: 0o600, size: 20_000 }),
+    ];
+    let pack = Piece::Pack(entries.map(|(path, item)| Entry { path: path.as_bytes().into(), item }).into());
+    let pieces = vec![pack, Piece::Part(BlockHash([1; 32])), Piece::Part(BlockHash([2; 32]))];
+    manifest.sign(pieces, Some((20_010, Kind::Tree { mode: 0o755 })), &signer()).unwrap();
+    manifest
+}
+
+pub fn source_frames() -> Vec<SourceFrame> {
+    let messages = [
+        ToLeecher::Have { pages: 1, runs: vec![Run { first: 2, count: 3 }] },
+        ToLeecher::Offer { pages: 1, block: 2 },
+        ToLeecher::Refused { block: 2, gone: true },
+    ];
+    let page = SourceFrame::Page { index: 0, page: manifest().page(0).unwrap() };
+    messages.map(SourceFrame::Message).into_iter().chain([page]).collect()
+}
+
+pub fn leecher_frames() -> Vec<LeecherFrame> {
+    let messages = [
+        ToSource::WantPages { first: 1, count: 2 },
+        ToSource::Request(1),
+        ToSource::Cancel(1),
+        ToSource::Got(1),
+        ToSource::Passed(1),
+    ];
+    let some = LeecherFrame::RequestSome { block: 1, picks: vec![0, 300] };
+    messages.map(LeecherFrame::Message).into_iter().chain([some]).collect()
+}
