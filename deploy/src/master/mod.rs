@@ -1,0 +1,194 @@
+//! The master's decisions: messages and `now` go in, actions come out.
+//!
+//! Orders follow from the difference between what should run and what a worker is known to have been
+//! told. So after any loss, registering again is all the recovery that there is.
+
+mod commands;
+mod life;
+pub(crate) mod placement;
+mod plugin;
+mod workers;
+
+use std::{
+    collections::{BTreeMap, VecDeque},
+    fmt::Display,
+    net::SocketAddr,
+};
+
+use serde::{Deserialize, Serialize};
+use strew_protocol::{Invalid, Seconds, control::Profile, hash::Id, keys::Role, name::Name};
+use strew_tracker::SessionId;
+
+pub use self::plugin::MasterPlugin;
+use self::{
+    commands::Query,
+    life::{App, Life},
+    workers::{Member, WorkerRecord},
+};
+use crate::{
+    app::{AppId, Request},
+    messages::{Answer, ToMaster, ToWorker},
+};
+
+/// Nothing is placed until every known worker is back, or this long.
+const RECOVERY: Seconds = 5.0;
+const REVIEW_INTERVAL: Seconds = 0.25;
+const PAST_KEPT: usize = 200;
+/// Starts every record's key.
+const PREFIX: &str = "deploy/";
+
+/// What the master needs of the tracker.
+pub trait Cluster {
+    /// The node that has joined on this session.
+    fn node_of(&self, session: SessionId) -> Option<(Profile, SocketAddr)>;
+    fn is_held(&self, id: Id) -> bool;
+}
+
+/// All of one step's `Save` and `Erase` must be durable before any of its messages leaves.
+#[derive(Debug)]
+pub enum Action {
+    Tell(SessionId, ToWorker),
+    Answer(SessionId, Answer),
+    Save(Vec<u8>, Record),
+    Erase(Vec<u8>),
+    Warn(String),
+}
+
+/// All that outlives a restart. Variants are stored by position: only append.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub enum Record {
+    Number(u64),
+    Worker(WorkerRecord),
+    Request(AppId, Box<Request>),
+    Life(Life),
+}
+
+pub struct Master {
+    worker_timeout: Seconds,
+    workers: BTreeMap<Name, Member>,
+    sessions: BTreeMap<SessionId, Name>,
+    /// Those that wait, or have a process left.
+    apps: BTreeMap<AppId, App>,
+    past: VecDeque<App>,
+    last_number: u64,
+    queries: BTreeMap<u64, Query>,
+    queries_made: u64,
+    started: Seconds,
+    review_at: Seconds,
+    retry_at: Seconds,
+    /// Something has happened that may make room, or need it.
+    is_stirred: bool,
+    out: Vec<Action>,
+}
+
+fn key(kind: &str, name: impl Display) -> Vec<u8> {
+    format!("{PREFIX}{kind}/{name}").into()
+}
+
+impl Master {
+    pub fn new(worker_timeout: Seconds, records: Vec<Record>, now: Seconds) -> Self {
+        let (mut workers, mut requests, mut lives, mut last_number) = (BTreeMap::new(), BTreeMap::new(), Vec::new(), 0);
+        for record in records {
+            match record {
+                Record::Number(number) => last_number = number,
+                Record::Worker(record) => drop(workers.insert(record.profile.name.clone(), Member::new(record, None, now))),
+                Record::Request(id, request) => drop(requests.insert(id, *request)),
+                Record::Life(life) => lives.push(life),
+            }
+        }
+        lives.sort_by(|a, b| a.ended.unwrap_or(0.0).total_cmp(&b.ended.unwrap_or(0.0)));
+        let apps = lives.into_iter().filter_map(|life| Some(App::restore(requests.remove(&life.id)?, life)));
+        let (past, apps): (Vec<_>, Vec<_>) = apps.partition(App::is_over);
+        Self {
+            worker_timeout,
+            workers,
+            sessions: BTreeMap::new(),
+            apps: apps.into_iter().map(|app| (app.life.id, app)).collect(),
+            past: past.into(),
+            last_number,
+            queries: BTreeMap::new(),
+            queries_made: 0,
+            started: now,
+            review_at: now,
+            retry_at: now,
+            is_stirred: true,
+            out: Vec::new(),
+        }
+    }
+
+    pub fn handle(&mut self, cluster: &impl Cluster, session: SessionId, role: Role, message: ToMaster, now: Seconds) {
+        match message {
+            ToMaster::Worker(message) => self.hear(cluster, session, message, now),
+            ToMaster::Command(ask) => {
+                let answer = self.answer(cluster, session, role, ask, now);
+                let answer = answer.unwrap_or_else(|Invalid(why)| Some(Answer::Refused(why)));
+                self.out.extend(answer.map(|answer| Action::Answer(session, answer)));
+            }
+        }
+    }
+
+    /// A worker's runs count as running until its timeout.
+    pub fn disconnected(&mut self, session: SessionId) {
+        if let Some(member) = self.sessions.remove(&session).and_then(|name| self.workers.get_mut(&name)) {
+            member.session.take_if(|own| *own == session);
+        }
+    }
+
+    pub fn next_wake(&self) -> Seconds {
+        self.review_at
+    }
+
+    /// Call it after each batch of messages, and at [`Self::next_wake`].
+    pub fn step(&mut self, now: Seconds) -> Vec<Action> {
+        if self.review_at <= now {
+            self.review_at = now + REVIEW_INTERVAL;
+            self.review_workers(now);
+        }
+        self.review_queries(now);
+        if (self.is_stirred || self.retry_at <= now) && !self.is_recovering(now) {
+            self.place(now);
+            self.is_stirred = false;
+            self.retry_at = self.apps.values().filter_map(|app| app.next_retry(now)).fold(Seconds::INFINITY, f64::min);
+        }
+        let mut over = Vec::new();
+        for (&id, app) in self.apps.iter_mut().filter(|(_, app)| app.is_changed) {
+            app.finish_if_done(now);
+            let session = |name: &Name| self.workers.get(name)?.session;
+            let orders = app.orders(|name| session(name).is_some()).into_iter();
+            self.out.extend(orders.filter_map(|(name, order)| Some(Action::Tell(session(&name)?, order))));
+            if std::mem::take(&mut app.is_unsaved) {
+                self.out.push(Action::Save(key("life", id), Record::Life(app.life.clone())));
+            }
+            (app.is_changed, app.revision) = (false, app.revision + 1);
+            over.extend(app.is_over().then_some(id));
+        }
+        self.past.extend(over.iter().filter_map(|id| self.apps.remove(id)));
+        for app in self.past.drain(..self.past.len().saturating_sub(PAST_KEPT)) {
+            self.out.extend(["life", "request"].map(|kind| Action::Erase(key(kind, app.life.id))));
+        }
+        std::mem::take(&mut self.out)
+    }
+
+    fn is_recovering(&self, now: Seconds) -> bool {
+        now < self.started + RECOVERY && self.workers.values().any(|member| member.is_unknown)
+    }
+
+    /// Daemons and commands may start in any order.
+    fn awaits_first_worker(&self, now: Seconds) -> bool {
+        now < self.started + RECOVERY && self.workers.is_empty()
+    }
+
+    fn tell(&mut self, session: SessionId, order: ToWorker) {
+        self.out.push(Action::Tell(session, order));
+    }
+
+    fn save(&mut self, record: Record) {
+        let key = match &record {
+            Record::Number(_) => key("number", "last"),
+            Record::Worker(worker) => key("worker", &worker.profile.name),
+            Record::Request(id, _) => key("request", id),
+            Record::Life(life) => key("life", life.id),
+        };
+        self.out.push(Action::Save(key, record));
+    }
+}

@@ -1,0 +1,209 @@
+//! What the master says and hears, inside the tracker's `Plugin` messages.
+//!
+//! postcard encodes by position: only append variants.
+
+use std::net::{IpAddr, SocketAddr};
+
+use serde::{Deserialize, Serialize};
+use strew_protocol::{Seconds, name::Name, selector::Selector};
+
+use crate::app::{AppId, AppState, Bundle, Program, Request, Resources, Run, RunId, RunState};
+
+/// What an empty message from a tracker means.
+pub const NO_MASTER: &str = "the tracker is no master; run `strew master` in its place";
+pub const GPUS_MAX: usize = 256;
+/// The most that one worker puts in one answer.
+pub const LOG_BYTES_MAX: u32 = 1 << 20;
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub enum ToMaster {
+    Worker(FromWorker),
+    /// Each gets one [`Answer`].
+    Command(Ask),
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub enum FromWorker {
+    /// `runs` are all that it has not been told to forget.
+    RegisterWorker { offer: Offer, runs: Vec<RunReport> },
+    Heartbeat,
+    StateChanged(RunReport),
+    /// With the ends of its runs.
+    Unregister(Vec<RunReport>),
+    Logs { query: u64, chunks: Vec<Chunk> },
+    /// Asks which of these folders may go.
+    WorkDirCleanup(Vec<String>),
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Offer {
+    /// Random for each process.
+    pub instance: u64,
+    pub cores: u32,
+    pub memory: u64,
+    pub gpus: Vec<String>,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct RunReport {
+    pub id: RunId,
+    pub state: RunState,
+    /// Where a gang meets, as chosen for its rank 0.
+    pub port: Option<u16>,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub enum ToWorker {
+    RegisteredWorker { heartbeat_interval: Seconds },
+    RegisterWorkerFailed(String),
+    /// The master has given the worker up: register again.
+    RequestWorkerState,
+    Launch(Box<Launch>),
+    Kill(RunId),
+    /// The run's end is on the master's disk.
+    Forget(RunId),
+    ReadLogs { query: u64, cursors: Vec<Cursor>, bytes_max: u32 },
+    /// Of the folders asked about, those whose applications have ended.
+    Clean(Vec<String>),
+    Unregistered,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Launch {
+    pub id: RunId,
+    pub name: String,
+    pub bundle: Option<Bundle>,
+    pub program: Program,
+    pub env: Vec<(String, String)>,
+    pub gpus: Vec<String>,
+    pub world_size: u32,
+    pub driver_host: Option<IpAddr>,
+    pub gang: Option<Gang>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub struct Gang {
+    pub local_rank: u32,
+    pub local_world_size: u32,
+    pub host: IpAddr,
+    /// Without one, the worker chooses it.
+    pub port: Option<u16>,
+}
+
+/// An application is named by its id, or by the number at the end of that.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub enum Ask {
+    /// Checks a request. `SendTo` names the workers that should get its bundle first.
+    Prepare(Box<Request>),
+    Submit(Box<Request>),
+    /// Each comes with its active runs alone.
+    Apps,
+    /// `Unchanged` answers if the revision is still the `known` one.
+    App { app: String, known: Option<u64> },
+    Kill(String),
+    Workers,
+    Drain { selector: Selector, drains: bool },
+    /// The answer leaves out what is on workers that are out of reach.
+    Logs(Vec<Cursor>),
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub enum Answer {
+    Refused(String),
+    /// The master is RECOVERING: ask again.
+    NotYet,
+    SendTo(Vec<Name>),
+    App(Box<AppInfo>),
+    Unchanged,
+    Apps(Vec<AppInfo>),
+    Workers { is_recovering: bool, workers: Vec<WorkerInfo> },
+    Logs(Vec<Chunk>),
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct AppInfo {
+    pub id: AppId,
+    pub revision: u64,
+    pub name: String,
+    pub state: AppState,
+    /// Why it has failed, or what it is waiting for.
+    pub remark: Option<String>,
+    pub executors: u32,
+    pub needs: Resources,
+    /// The driver's state, and what it books.
+    pub driver: Option<(String, Resources)>,
+    pub ended: Option<Seconds>,
+    pub seconds: f64,
+    pub runs: Vec<Run>,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct WorkerInfo {
+    pub name: Name,
+    pub address: SocketAddr,
+    pub state: WorkerState,
+    pub total: Resources,
+    pub used: Resources,
+    pub runs: u32,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub enum WorkerState {
+    Alive,
+    Decommissioned,
+    Dead,
+    Unknown,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum Stream {
+    Stdout,
+    Stderr,
+}
+
+/// Offsets count all that a process has written, also what has been rolled away.
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub struct Cursor {
+    pub run: RunId,
+    pub stream: Stream,
+    /// Without one, it stands for the end.
+    pub offset: Option<u64>,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Chunk {
+    pub run: RunId,
+    pub stream: Stream,
+    /// Later than what was asked for, if that is gone.
+    pub offset: u64,
+    pub bytes: Vec<u8>,
+    /// The offsets of what the log still has.
+    pub kept: (u64, u64),
+}
+
+impl Offer {
+    pub fn resources(&self) -> Resources {
+        Resources { cores: self.cores, memory: self.memory, gpus: self.gpus.len() as u32 }
+    }
+}
+
+impl WorkerState {
+    pub fn name(self) -> &'static str {
+        ["ALIVE", "DECOMMISSIONED", "DEAD", "UNKNOWN"][self as usize]
+    }
+}
+
+impl Stream {
+    pub const BOTH: [Self; 2] = [Self::Stdout, Self::Stderr];
+
+    pub fn name(self) -> &'static str {
+        ["stdout", "stderr"][self as usize]
+    }
+}
+
+impl AppInfo {
+    /// It has ended, and none of its processes is left.
+    pub fn is_over(&self) -> bool {
+        self.state.has_ended() && !self.runs.iter().any(|run| run.state.is_active())
+    }
+}

@@ -1,0 +1,147 @@
+//! The work folder: for each application a working copy of its bundle, and a folder for each run.
+
+use std::{
+    collections::BTreeMap,
+    fs::{self, File},
+    io,
+    os::unix::fs::{PermissionsExt, lchown},
+    path::{Path, PathBuf},
+    sync::{Arc, Mutex, Weak},
+    time::Duration,
+};
+
+use strew_peer::{
+    kept::{CopyError, Kept},
+    local::{Get, Held, Reply, Request},
+};
+use strew_protocol::{Invalid, control::Wanted, database, lock};
+use tokio::{sync::mpsc, task::spawn_blocking};
+use tracing::{info, warn};
+
+use super::User;
+use crate::app::{AppId, Bundle};
+
+const COPY: &str = "files";
+/// It holds the id of the boot in which the copy was made, since the copy is not synced. Its time is that
+/// of the last start or end of a run.
+const MARK: &str = "used";
+const MARKED_MAX: usize = 10_000;
+
+pub struct WorkDir {
+    pub path: PathBuf,
+    requests: mpsc::Sender<Request>,
+    owner: Option<User>,
+    /// Whoever holds an application's turn makes its copy.
+    turns: Mutex<BTreeMap<AppId, Weak<tokio::sync::Mutex<()>>>>,
+    _lock: File,
+}
+
+impl WorkDir {
+    pub fn open(path: &Path, requests: mpsc::Sender<Request>, owner: Option<User>) -> Result<Self, Invalid> {
+        let folder_lock = database::lock_folder(path, "worker", "--work-dir")?;
+        let path = path.canonicalize().map_err(|error| Invalid(format!("cannot use {}: {error}", path.display())))?;
+        Ok(Self { path, requests, owner, turns: Mutex::default(), _lock: folder_lock })
+    }
+
+    /// Returns the working copy. Dropping the future half way leaves nothing that counts as one.
+    pub async fn prepare(&self, app: AppId, bundle: Option<&Bundle>) -> Result<PathBuf, String> {
+        let turn = {
+            let mut turns = lock(&self.turns);
+            turns.retain(|_, turn| turn.strong_count() > 0);
+            let turn = turns.get(&app).and_then(Weak::upgrade).unwrap_or_default();
+            turns.insert(app, Arc::downgrade(&turn));
+            turn
+        };
+        let (turn, folder) = (Arc::new(turn.lock_owned().await), self.path.join(app.to_string()));
+        let mut get = bundle.map(|bundle| Get { what: Wanted::Id(bundle.id), damaged: None });
+        while fs::read(folder.join(MARK)).ok() != Some(boot_id()) {
+            let (request, mut replies) = get.clone().map(Request::new).unzip();
+            let mut source = None;
+            if let (Some(request), Some(replies)) = (request, &mut replies) {
+                let _ = self.requests.send(request).await;
+                let reply = replies.wait_for(|reply| matches!(reply, Reply::Done(_) | Reply::Failed(_))).await;
+                source = match reply.map(|reply| reply.clone()) {
+                    Ok(Reply::Done(held)) => Some((held, bundle.and_then(|bundle| bundle.file_name.clone()))),
+                    Ok(Reply::Failed(why)) => return Err(format!("cannot fetch the bundle: {why}")),
+                    _ => return Err("the peer has stopped".into()),
+                };
+            }
+            let (broadcast, owner, folder, turn) = (source.as_ref().map(|(held, _)| held.about.broadcast), self.owner.clone(), folder.clone(), turn.clone());
+            let made = spawn_blocking(move || (make_copy(&folder, source, owner.as_ref()), drop((turn, replies))).0).await;
+            match (made.map_err(|error| error.to_string())?, &mut get) {
+                (Ok(()), _) => break,
+                (Err(CopyError::Damaged(_)), Some(get)) if get.damaged.is_none() => get.damaged = broadcast,
+                (Err(error), _) => return Err(format!("cannot copy the bundle to {}: {error}", self.path.display())),
+            }
+        }
+        self.touch(app);
+        Ok(folder.join(COPY))
+    }
+
+    pub fn touch(&self, app: AppId) {
+        let _ = File::open(self.path.join(app.to_string()).join(MARK)).and_then(|mark| mark.set_modified(std::time::SystemTime::now()));
+    }
+
+    /// Blocks.
+    pub fn older_than(&self, age: Duration) -> Vec<String> {
+        let names = fs::read_dir(&self.path).into_iter().flatten().flatten().filter_map(|entry| entry.file_name().into_string().ok());
+        names.filter(|name| self.is_old(name, age)).take(MARKED_MAX).collect()
+    }
+
+    /// Blocks. The names come from the network.
+    pub fn delete(&self, names: &[String], age: Duration) {
+        for name in names.iter().filter(|name| self.is_old(name, age)) {
+            match strew_peer::delete(&self.path.join(name)) {
+                Ok(()) => info!("cleared the folder of {name}"),
+                Err(error) => warn!("cannot clear the folder of {name}: {error}"),
+            }
+        }
+    }
+
+    fn is_old(&self, name: &str, age: Duration) -> bool {
+        let is_ours = name.strip_prefix("app-").is_some_and(|rest| rest.len() > 15 && rest.bytes().all(|c| c.is_ascii_digit() || c == b'-'));
+        let found = || self.path.join(name).join(MARK).metadata().or_else(|_| self.path.join(name).metadata());
+        is_ours && found().and_then(|found| found.modified()).is_ok_and(|at| at.elapsed().is_ok_and(|since| since > age))
+    }
+}
+
+fn boot_id() -> Vec<u8> {
+    fs::read("/proc/sys/kernel/random/boot_id").unwrap_or_else(|_| std::process::id().to_string().into())
+}
+
+fn make_copy(folder: &Path, source: Option<(Held, Option<String>)>, owner: Option<&User>) -> Result<(), CopyError> {
+    let copy = folder.join(COPY);
+    fs::create_dir_all(folder)?;
+    // No program may reach in while root is at work there.
+    fs::set_permissions(folder, fs::Permissions::from_mode(0o700))?;
+    strew_peer::delete(&copy)?;
+    if !matches!(source, Some((_, None))) {
+        fs::create_dir(&copy)?;
+    }
+    if let Some((held, file_name)) = source {
+        let kept = Kept::open(&held.path)?;
+        if kept.seal != held.about.seal {
+            return Err(CopyError::Damaged("its manifest is another's".into()));
+        }
+        let name = file_name.as_ref().and_then(|name| Path::new(name).file_name());
+        kept.clone_to(&name.map_or(copy.clone(), |name| copy.join(name)))?;
+    }
+    fs::set_permissions(&copy, fs::Permissions::from_mode(copy.metadata()?.permissions().mode() | 0o700))?;
+    if let Some(owner) = owner {
+        hand_over(&copy, owner)?;
+        lchown(folder, None, Some(owner.gid))?;
+    }
+    fs::set_permissions(folder, fs::Permissions::from_mode(0o750))?;
+    Ok(fs::write(folder.join(MARK), boot_id())?)
+}
+
+fn hand_over(root: &Path, owner: &User) -> io::Result<()> {
+    let mut paths = vec![root.to_owned()];
+    while let Some(path) = paths.pop() {
+        if path.symlink_metadata()?.is_dir() {
+            fs::read_dir(&path)?.try_for_each(|entry| entry.map(|entry| paths.push(entry.path())))?;
+        }
+        lchown(path, Some(owner.uid), Some(owner.gid))?;
+    }
+    Ok(())
+}

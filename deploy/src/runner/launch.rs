@@ -1,0 +1,144 @@
+//! One run on this worker, from its order to its end.
+
+use std::{env, io, net::TcpListener, os::unix::ffi::OsStringExt, path::PathBuf, process::Stdio, sync::Arc};
+
+use strew_protocol::{frame::{self, FrameReader}, signing};
+use tokio::{
+    io::AsyncWriteExt,
+    process::Command,
+    sync::{mpsc, oneshot},
+    task::spawn_blocking,
+};
+
+use super::{User, cgroups::Cgroups, files::WorkDir, keeper::{self, Job}, logs};
+use crate::{
+    app::{Part, RunState},
+    messages::Launch,
+    worker::Event,
+};
+
+/// All that a process inherits of the worker's variables, besides `LC_*`.
+const INHERITED: [&str; 10] =
+    ["PATH", "HOME", "USER", "LOGNAME", "LANG", "TZ", "TMPDIR", "LD_LIBRARY_PATH", "JAVA_HOME", "CUDA_HOME"];
+/// Below the ports that Linux gives to outgoing connections.
+const GANG_PORTS: std::ops::Range<u16> = 20_000..29_000;
+
+/// What all runs share.
+pub struct Site {
+    pub work_dir: WorkDir,
+    pub data_dir: PathBuf,
+    pub run_as: Option<User>,
+    pub cgroups: Option<Cgroups>,
+    pub log_bytes_max: u64,
+    pub news: mpsc::UnboundedSender<Event>,
+}
+
+impl Site {
+    pub async fn run(self: Arc<Self>, mut launch: Launch, mut killed: oneshot::Receiver<()>) {
+        let id = launch.id;
+        // The port stays taken until the process starts.
+        let mut reserved = None;
+        if let Some(gang) = launch.gang.as_mut().filter(|gang| gang.port.is_none()) {
+            (gang.port, reserved) = reserve_port().unzip();
+            gang.port.map(|port| self.news.send(Event::Port(id, port)));
+        }
+        let prepared = tokio::select! {
+            prepared = self.work_dir.prepare(id.app, launch.bundle.as_ref()) => prepared.map_err(RunState::Failed),
+            _ = &mut killed => Err(RunState::Killed),
+        };
+        drop(reserved);
+        let state = match prepared {
+            Ok(_) if launch.gang.is_some_and(|gang| gang.port.is_none()) => RunState::Failed("no port is free for the gang".into()),
+            Ok(folder) => self.execute(launch, folder, killed).await,
+            Err(state) => state,
+        };
+        self.work_dir.touch(id.app);
+        let _ = self.news.send(Event::StateChanged(id, state));
+    }
+
+    async fn execute(&self, launch: Launch, folder: PathBuf, killed: oneshot::Receiver<()>) -> RunState {
+        let (id, needs, parent) = (launch.id, launch.program.needs, self.cgroups.clone());
+        let made = spawn_blocking(move || parent.map(|own| own.make(&format!("{}-{}", id.app, id.folder()), needs)).transpose());
+        let cgroups = match made.await.unwrap_or(Ok(None)) {
+            Ok(cgroups) => cgroups,
+            Err(error) => return RunState::Failed(format!("cannot make a cgroup: {error}")),
+        };
+        let job = Job {
+            env: self.environment(&launch),
+            command: launch.program.command,
+            folder: folder.into_os_string().into_vec(),
+            log_folder: logs::folder_of(&self.work_dir.path, id).into_os_string().into_vec(),
+            log_bytes_max: self.log_bytes_max,
+            user: self.run_as.clone(),
+            cgroups: cgroups.clone(),
+        };
+        let on_start = || drop(self.news.send(Event::StateChanged(id, RunState::Running)));
+        match keep(&job, killed, on_start).await {
+            Ok(state) => state,
+            Err(error) => {
+                let _ = spawn_blocking(move || cgroups.iter().for_each(Cgroups::remove)).await;
+                RunState::Failed(format!("lost the process that keeps it: {error}"))
+            }
+        }
+    }
+
+    /// Later entries win.
+    fn environment(&self, launch: &Launch) -> Vec<(String, Vec<u8>)> {
+        let inherited = env::vars_os().filter_map(|(name, value)| Some((name.into_string().ok()?, value.into_vec())));
+        let mut all: Vec<_> = inherited.filter(|(name, _)| INHERITED.contains(&name.as_str()) || name.starts_with("LC_")).collect();
+        all.push(("STREW_PEER_DATA_DIR".into(), self.data_dir.clone().into_os_string().into_vec()));
+        let mut set = |name: &str, value: &dyn ToString| all.push((name.into(), value.to_string().into()));
+        if let Some(user) = &self.run_as {
+            ["USER", "LOGNAME"].into_iter().for_each(|name| set(name, &user.name));
+            set("HOME", &user.home.display());
+        }
+        set("PYTHONUNBUFFERED", &1);
+        set("CUDA_VISIBLE_DEVICES", &launch.gpus.join(","));
+        launch.env.iter().for_each(|(name, value)| set(name, value));
+        set("STREW_APP_ID", &launch.id.app);
+        set("STREW_APP_ATTEMPT", &launch.id.attempt);
+        set("STREW_APP_CORES", &launch.program.needs.cores);
+        set("WORLD_SIZE", &launch.world_size);
+        launch.driver_host.iter().for_each(|host| set("STREW_APP_DRIVER_HOST", host));
+        if let Part::Rank(rank) = launch.id.part {
+            set("RANK", &rank);
+        }
+        if let Some(gang) = launch.gang {
+            set("LOCAL_RANK", &gang.local_rank);
+            set("LOCAL_WORLD_SIZE", &gang.local_world_size);
+            set("MASTER_ADDR", &gang.host);
+            set("MASTER_PORT", &gang.port.unwrap_or(0));
+        }
+        all
+    }
+}
+
+fn reserve_port() -> Option<(u16, TcpListener)> {
+    (0..100).find_map(|_| {
+        let port = GANG_PORTS.start + u16::from_le_bytes(signing::random()) % GANG_PORTS.len() as u16;
+        Some((port, TcpListener::bind(("0.0.0.0", port)).ok()?))
+    })
+}
+
+/// Runs a keeper, and returns when the job has no process left.
+async fn keep(job: &Job, mut killed: oneshot::Receiver<()>, on_start: impl Fn()) -> io::Result<RunState> {
+    let mut command = Command::new("/proc/self/exe");
+    command.arg0(keeper::NAME).env_clear().process_group(0).stdin(Stdio::piped()).stdout(Stdio::piped());
+    let mut child = command.spawn()?;
+    let (mut orders, states) = child.stdin.take().zip(child.stdout.take()).ok_or(io::ErrorKind::BrokenPipe)?;
+    let (mut bytes, mut states, mut is_killed) = (Vec::new(), FrameReader::new(states, 1 << 20), false);
+    frame::put(&mut bytes, job);
+    orders.write_all(&bytes).await?;
+    loop {
+        tokio::select! {
+            state = states.next() => match state.map_err(io::Error::other)? {
+                RunState::Running => on_start(),
+                state => return child.wait().await.map(|_| state),
+            },
+            _ = &mut killed, if !is_killed => {
+                is_killed = true;
+                let _ = orders.write_all(&[0]).await;
+            }
+        }
+    }
+}

@@ -1,0 +1,207 @@
+//! Drives the [`Worker`] beside a peer daemon: working copies, processes and logs.
+
+mod cgroups;
+mod files;
+pub mod keeper;
+mod launch;
+pub mod logs;
+pub mod machine;
+
+use std::{
+    collections::{BTreeMap, VecDeque},
+    net::IpAddr,
+    path::PathBuf,
+    sync::{Arc, Mutex},
+    time::Duration,
+};
+
+use strew_peer::daemon::{Plug, PlugEvent};
+use strew_protocol::{Clock, Invalid, Seconds, frame, lock, signing};
+use tokio::{
+    sync::{mpsc, oneshot},
+    task::{JoinSet, spawn_blocking},
+    time,
+};
+use tracing::{info, warn};
+
+pub use self::machine::User;
+use self::{cgroups::Cgroups, files::WorkDir, launch::Site};
+use crate::{
+    app::{Resources, RunId, RunState},
+    messages::{FromWorker, Launch, Offer, ToMaster, ToWorker},
+    worker::{Action, Event, Settings, Worker},
+};
+
+const CLEANUP_INTERVAL: Duration = Duration::from_secs(1800);
+const ENDED_RUNS_KEPT: usize = 1000;
+
+pub struct Config {
+    pub cores: u32,
+    pub memory: u64,
+    pub gpus: Vec<String>,
+    pub work_dir: PathBuf,
+    /// The peer's, through which programs reach it.
+    pub data_dir: PathBuf,
+    pub run_as: Option<User>,
+    pub register_timeout: Duration,
+    pub register_attempts: u32,
+    pub app_data_ttl: Duration,
+    /// For each of a process's two logs.
+    pub log_bytes_max: u64,
+}
+
+/// What the worker shows of itself.
+#[derive(Clone, Default)]
+pub struct Board {
+    pub is_registered: bool,
+    pub total: Resources,
+    pub work_dir: PathBuf,
+    /// The newest first.
+    pub runs: VecDeque<Shown>,
+}
+
+#[derive(Clone)]
+pub struct Shown {
+    pub id: RunId,
+    pub name: String,
+    pub needs: Resources,
+    pub state: RunState,
+    pub started: Seconds,
+}
+
+pub struct Runner {
+    worker: Worker,
+    plug: Plug,
+    site: Arc<Site>,
+    app_data_ttl: Duration,
+    clock: Clock,
+    master: Option<IpAddr>,
+    /// Dropping one kills its run.
+    kills: BTreeMap<RunId, oneshot::Sender<()>>,
+    /// Each run adds three at most.
+    events: mpsc::UnboundedReceiver<Event>,
+    tasks: JoinSet<()>,
+    board: Arc<Mutex<Board>>,
+}
+
+impl Runner {
+    pub fn open(config: Config, plug: Plug) -> Result<Self, Invalid> {
+        let Config { cores, memory, gpus, work_dir, data_dir, run_as, app_data_ttl, log_bytes_max, .. } = config;
+        let offer = Offer { instance: u64::from_le_bytes(signing::random()), cores, memory, gpus };
+        let work_dir = WorkDir::open(&work_dir, plug.requests.clone(), run_as.clone())?;
+        let board = Board { total: offer.resources(), work_dir: work_dir.path.clone(), ..Board::default() };
+        let cgroups = Cgroups::find().inspect_err(|why| warn!("cores and memory are booked, but not enforced: {why}")).ok();
+        let (data_dir, (news, events)) = (data_dir.canonicalize().unwrap_or(data_dir), mpsc::unbounded_channel());
+        let settings = Settings {
+            offer,
+            register_timeout: config.register_timeout.as_secs_f64(),
+            register_attempts: config.register_attempts,
+            cleanup_interval: app_data_ttl.clamp(Duration::from_secs(1), CLEANUP_INTERVAL).as_secs_f64(),
+        };
+        let clock = Clock::start();
+        Ok(Self {
+            worker: Worker::new(settings, clock.now()),
+            plug,
+            site: Arc::new(Site { work_dir, data_dir, run_as, cgroups, log_bytes_max, news }),
+            app_data_ttl,
+            clock,
+            master: None,
+            kills: BTreeMap::new(),
+            events,
+            tasks: JoinSet::new(),
+            board: Arc::new(board.into()),
+        })
+    }
+
+    pub fn board(&self) -> Arc<Mutex<Board>> {
+        self.board.clone()
+    }
+
+    /// After `stop`, it returns once every process has ended. The peer must run until then.
+    pub async fn run(mut self, stop: impl Future<Output = ()>) -> Result<(), Invalid> {
+        let (mut stop, mut is_stopping) = (std::pin::pin!(stop), false);
+        loop {
+            let event = tokio::select! {
+                Some(event) = self.plug.events.recv() => self.translate(event),
+                Some(event) = self.events.recv() => Some(event),
+                Some(_) = self.tasks.join_next() => None,
+                () = time::sleep_until(self.clock.instant(self.worker.next_wake())) => None,
+                () = &mut stop, if !is_stopping => {
+                    is_stopping = true;
+                    Some(Event::Stop)
+                }
+            };
+            if let Some(Event::StateChanged(id, state)) = &event {
+                self.note(*id, state);
+            }
+            let now = self.clock.now();
+            event.into_iter().for_each(|event| self.worker.handle(event, now));
+            lock(&self.board).is_registered = self.worker.is_registered();
+            for action in self.worker.step(now) {
+                if let Action::Exit(result) = action {
+                    return result.map_err(|why| Invalid(format!("cannot register with a master: {why}")));
+                }
+                self.perform(action).await;
+            }
+        }
+    }
+
+    fn translate(&mut self, event: PlugEvent) -> Option<Event> {
+        Some(match event {
+            PlugEvent::Joined(master) => {
+                self.master = Some(master);
+                Event::MasterChanged
+            }
+            PlugEvent::Lost(why) => Event::MasterLost(why),
+            PlugEvent::Message(bytes) if bytes.is_empty() => Event::Message(ToWorker::RegisterWorkerFailed(crate::messages::NO_MASTER.into())),
+            PlugEvent::Message(bytes) => {
+                let order = frame::decode(&bytes).inspect_err(|error| warn!("from the master: {error}")).ok()?;
+                if let ToWorker::RegisteredWorker { .. } = order {
+                    info!("registered with the master, with {}", lock(&self.board).total);
+                }
+                Event::Message(order)
+            }
+        })
+    }
+
+    async fn perform(&mut self, action: Action) {
+        let (site, reports, ttl) = (self.site.clone(), self.plug.reports.clone(), self.app_data_ttl);
+        let encode = |message| frame::encode(&ToMaster::Worker(message));
+        match action {
+            Action::Send(message) => drop(reports.send(encode(message)).await),
+            Action::Start(launch) => self.start(*launch),
+            Action::Kill(id) => drop(self.kills.remove(&id)),
+            Action::ReadLogs { query, cursors, bytes_max } => drop(spawn_blocking(move || {
+                let chunks = logs::read_all(&site.work_dir.path, &cursors, bytes_max);
+                reports.blocking_send(encode(FromWorker::Logs { query, chunks }))
+            })),
+            Action::WorkDirCleanup => drop(spawn_blocking(move || site.news.send(Event::OldFolders(site.work_dir.older_than(ttl))).ok())),
+            Action::Delete(folders) => drop(spawn_blocking(move || site.work_dir.delete(&folders, ttl))),
+            Action::Exit(_) => {}
+        }
+    }
+
+    fn start(&mut self, mut launch: Launch) {
+        // A worker that the master sees on loopback shares its machine, and so its address.
+        for host in launch.driver_host.iter_mut().chain(launch.gang.iter_mut().map(|gang| &mut gang.host)) {
+            *host = self.master.filter(|_| host.is_loopback()).unwrap_or(*host);
+        }
+        let (id, name, needs, (kill, killed)) = (launch.id, launch.name.clone(), launch.program.needs, oneshot::channel());
+        let runs = &mut lock(&self.board).runs;
+        runs.push_front(Shown { id, name, needs, state: RunState::Launching, started: self.clock.now() });
+        if runs.len() > ENDED_RUNS_KEPT + self.kills.len() {
+            runs.iter().rposition(|run| !run.state.is_active()).map(|oldest| runs.remove(oldest));
+        }
+        self.kills.insert(id, kill);
+        self.tasks.spawn(self.site.clone().run(launch, killed));
+    }
+
+    fn note(&mut self, id: RunId, state: &RunState) {
+        let cause = state.cause().map(|why| format!(": {why}")).unwrap_or_default();
+        info!("{} of {} is {}{cause}", id.part, id.app, state.name(id.part));
+        lock(&self.board).runs.iter_mut().find(|run| run.id == id).into_iter().for_each(|run| run.state = state.clone());
+        if !state.is_active() {
+            self.kills.remove(&id);
+        }
+    }
+}
