@@ -36,8 +36,8 @@ pub struct Request {
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Bundle {
     pub id: Id,
-    /// If it is a lone file, its name in the working copy.
-    pub file_name: Option<String>,
+    /// If it is a lone file, its name and mode in the working copy. The id covers neither.
+    pub file: Option<(String, u32)>,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -114,12 +114,14 @@ impl Request {
         if self.env.iter().any(|(name, _)| name.is_empty() || name.contains('=')) {
             invalid!("a variable needs a name; write --env NAME=VALUE");
         }
-        let file_name = self.bundle.as_ref().and_then(|bundle| bundle.file_name.as_deref());
+        let file_name = self.bundle.as_ref().and_then(|bundle| Some(bundle.file.as_ref()?.0.as_str()));
         if file_name.is_some_and(|name| matches!(name, "" | "." | "..") || name.contains('/')) {
             invalid!("the bundle's file needs a plain name");
         }
         if frame::encode(self).len() > REQUEST_BYTES_MAX {
-            invalid!("commands and variables have at most {REQUEST_BYTES_MAX} bytes; put the rest in --files");
+            invalid!(
+                "commands and variables have at most {REQUEST_BYTES_MAX} bytes; put the rest in --files"
+            );
         }
         Ok(())
     }

@@ -25,12 +25,18 @@ pub enum ToMaster {
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub enum FromWorker {
     /// `runs` are all that it has not been told to forget.
-    RegisterWorker { offer: Offer, runs: Vec<RunReport> },
+    RegisterWorker {
+        offer: Offer,
+        runs: Vec<RunReport>,
+    },
     Heartbeat,
     StateChanged(RunReport),
     /// With the ends of its runs.
     Unregister(Vec<RunReport>),
-    Logs { query: u64, chunks: Vec<Chunk> },
+    Logs {
+        query: u64,
+        chunks: Vec<Chunk>,
+    },
     /// Asks which of these folders may go.
     WorkDirCleanup(Vec<String>),
 }
@@ -54,7 +60,9 @@ pub struct RunReport {
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub enum ToWorker {
-    RegisteredWorker { heartbeat_interval: Seconds },
+    RegisteredWorker {
+        heartbeat_interval: Seconds,
+    },
     RegisterWorkerFailed(String),
     /// The master has given the worker up: register again.
     RequestWorkerState,
@@ -62,7 +70,11 @@ pub enum ToWorker {
     Kill(RunId),
     /// The run's end is on the master's disk.
     Forget(RunId),
-    ReadLogs { query: u64, cursors: Vec<Cursor>, bytes_max: u32 },
+    ReadLogs {
+        query: u64,
+        cursors: Vec<Cursor>,
+        bytes_max: u32,
+    },
     /// Of the folders asked about, those whose applications have ended.
     Clean(Vec<String>),
     Unregistered,
@@ -99,10 +111,16 @@ pub enum Ask {
     /// Each comes with its active runs alone.
     Apps,
     /// `Unchanged` answers if the revision is still the `known` one.
-    App { app: String, known: Option<u64> },
+    App {
+        app: String,
+        known: Option<u64>,
+    },
     Kill(String),
     Workers,
-    Drain { selector: Selector, drains: bool },
+    Drain {
+        selector: Selector,
+        drains: bool,
+    },
     /// The answer leaves out what is on workers that are out of reach.
     Logs(Vec<Cursor>),
 }
@@ -116,7 +134,10 @@ pub enum Answer {
     App(Box<AppInfo>),
     Unchanged,
     Apps(Vec<AppInfo>),
-    Workers { is_recovering: bool, workers: Vec<WorkerInfo> },
+    Workers {
+        is_recovering: bool,
+        workers: Vec<WorkerInfo>,
+    },
     Logs(Vec<Chunk>),
 }
 

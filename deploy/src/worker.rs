@@ -42,7 +42,11 @@ pub enum Action {
     /// The driver answers with `StateChanged`, up to a state that is not active.
     Start(Box<Launch>),
     Kill(RunId),
-    ReadLogs { query: u64, cursors: Vec<Cursor>, bytes_max: u32 },
+    ReadLogs {
+        query: u64,
+        cursors: Vec<Cursor>,
+        bytes_max: u32,
+    },
     /// The driver answers with `OldFolders`.
     WorkDirCleanup,
     Delete(Vec<String>),
@@ -91,7 +95,9 @@ impl Worker {
                 self.is_connected = true;
                 self.register(now);
             }
-            Event::MasterLost(why) => (self.is_connected, self.heartbeat_interval, self.cause) = (false, None, why),
+            Event::MasterLost(why) => {
+                (self.is_connected, self.heartbeat_interval, self.cause) = (false, None, why)
+            }
             Event::Message(order) => self.obey(order, now),
             Event::Port(id, port) => self.change(id, |run| run.port = Some(port)),
             Event::StateChanged(id, state) => self.change(id, |run| run.state = state),
@@ -99,7 +105,9 @@ impl Worker {
             Event::OldFolders(folders) => self.send(FromWorker::WorkDirCleanup(folders)),
             Event::Stop => {
                 self.is_stopping = true;
-                self.out.extend(self.runs.values().filter(|run| run.state.is_active()).map(|run| Action::Kill(run.id)));
+                self.out.extend(
+                    self.runs.values().filter(|run| run.state.is_active()).map(|run| Action::Kill(run.id)),
+                );
             }
         }
     }
@@ -108,9 +116,12 @@ impl Worker {
         match order {
             ToWorker::RegisteredWorker { heartbeat_interval } => {
                 let interval = heartbeat_interval.max(0.01);
-                (self.has_ever_registered, self.heartbeat_interval, self.due_at) = (true, Some(interval), now + interval);
+                (self.has_ever_registered, self.heartbeat_interval, self.due_at) =
+                    (true, Some(interval), now + interval);
             }
-            ToWorker::RegisterWorkerFailed(why) if !self.has_ever_registered => self.out.push(Action::Exit(Err(why))),
+            ToWorker::RegisterWorkerFailed(why) if !self.has_ever_registered => {
+                self.out.push(Action::Exit(Err(why)))
+            }
             ToWorker::RegisterWorkerFailed(why) => self.cause = why,
             ToWorker::RequestWorkerState => self.register(now),
             ToWorker::Launch(launch) if self.runs.contains_key(&launch.id) => {}
@@ -119,13 +130,19 @@ impl Worker {
                 self.runs.insert(launch.id, RunReport { id: launch.id, state, port: None });
                 self.out.extend((!self.is_stopping).then_some(Action::Start(launch)));
             }
-            ToWorker::Kill(id) => match self.runs.entry(id).or_insert(RunReport { id, state: RunState::Killed, port: None }) {
-                run if run.state.is_active() => self.out.push(Action::Kill(id)),
-                _ => self.change(id, |_| {}),
-            },
-            ToWorker::Forget(id) if self.runs.get(&id).is_some_and(|run| !run.state.is_active()) => drop(self.runs.remove(&id)),
+            ToWorker::Kill(id) => {
+                match self.runs.entry(id).or_insert(RunReport { id, state: RunState::Killed, port: None }) {
+                    run if run.state.is_active() => self.out.push(Action::Kill(id)),
+                    _ => self.change(id, |_| {}),
+                }
+            }
+            ToWorker::Forget(id) if self.runs.get(&id).is_some_and(|run| !run.state.is_active()) => {
+                drop(self.runs.remove(&id))
+            }
             ToWorker::Forget(_) => {}
-            ToWorker::ReadLogs { query, cursors, bytes_max } => self.out.push(Action::ReadLogs { query, cursors, bytes_max }),
+            ToWorker::ReadLogs { query, cursors, bytes_max } => {
+                self.out.push(Action::ReadLogs { query, cursors, bytes_max })
+            }
             ToWorker::Clean(mut folders) => {
                 let own: Vec<_> = self.apps().map(|app| app.to_string()).collect();
                 folders.retain(|folder| !own.contains(folder));
@@ -149,7 +166,8 @@ impl Worker {
 
     /// Call it after each event, and at [`Self::next_wake`].
     pub fn step(&mut self, now: Seconds) -> Vec<Action> {
-        if self.is_stopping && self.exit_at.is_none() && !self.runs.values().any(|run| run.state.is_active()) {
+        if self.is_stopping && self.exit_at.is_none() && !self.runs.values().any(|run| run.state.is_active())
+        {
             self.exit_at = Some(if self.is_registered() { now + FAREWELL } else { now });
             self.send(FromWorker::Unregister(self.runs.values().cloned().collect()));
         }
@@ -173,7 +191,8 @@ impl Worker {
             self.attempts = self.attempts.saturating_add(1);
             self.register(now);
         } else {
-            self.out.push(Action::Exit(Err(format!("gave up after attempt {}: {}", self.attempts, self.cause))));
+            self.out
+                .push(Action::Exit(Err(format!("gave up after attempt {}: {}", self.attempts, self.cause))));
         }
     }
 
@@ -181,7 +200,10 @@ impl Worker {
         // Workers that start together should not try again together.
         let jitter = 1.0 + (self.settings.offer.instance % 100) as f64 / 1000.0;
         (self.heartbeat_interval, self.due_at) = (None, now + self.settings.register_timeout * jitter);
-        self.send(FromWorker::RegisterWorker { offer: self.settings.offer.clone(), runs: self.runs.values().cloned().collect() });
+        self.send(FromWorker::RegisterWorker {
+            offer: self.settings.offer.clone(),
+            runs: self.runs.values().cloned().collect(),
+        });
     }
 
     fn change(&mut self, id: RunId, change: impl FnOnce(&mut RunReport)) {

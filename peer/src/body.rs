@@ -161,6 +161,14 @@ impl Body {
         }
     }
 
+    /// Makes one file share its disk blocks with that of `source`, where the file system can.
+    pub fn reflink(&self, source: &Self, path: &[u8]) -> io::Result<()> {
+        match self.is_tree {
+            true => Ok(sys::ioctl_ficlone(self.writer(path)?, source.entry(path)?)?),
+            false => Ok(sys::ioctl_ficlone(&self.root, &source.root)?),
+        }
+    }
+
     /// Blocks come in any order, so the folders on the way may be missing.
     fn writer(&self, path: &[u8]) -> io::Result<File> {
         let mut unsynced = lock(&self.unsynced);
@@ -204,7 +212,16 @@ impl Body {
     }
 
     /// With every block written, makes the rest of the listing, and makes it all durable.
-    pub fn finish(&self, packs: &[Arc<[Entry]>], Seal { size, kind, .. }: Seal) -> io::Result<()> {
+    pub fn finish(&self, packs: &[Arc<[Entry]>], seal: Seal) -> io::Result<()> {
+        self.arrange(packs, seal, true)
+    }
+
+    pub fn arrange(
+        &self,
+        packs: &[Arc<[Entry]>],
+        Seal { size, kind, .. }: Seal,
+        syncs: bool,
+    ) -> io::Result<()> {
         if !self.is_tree && self.root.metadata()?.len() > size {
             self.root.set_len(size)?;
         }
@@ -217,7 +234,7 @@ impl Body {
                 sys::symlinkat(&**target, &self.root, &*entry.path)?;
             }
         }
-        let mut is_synced = entries().nth(SINGLE_SYNCS_MAX).is_none();
+        let mut is_synced = syncs && entries().nth(SINGLE_SYNCS_MAX).is_none();
         // Backwards, since a folder's mode may shut us out of it.
         for entry in entries().rev() {
             let file = match entry.item {
@@ -235,6 +252,9 @@ impl Body {
             }
         }
         sys::fchmod(&self.root, Mode::from_raw_mode(kind.mode()))?;
+        if !syncs {
+            return Ok(());
+        }
         if !is_synced {
             sys::syncfs(&self.root)?;
         }

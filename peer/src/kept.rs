@@ -10,9 +10,10 @@ use std::{
 
 use serde::de::DeserializeOwned;
 use strew_protocol::{
-    block::Verified,
+    block::{Shape, Verified},
     frame,
     link::FRAME_BYTES_MAX,
+    listing::Item,
     manifest::{Manifest, Seal, SignedPage},
     spec::Spec,
 };
@@ -66,6 +67,24 @@ impl Kept {
     /// Makes a durable copy at a new path, from verified blocks.
     pub fn copy_to(&self, path: &Path) -> Result<(), CopyError> {
         self.copy_into(&Body::create(rustix::fs::CWD, path, self.manifest.spec().plan.is_tree())?)
+    }
+
+    /// Makes a checked copy that is not synced. Large files are reflinked if they can be.
+    pub fn clone_to(&self, path: &Path) -> Result<(), CopyError> {
+        let is_tree = self.manifest.spec().plan.is_tree();
+        let (target, packs) =
+            (Body::create(rustix::fs::CWD, path, is_tree)?, Vec::from_iter(self.manifest.packs().cloned()));
+        let large = packs
+            .iter()
+            .flat_map(|entries| entries.iter())
+            .filter(|entry| matches!(entry.item, Item::Large { .. }));
+        let mut large = large.map(|entry| &*entry.path).chain((!is_tree).then_some(&[][..]));
+        let is_linked = large.all(|path| target.reflink(&self.body, path).is_ok());
+        self.for_each_block(core_count(), |block| match block.expected().shape {
+            Shape::Part { .. } if is_linked => Ok(()),
+            _ => target.write(block),
+        })?;
+        Ok(target.arrange(&packs, self.seal, false)?)
     }
 
     pub(crate) fn copy_into(&self, target: &Body) -> Result<(), CopyError> {

@@ -34,7 +34,7 @@ use tokio::{
     time,
 };
 
-const SOCKET: &str = "peer.sock";
+pub(crate) const SOCKET: &str = "peer.sock";
 const SYSTEM_FOLDER: &str = "/run/strew";
 const FRAME_BYTES_MAX: usize = 16 << 10;
 /// Programs that are served at once. More wait their turn.

@@ -93,6 +93,8 @@ pub enum Report {
     Errand(Box<Change>, Task),
     /// `Done` answers.
     Revoke(KeyId),
+    /// For the master, which checks the role.
+    Plugin(Vec<u8>),
 }
 
 impl Report {
@@ -114,7 +116,7 @@ impl Report {
             | Self::Verified { .. }
             | Self::Complain { .. }
             | Self::Find { .. } => role != Role::Tracker,
-            Self::Peers { .. } | Self::Versions { .. } | Self::Status => true,
+            Self::Peers { .. } | Self::Versions { .. } | Self::Status | Self::Plugin(_) => true,
         }
     }
 
@@ -222,6 +224,8 @@ pub enum Order {
     },
     /// For whoever runs the command.
     Warning(String),
+    /// From the master. An empty one says that this tracker is none.
+    Plugin(Vec<u8>),
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]

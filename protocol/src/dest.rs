@@ -4,11 +4,12 @@ use std::{fmt, str::FromStr};
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Invalid, invalid};
+use crate::{Invalid, hash::Id, invalid};
 
 /// The folder in a dest root that holds the versions.
 pub const STORE_FOLDER: &str = ".strew";
 
+const BUNDLES: &str = ".strew/bundle/";
 const BYTES_MAX: usize = 1024;
 /// What Linux allows for one name.
 const PART_BYTES_MAX: usize = 255;
@@ -19,6 +20,16 @@ const PART_BYTES_MAX: usize = 255;
 pub struct Dest(String);
 
 impl Dest {
+    /// Where the tracker files a program's bundle.
+    pub fn bundle(id: Id) -> Self {
+        Self(format!("{BUNDLES}{id}"))
+    }
+
+    /// Its content goes to the cache, and to no path. Users cannot name such a dest.
+    pub fn is_hidden(&self) -> bool {
+        self.0.starts_with(BUNDLES)
+    }
+
     pub fn as_str(&self) -> &str {
         &self.0
     }
@@ -65,13 +76,19 @@ impl TryFrom<String> for Dest {
     type Error = Invalid;
 
     fn try_from(text: String) -> Result<Self, Invalid> {
-        text.parse()
+        match text.strip_prefix(BUNDLES) {
+            Some(id) => id.parse().map(Self::bundle),
+            None => text.parse(),
+        }
     }
 }
 
 impl fmt::Display for Dest {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(&self.0)
+        match self.0.strip_prefix(BUNDLES) {
+            Some(id) => write!(f, "bundle {id:.12}"),
+            None => f.pad(&self.0),
+        }
     }
 }
 

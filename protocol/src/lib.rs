@@ -18,6 +18,7 @@ pub mod selector;
 pub mod session;
 pub mod signing;
 pub mod spec;
+pub mod units;
 
 /// A point on one process's clock, or a span of it. State machines get it as an argument.
 pub type Seconds = f64;

@@ -211,6 +211,10 @@ impl Membership {
         self.nodes.get(&id)?.session
     }
 
+    pub fn all(&self) -> impl Iterator<Item = (NodeId, &Node)> {
+        self.nodes.iter().map(|(&id, node)| (id, node))
+    }
+
     /// All but the temporary peers, by name.
     pub fn named(&self) -> impl Iterator<Item = (NodeId, &Node)> {
         self.names.values().map(|id| (*id, &self.nodes[id]))

@@ -69,7 +69,7 @@ impl RecordKey {
         let name = match self {
             Self::Ledger => "ledger".into(),
             Self::Node(node) => format!("node/{:016x}", node.0),
-            Self::Change(dest, serial) => format!("change/{serial}/{dest}"),
+            Self::Change(dest, serial) => format!("change/{serial}/{}", dest.as_str()),
             Self::Send(broadcast) => format!("send/{broadcast}"),
             Self::Revoked(key) => format!("revoked/{key}"),
         };

@@ -24,7 +24,8 @@ pub fn peers(nodes: &Membership) -> Vec<PeerInfo> {
 }
 
 pub fn versions(versions: &Versions, nodes: &Membership, under: Option<&Dest>) -> Vec<VersionInfo> {
-    let is_listed = |dest: &&Dest| under.is_none_or(|under| *dest == under || dest.is_inside(under));
+    let is_listed =
+        |dest: &&Dest| !dest.is_hidden() && under.is_none_or(|under| *dest == under || dest.is_inside(under));
     let (mut list, mut places, mut held) = (Vec::new(), BTreeMap::new(), BTreeMap::new());
     for record in versions.dests().filter(is_listed).flat_map(|dest| versions.of(dest)) {
         let Some((spec, version)) =

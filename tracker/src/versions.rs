@@ -139,6 +139,17 @@ impl Versions {
         }
     }
 
+    /// Forgets every change to the dest, and returns their contents.
+    pub fn erase(&mut self, dest: &Dest, out: &mut Outbox) -> Vec<BroadcastId> {
+        let records = self.dests.remove(dest).unwrap_or_default();
+        records.iter().for_each(|record| out.erase(RecordKey::Change(dest.clone(), record.serial)));
+        records
+            .iter()
+            .filter_map(ChangeRecord::broadcast)
+            .filter(|id| self.dest_of.remove(id).is_some())
+            .collect()
+    }
+
     pub fn of(&self, dest: &Dest) -> &[ChangeRecord] {
         self.dests.get(dest).map_or(&[], Vec::as_slice)
     }

@@ -2,7 +2,12 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use strew_protocol::{Invalid, Seconds, invalid, keys::Role, name::{self, Name}, selector::Selector};
+use strew_protocol::{
+    Invalid, Seconds, invalid,
+    keys::Role,
+    name::{self, Name},
+    selector::Selector,
+};
 use strew_tracker::SessionId;
 
 use super::{Action, Cluster, Master, Record, life::App};
@@ -27,17 +32,29 @@ pub struct Query {
 
 impl Master {
     /// `None` means that the answer comes later.
-    pub(super) fn answer(&mut self, cluster: &impl Cluster, session: SessionId, role: Role, ask: Ask, now: Seconds) -> Result<Option<Answer>, Invalid> {
+    pub(super) fn answer(
+        &mut self,
+        cluster: &impl Cluster,
+        session: SessionId,
+        role: Role,
+        ask: Ask,
+        now: Seconds,
+    ) -> Result<Option<Answer>, Invalid> {
         if role != Role::Admin && !matches!(ask, Ask::Apps | Ask::App { .. } | Ask::Workers) {
             invalid!("a key with the {role} role may not do this; use admin.pem");
         }
-        let is_missing = |request: &Request| request.bundle.as_ref().is_some_and(|bundle| !cluster.is_held(bundle.id));
+        let is_missing =
+            |request: &Request| request.bundle.as_ref().is_some_and(|bundle| !cluster.is_held(bundle.id));
         Ok(Some(match ask {
-            Ask::Prepare(_) | Ask::Submit(_) if self.is_recovering(now) || self.awaits_first_worker(now) => Answer::NotYet,
+            Ask::Prepare(_) | Ask::Submit(_) if self.is_recovering(now) || self.awaits_first_worker(now) => {
+                Answer::NotYet
+            }
             Ask::Prepare(request) => {
                 self.admit(&request)?;
                 match is_missing(&request).then(|| self.bundle_targets(&request)) {
-                    Some(names) if names.is_empty() => invalid!("no worker is in reach; check with `strew workers`"),
+                    Some(names) if names.is_empty() => {
+                        invalid!("no worker is in reach; check with `strew workers`")
+                    }
                     names => Answer::SendTo(names.unwrap_or_default()),
                 }
             }
@@ -104,14 +121,20 @@ impl Master {
     }
 
     fn run(&self, id: RunId) -> Option<&Run> {
- self.apps.get(&id.app).or_else(|| self.past.iter().rfind(|app| app.life.id == id.app))?.run(id)
-}
+        self.apps.get(&id.app).or_else(|| self.past.iter().rfind(|app| app.life.id == id.app))?.run(id)
+    }
 
     fn find(&self, name: &str) -> Result<&App, Invalid> {
         let number = name.rsplit('-').next().and_then(|digits| digits.parse().ok());
-        let is_named = |id: AppId| Some(id.number) == number && (!name.contains('-') || id.to_string() == name);
+        let is_named =
+            |id: AppId| Some(id.number) == number && (!name.contains('-') || id.to_string() == name);
         let found = self.all_apps().find(|app| is_named(app.life.id));
-        found.ok_or_else(|| Invalid(format!("there is no application {:?}; `strew apps` lists them", strew_protocol::printable(name))))
+        found.ok_or_else(|| {
+            Invalid(format!(
+                "there is no application {:?}; `strew apps` lists them",
+                strew_protocol::printable(name)
+            ))
+        })
     }
 
     fn drain(&mut self, selector: &Selector, drains: bool) -> Result<(), Invalid> {
@@ -151,15 +174,18 @@ impl Master {
         }
         self.end_queries(|query| query.session == session);
         self.queries_made += 1;
-        let (query, bytes_max) = (self.queries_made, (ANSWER_BYTES / shares.len().max(1)).min(LOG_BYTES_MAX as usize) as u32);
+        let (query, bytes_max) =
+            (self.queries_made, (ANSWER_BYTES / shares.len().max(1)).min(LOG_BYTES_MAX as usize) as u32);
         let awaited = shares.keys().map(|(name, _)| name.clone()).collect();
-        self.queries.insert(query, Query { session, awaited, chunks: Vec::new(), deadline: now + QUERY_PATIENCE });
-        shares.into_iter().for_each(|((_, worker), cursors)| self.tell(worker, ToWorker::ReadLogs { query, cursors, bytes_max }));
+        self.queries
+            .insert(query, Query { session, awaited, chunks: Vec::new(), deadline: now + QUERY_PATIENCE });
+        shares.into_iter().for_each(|((_, worker), cursors)| {
+            self.tell(worker, ToWorker::ReadLogs { query, cursors, bytes_max })
+        });
     }
 
     /// A worker speaks for its own runs alone.
     pub(super) fn relay_logs(&mut self, query: u64, worker: &Name, mut chunks: Vec<Chunk>) {
-        
         chunks.retain(|chunk| self.run(chunk.run).is_some_and(|run| run.worker == *worker));
         if let Some(query) = self.queries.get_mut(&query)
             && query.awaited.remove(worker)

@@ -77,12 +77,28 @@ impl App {
     pub fn new(id: AppId, request: Request, now: Seconds) -> Self {
         let parts = request.driver.iter().map(|_| Part::Driver).chain((0..request.executors).map(Part::Rank));
         let slots = parts.map(|part| (part, Slot::default())).collect();
-        let life = Life { id, state: AppState::Waiting, ended: None, submitted: now, cause: None, slots, port: None };
-        Self { is_unsaved: true, ..Self::restore(request, life) }
+        let life = Life {
+            id,
+            state: AppState::Waiting,
+            ended: None,
+            submitted: now,
+            cause: None,
+            slots,
+            port: None,
+        };
+        Self { is_unsaved: true, ..Self::restore(request, life, now) }
     }
 
-    pub fn restore(request: Request, life: Life) -> Self {
-        Self { request, life, waits_for: None, revision: 0, is_changed: true, is_unsaved: false }
+    /// Revisions start from the time, so that they differ from those of an earlier master.
+    pub fn restore(request: Request, life: Life, now: Seconds) -> Self {
+        Self {
+            request,
+            life,
+            waits_for: None,
+            revision: (now * 1e6) as u64,
+            is_changed: true,
+            is_unsaved: false,
+        }
     }
 
     pub fn active(&self) -> impl Iterator<Item = &Run> {
@@ -116,9 +132,18 @@ impl App {
 
     pub fn place(&mut self, part: Part, worker: Name, address: IpAddr, gpus: Vec<String>, now: Seconds) {
         let slot = self.life.slots.entry(part).or_default();
-        let id = RunId { app: self.life.id, part, attempt: slot.runs.last().map_or(0, |run| run.id.attempt) + 1 };
+        let id =
+            RunId { app: self.life.id, part, attempt: slot.runs.last().map_or(0, |run| run.id.attempt) + 1 };
         slot.runs.drain(..slot.runs.len().saturating_sub(ATTEMPTS_KEPT));
-        slot.runs.push(Run { id, worker, address, gpus, state: RunState::Launching, started: now, ended: None });
+        slot.runs.push(Run {
+            id,
+            worker,
+            address,
+            gpus,
+            state: RunState::Launching,
+            started: now,
+            ended: None,
+        });
         (slot.is_doomed, slot.told, self.life.state) = (false, Told::Nothing, AppState::Running);
         self.touch();
     }
@@ -155,14 +180,22 @@ impl App {
         let (part, Request { gang, retries, supervise, .. }) = (run.id.part, &self.request);
         let (is_driver, restarts_all) = (part == Part::Driver, part == Part::Driver || *gang);
         // A gang fails as one, so rank 0 keeps its counts.
-        let slot = self.life.slots.entry(if *gang && !is_driver && run.state != RunState::Exited { Part::Rank(0) } else { part }).or_default();
+        let slot = self
+            .life
+            .slots
+            .entry(if *gang && !is_driver && run.state != RunState::Exited { Part::Rank(0) } else { part })
+            .or_default();
         let goes_on = match run.state {
             RunState::Exited if is_driver => return self.end(AppState::Finished, None, now),
             RunState::Exited => return slot.is_done = true,
             RunState::Error(_) => false,
             _ if is_driver && !supervise => false,
             RunState::Failed(_) => {
-                slot.failures = if is_driver && now - run.started > GOOD_RUN { 1 } else { slot.failures.saturating_add(1) };
+                slot.failures = if is_driver && now - run.started > GOOD_RUN {
+                    1
+                } else {
+                    slot.failures.saturating_add(1)
+                };
                 slot.not_before = now + f64::from(slot.failures - 1).exp2().min(DELAY_MAX);
                 is_driver || slot.failures <= *retries
             }
@@ -175,7 +208,8 @@ impl App {
         };
         if !goes_on {
             let why = run.state.cause().unwrap_or("its worker was stopped");
-            let attempt = if run.id.attempt > 1 { format!(", attempt {}", run.id.attempt) } else { String::new() };
+            let attempt =
+                if run.id.attempt > 1 { format!(", attempt {}", run.id.attempt) } else { String::new() };
             self.end(AppState::Failed, Some(format!("{part} on {}{attempt}: {why}", run.worker)), now);
         } else if restarts_all {
             self.life.port = None;
@@ -187,7 +221,8 @@ impl App {
 
     pub fn end(&mut self, state: AppState, cause: Option<String>, now: Seconds) {
         if !self.life.state.has_ended() {
-            (self.life.state, self.life.cause, self.life.ended, self.waits_for) = (state, cause, Some(now), None);
+            (self.life.state, self.life.cause, self.life.ended, self.waits_for) =
+                (state, cause, Some(now), None);
             self.life.slots.values_mut().for_each(|slot| slot.is_doomed = true);
             self.touch();
         }

@@ -87,17 +87,21 @@ fn key(kind: &str, name: impl Display) -> Vec<u8> {
 
 impl Master {
     pub fn new(worker_timeout: Seconds, records: Vec<Record>, now: Seconds) -> Self {
-        let (mut workers, mut requests, mut lives, mut last_number) = (BTreeMap::new(), BTreeMap::new(), Vec::new(), 0);
+        let (mut workers, mut requests, mut lives, mut last_number) =
+            (BTreeMap::new(), BTreeMap::new(), Vec::new(), 0);
         for record in records {
             match record {
                 Record::Number(number) => last_number = number,
-                Record::Worker(record) => drop(workers.insert(record.profile.name.clone(), Member::new(record, None, now))),
+                Record::Worker(record) => {
+                    drop(workers.insert(record.profile.name.clone(), Member::new(record, None, now)))
+                }
                 Record::Request(id, request) => drop(requests.insert(id, *request)),
                 Record::Life(life) => lives.push(life),
             }
         }
         lives.sort_by(|a, b| a.ended.unwrap_or(0.0).total_cmp(&b.ended.unwrap_or(0.0)));
-        let apps = lives.into_iter().filter_map(|life| Some(App::restore(requests.remove(&life.id)?, life)));
+        let apps =
+            lives.into_iter().filter_map(|life| Some(App::restore(requests.remove(&life.id)?, life, now)));
         let (past, apps): (Vec<_>, Vec<_>) = apps.partition(App::is_over);
         Self {
             worker_timeout,
@@ -116,7 +120,14 @@ impl Master {
         }
     }
 
-    pub fn handle(&mut self, cluster: &impl Cluster, session: SessionId, role: Role, message: ToMaster, now: Seconds) {
+    pub fn handle(
+        &mut self,
+        cluster: &impl Cluster,
+        session: SessionId,
+        role: Role,
+        message: ToMaster,
+        now: Seconds,
+    ) {
         match message {
             ToMaster::Worker(message) => self.hear(cluster, session, message, now),
             ToMaster::Command(ask) => {
@@ -148,7 +159,8 @@ impl Master {
         if (self.is_stirred || self.retry_at <= now) && !self.is_recovering(now) {
             self.place(now);
             self.is_stirred = false;
-            self.retry_at = self.apps.values().filter_map(|app| app.next_retry(now)).fold(Seconds::INFINITY, f64::min);
+            self.retry_at =
+                self.apps.values().filter_map(|app| app.next_retry(now)).fold(Seconds::INFINITY, f64::min);
         }
         let mut over = Vec::new();
         for (&id, app) in self.apps.iter_mut().filter(|(_, app)| app.is_changed) {

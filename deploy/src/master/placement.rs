@@ -49,9 +49,17 @@ fn place_driver(request: &Request, free: &[Resources]) -> Option<usize> {
     let (needs, each) = (request.program(Part::Driver).needs, request.executor.needs);
     let room = |free: Resources| {
         let shares = [free.cores.checked_div(each.cores), free.gpus.checked_div(each.gpus)];
-        shares.into_iter().flatten().map(u64::from).chain(free.memory.checked_div(each.memory)).min().unwrap_or(0)
+        shares
+            .into_iter()
+            .flatten()
+            .map(u64::from)
+            .chain(free.memory.checked_div(each.memory))
+            .min()
+            .unwrap_or(0)
     };
-    let cost = |index: usize| Some((room(free[index]) - room(free[index].less(needs)?), Reverse(free[index].cores), index));
+    let cost = |index: usize| {
+        Some((room(free[index]) - room(free[index].less(needs)?), Reverse(free[index].cores), index))
+    };
     (0..free.len()).filter_map(cost).min().map(|(.., index)| index)
 }
 
@@ -82,7 +90,10 @@ impl Master {
         let mut bookings = Bookings::new();
         for app in self.apps.values() {
             for run in app.active() {
-                bookings.entry(run.worker.clone()).or_default().add(app.request.program(run.id.part).needs, &run.gpus);
+                bookings
+                    .entry(run.worker.clone())
+                    .or_default()
+                    .add(app.request.program(run.id.part).needs, &run.gpus);
             }
         }
         bookings
@@ -97,7 +108,8 @@ impl Master {
         for (id, parts) in wanted {
             let Some(app) = self.apps.get_mut(&id) else { continue };
             let request = &app.request;
-            let workers: Vec<_> = self.workers.values().filter(|member| member.is_open() && member.suits(request)).collect();
+            let workers: Vec<_> =
+                self.workers.values().filter(|member| member.is_open() && member.suits(request)).collect();
             let free: Vec<_> = workers.iter().map(|member| free_of(member, &bookings)).collect();
             let (needs, is_driver) = (request.program(parts[0]).needs, parts[0] == Part::Driver);
             let mut seats = Vec::from_iter(place_driver(request, &free).filter(|_| is_driver));
@@ -129,31 +141,44 @@ impl Master {
     /// Refuses what would wait forever, even on idle workers.
     pub(super) fn check_fit(&self, request: &Request) -> Result<(), Invalid> {
         let workers = self.workers.values().filter(|member| !member.is_dead && member.suits(request));
-        let (totals, selector): (Vec<_>, _) = (workers.map(|member| member.record.offer.resources()).collect(), &request.selector);
+        let (totals, selector): (Vec<_>, _) =
+            (workers.map(|member| member.record.offer.resources()).collect(), &request.selector);
         let Some(largest) = totals.iter().max_by_key(|total| (total.cores, total.memory)) else {
-            invalid!("no live worker matches {selector}; start `strew worker`, and check with `strew workers`");
+            invalid!(
+                "no live worker matches {selector}; start `strew worker`, and check with `strew workers`"
+            );
         };
         for needs in request.programs().map(|program| program.needs) {
             if !totals.iter().any(|total| total.less(needs).is_some()) {
                 invalid!("no worker could ever fit {needs}; the largest of {selector} has {largest}");
             }
         }
-        let (fitting, least) = (deal_all(request, &totals).1, if request.gang { request.executors } else { 1 });
+        let (fitting, least) =
+            (deal_all(request, &totals).1, if request.gang { request.executors } else { 1 });
         if fitting < least as usize {
             let beside = if request.driver.is_some() { " beside the driver" } else { "" };
-            invalid!("the workers could never fit {least} of these executors at once{beside}; they have room for {fitting}");
+            invalid!(
+                "the workers could never fit {least} of these executors at once{beside}; they have room for {fitting}"
+            );
         }
         Ok(())
     }
 
     /// The workers that would get the processes now, or else once they are idle.
     pub(super) fn bundle_targets(&self, request: &Request) -> Vec<Name> {
-        let workers: Vec<_> = self.workers.values().filter(|member| member.session.is_some() && member.suits(request)).collect();
+        let workers: Vec<_> = self
+            .workers
+            .values()
+            .filter(|member| member.session.is_some() && member.suits(request))
+            .collect();
         let deal_with = |bookings: &Bookings| {
-            let free = |member: &&Member| if member.is_open() { free_of(member, bookings) } else { Resources::default() };
+            let free = |member: &&Member| {
+                if member.is_open() { free_of(member, bookings) } else { Resources::default() }
+            };
             deal_all(request, &workers.iter().map(free).collect::<Vec<_>>())
         };
-        let now = Some(deal_with(&self.bookings())).filter(|(_, executors)| *executors == request.executors as usize);
+        let now = Some(deal_with(&self.bookings()))
+            .filter(|(_, executors)| *executors == request.executors as usize);
         let (counts, _) = now.unwrap_or_else(|| deal_with(&Bookings::new()));
         let (used, idle): (Vec<_>, Vec<_>) = workers.iter().zip(counts).partition(|(_, count)| *count > 0);
         let spares = idle.iter().take(BUNDLE_COPIES.saturating_sub(used.len()));

@@ -33,12 +33,20 @@ impl Plugin for MasterPlugin {
     fn start(&mut self, entries: &[Entry], now: Seconds) -> Result<(), Invalid> {
         let own = entries.iter().filter(|(key, _)| key.starts_with(PREFIX.as_bytes()));
         let records = own.map(|(_, value)| frame::decode(value)).collect::<Result<_, _>>();
-        let records = records.map_err(|error| Invalid(format!("cannot read the master's records: {error}")))?;
+        let records =
+            records.map_err(|error| Invalid(format!("cannot read the master's records: {error}")))?;
         self.0 = Master::new(self.0.worker_timeout, records, now);
         Ok(())
     }
 
-    fn handle(&mut self, tracker: &Tracker, session: SessionId, role: Role, bytes: &[u8], now: Seconds) -> Result<(), Invalid> {
+    fn handle(
+        &mut self,
+        tracker: &Tracker,
+        session: SessionId,
+        role: Role,
+        bytes: &[u8],
+        now: Seconds,
+    ) -> Result<(), Invalid> {
         frame::decode(bytes).map(|message| self.0.handle(tracker, session, role, message, now))
     }
 

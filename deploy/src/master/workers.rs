@@ -37,7 +37,14 @@ pub struct WorkerRecord {
 
 impl Member {
     pub fn new(record: WorkerRecord, session: Option<SessionId>, now: Seconds) -> Self {
-        Self { record, session, is_dead: false, is_unknown: session.is_none(), heard_at: now, strays: BTreeSet::new() }
+        Self {
+            record,
+            session,
+            is_dead: false,
+            is_unknown: session.is_none(),
+            heard_at: now,
+            strays: BTreeSet::new(),
+        }
     }
 
     pub fn name(&self) -> &Name {
@@ -63,7 +70,13 @@ impl Member {
 }
 
 impl Master {
-    pub(super) fn hear(&mut self, cluster: &impl Cluster, session: SessionId, message: FromWorker, now: Seconds) {
+    pub(super) fn hear(
+        &mut self,
+        cluster: &impl Cluster,
+        session: SessionId,
+        message: FromWorker,
+        now: Seconds,
+    ) {
         let Some((profile, address)) = cluster.node_of(session) else {
             return self.tell(session, ToWorker::RegisterWorkerFailed("only a peer can be a worker".into()));
         };
@@ -71,16 +84,24 @@ impl Master {
         let member = self.workers.get_mut(&name).filter(|member| member.session == Some(session));
         match (message, member.map(|member| member.heard_at = now)) {
             (FromWorker::RegisterWorker { offer, .. }, _) if offer.gpus.len() > GPUS_MAX => {
-                self.tell(session, ToWorker::RegisterWorkerFailed(format!("a worker has at most {GPUS_MAX} GPUs")));
+                self.tell(
+                    session,
+                    ToWorker::RegisterWorkerFailed(format!("a worker has at most {GPUS_MAX} GPUs")),
+                );
             }
             (FromWorker::RegisterWorker { offer, runs }, _) => {
-                self.register(session, WorkerRecord { profile, address, offer, is_drained: false }, runs, now);
+                self.register(
+                    session,
+                    WorkerRecord { profile, address, offer, is_drained: false },
+                    runs,
+                    now,
+                );
             }
             (FromWorker::Heartbeat, None) => self.tell(session, ToWorker::RequestWorkerState),
             (_, None) | (FromWorker::Heartbeat, _) => {}
             (FromWorker::StateChanged(report), _) => self.note(&name, session, report, now),
             (FromWorker::Unregister(runs), _) => {
-runs.into_iter().for_each(|report| self.note(&name, session, report, now));
+                runs.into_iter().for_each(|report| self.note(&name, session, report, now));
                 self.bury(&name, now);
                 self.tell(session, ToWorker::Unregistered);
             }
@@ -106,7 +127,11 @@ runs.into_iter().for_each(|report| self.note(&name, session, report, now));
         self.tell(session, ToWorker::RegisteredWorker { heartbeat_interval: self.worker_timeout / 4.0 });
         let reported: BTreeSet<_> = runs.iter().map(|report| report.id).collect();
         for app in self.apps.values_mut() {
-            let own: Vec<_> = app.active().filter(|run| run.worker == name).map(|run| (run.id, run.state.clone())).collect();
+            let own: Vec<_> = app
+                .active()
+                .filter(|run| run.worker == name)
+                .map(|run| (run.id, run.state.clone()))
+                .collect();
             for (id, state) in own {
                 // The process that it was meant for has not had the order, or it would remember.
                 match reported.contains(&id) || is_same_process && state == RunState::Launching {
@@ -119,7 +144,13 @@ runs.into_iter().for_each(|report| self.note(&name, session, report, now));
         self.is_stirred = true;
     }
 
-    fn note(&mut self, name: &Name, session: SessionId, RunReport { id, state, port }: RunReport, now: Seconds) {
+    fn note(
+        &mut self,
+        name: &Name,
+        session: SessionId,
+        RunReport { id, state, port }: RunReport,
+        now: Seconds,
+    ) {
         let state = match state {
             RunState::Failed(why) => RunState::Failed(printable(why)),
             RunState::Error(why) => RunState::Error(printable(why)),
@@ -132,7 +163,9 @@ runs.into_iter().for_each(|report| self.note(&name, session, report, now));
                 app.update(id.part, state, port, now);
             }
             _ if !is_active => drop(member.strays.remove(&id)),
-            _ if member.strays.len() < STRAYS_MAX && member.strays.insert(id) => self.tell(session, ToWorker::Kill(id)),
+            _ if member.strays.len() < STRAYS_MAX && member.strays.insert(id) => {
+                self.tell(session, ToWorker::Kill(id))
+            }
             _ => {}
         }
         if !is_active {
@@ -143,11 +176,17 @@ runs.into_iter().for_each(|report| self.note(&name, session, report, now));
 
     pub(super) fn review_workers(&mut self, now: Seconds) {
         let is_late = |member: &&Member| !member.is_dead && member.heard_at + self.worker_timeout < now;
-        for name in self.workers.values().filter(is_late).map(|member| member.name().clone()).collect::<Vec<_>>() {
-            self.out.push(Action::Warn(format!("worker {name} has been silent for too long, and counts as dead")));
+        for name in
+            self.workers.values().filter(is_late).map(|member| member.name().clone()).collect::<Vec<_>>()
+        {
+            self.out.push(Action::Warn(format!(
+                "worker {name} has been silent for too long, and counts as dead"
+            )));
             self.bury(&name, now);
         }
-        for (name, _) in self.workers.extract_if(.., |_, member| member.is_dead && member.heard_at + DEAD_KEPT < now) {
+        for (name, _) in
+            self.workers.extract_if(.., |_, member| member.is_dead && member.heard_at + DEAD_KEPT < now)
+        {
             self.out.push(Action::Erase(super::key("worker", name)));
         }
     }

@@ -43,7 +43,10 @@ pub fn memory_limit() -> Option<u64> {
 
 /// Never makes the file, which would succeed on what is no cgroup.
 fn set(group: &Path, name: &str, value: impl ToString) -> io::Result<()> {
-    io::Write::write_all(&mut fs::File::options().write(true).open(group.join(name))?, value.to_string().as_bytes())
+    io::Write::write_all(
+        &mut fs::File::options().write(true).open(group.join(name))?,
+        value.to_string().as_bytes(),
+    )
 }
 
 impl Cgroups {
@@ -54,7 +57,8 @@ impl Cgroups {
         let probe = || {
             own.delegate()?;
             let needs = Resources { cores: 1, memory: 1 << 30, gpus: 0 };
-            own.make(&format!("probe-{:x}", u64::from_le_bytes(strew_protocol::signing::random())), needs).map(|group| group.remove())
+            own.make(&format!("probe-{:x}", u64::from_le_bytes(strew_protocol::signing::random())), needs)
+                .map(|group| group.remove())
         };
         probe().map_err(|error| format!("cannot use the cgroup {}: {error}", own.memory.display()))?;
         Ok(own)
@@ -80,7 +84,8 @@ impl Cgroups {
     pub fn make(&self, name: &str, needs: Resources) -> io::Result<Self> {
         let name = format!("strew-{}-{name}", std::process::id());
         let group = Self { cpu: self.cpu.join(&name), memory: self.memory.join(&name) };
-        let (quota, memory) = (u64::from(needs.cores) * PERIOD_MICROSECONDS, (needs.memory > 0).then_some(needs.memory));
+        let (quota, memory) =
+            (u64::from(needs.cores) * PERIOD_MICROSECONDS, (needs.memory > 0).then_some(needs.memory));
         let limit = || {
             group.folders().try_for_each(fs::create_dir_all)?;
             if self.is_unified() {
@@ -104,8 +109,12 @@ impl Cgroups {
     }
 
     pub fn has_run_out_of_memory(&self) -> bool {
-        let texts = ["memory.events", "memory.oom_control"].map(|name| fs::read_to_string(self.memory.join(name)).unwrap_or_default());
-        texts.iter().flat_map(|text| text.lines()).any(|line| line.strip_prefix("oom_kill ").is_some_and(|count| count != "0"))
+        let texts = ["memory.events", "memory.oom_control"]
+            .map(|name| fs::read_to_string(self.memory.join(name)).unwrap_or_default());
+        texts
+            .iter()
+            .flat_map(|text| text.lines())
+            .any(|line| line.strip_prefix("oom_kill ").is_some_and(|count| count != "0"))
     }
 
     /// Kills what is still inside. Blocks for a second at most.

@@ -39,7 +39,9 @@ pub struct WorkDir {
 impl WorkDir {
     pub fn open(path: &Path, requests: mpsc::Sender<Request>, owner: Option<User>) -> Result<Self, Invalid> {
         let folder_lock = database::lock_folder(path, "worker", "--work-dir")?;
-        let path = path.canonicalize().map_err(|error| Invalid(format!("cannot use {}: {error}", path.display())))?;
+        let path = path
+            .canonicalize()
+            .map_err(|error| Invalid(format!("cannot use {}: {error}", path.display())))?;
         Ok(Self { path, requests, owner, turns: Mutex::default(), _lock: folder_lock })
     }
 
@@ -59,19 +61,29 @@ impl WorkDir {
             let mut source = None;
             if let (Some(request), Some(replies)) = (request, &mut replies) {
                 let _ = self.requests.send(request).await;
-                let reply = replies.wait_for(|reply| matches!(reply, Reply::Done(_) | Reply::Failed(_))).await;
+                let reply =
+                    replies.wait_for(|reply| matches!(reply, Reply::Done(_) | Reply::Failed(_))).await;
                 source = match reply.map(|reply| reply.clone()) {
-                    Ok(Reply::Done(held)) => Some((held, bundle.and_then(|bundle| bundle.file_name.clone()))),
+                    Ok(Reply::Done(held)) => Some((held, bundle.and_then(|bundle| bundle.file.clone()))),
                     Ok(Reply::Failed(why)) => return Err(format!("cannot fetch the bundle: {why}")),
                     _ => return Err("the peer has stopped".into()),
                 };
             }
-            let (broadcast, owner, folder, turn) = (source.as_ref().map(|(held, _)| held.about.broadcast), self.owner.clone(), folder.clone(), turn.clone());
-            let made = spawn_blocking(move || (make_copy(&folder, source, owner.as_ref()), drop((turn, replies))).0).await;
+            let (broadcast, owner, folder, turn) = (
+                source.as_ref().map(|(held, _)| held.about.broadcast),
+                self.owner.clone(),
+                folder.clone(),
+                turn.clone(),
+            );
+            let made =
+                spawn_blocking(move || (make_copy(&folder, source, owner.as_ref()), drop((turn, replies))).0)
+                    .await;
             match (made.map_err(|error| error.to_string())?, &mut get) {
                 (Ok(()), _) => break,
                 (Err(CopyError::Damaged(_)), Some(get)) if get.damaged.is_none() => get.damaged = broadcast,
-                (Err(error), _) => return Err(format!("cannot copy the bundle to {}: {error}", self.path.display())),
+                (Err(error), _) => {
+                    return Err(format!("cannot copy the bundle to {}: {error}", self.path.display()));
+                }
             }
         }
         self.touch(app);
@@ -79,12 +91,17 @@ impl WorkDir {
     }
 
     pub fn touch(&self, app: AppId) {
-        let _ = File::open(self.path.join(app.to_string()).join(MARK)).and_then(|mark| mark.set_modified(std::time::SystemTime::now()));
+        let _ = File::open(self.path.join(app.to_string()).join(MARK))
+            .and_then(|mark| mark.set_modified(std::time::SystemTime::now()));
     }
 
     /// Blocks.
     pub fn older_than(&self, age: Duration) -> Vec<String> {
-        let names = fs::read_dir(&self.path).into_iter().flatten().flatten().filter_map(|entry| entry.file_name().into_string().ok());
+        let names = fs::read_dir(&self.path)
+            .into_iter()
+            .flatten()
+            .flatten()
+            .filter_map(|entry| entry.file_name().into_string().ok());
         names.filter(|name| self.is_old(name, age)).take(MARKED_MAX).collect()
     }
 
@@ -99,9 +116,15 @@ impl WorkDir {
     }
 
     fn is_old(&self, name: &str, age: Duration) -> bool {
-        let is_ours = name.strip_prefix("app-").is_some_and(|rest| rest.len() > 15 && rest.bytes().all(|c| c.is_ascii_digit() || c == b'-'));
-        let found = || self.path.join(name).join(MARK).metadata().or_else(|_| self.path.join(name).metadata());
-        is_ours && found().and_then(|found| found.modified()).is_ok_and(|at| at.elapsed().is_ok_and(|since| since > age))
+        let is_ours = name
+            .strip_prefix("app-")
+            .is_some_and(|rest| rest.len() > 15 && rest.bytes().all(|c| c.is_ascii_digit() || c == b'-'));
+        let found =
+            || self.path.join(name).join(MARK).metadata().or_else(|_| self.path.join(name).metadata());
+        is_ours
+            && found()
+                .and_then(|found| found.modified())
+                .is_ok_and(|at| at.elapsed().is_ok_and(|since| since > age))
     }
 }
 
@@ -109,7 +132,11 @@ fn boot_id() -> Vec<u8> {
     fs::read("/proc/sys/kernel/random/boot_id").unwrap_or_else(|_| std::process::id().to_string().into())
 }
 
-fn make_copy(folder: &Path, source: Option<(Held, Option<String>)>, owner: Option<&User>) -> Result<(), CopyError> {
+fn make_copy(
+    folder: &Path,
+    source: Option<(Held, Option<(String, u32)>)>,
+    owner: Option<&User>,
+) -> Result<(), CopyError> {
     let copy = folder.join(COPY);
     fs::create_dir_all(folder)?;
     // No program may reach in while root is at work there.
@@ -118,13 +145,16 @@ fn make_copy(folder: &Path, source: Option<(Held, Option<String>)>, owner: Optio
     if !matches!(source, Some((_, None))) {
         fs::create_dir(&copy)?;
     }
-    if let Some((held, file_name)) = source {
+    if let Some((held, file)) = source {
         let kept = Kept::open(&held.path)?;
         if kept.seal != held.about.seal {
             return Err(CopyError::Damaged("its manifest is another's".into()));
         }
-        let name = file_name.as_ref().and_then(|name| Path::new(name).file_name());
-        kept.clone_to(&name.map_or(copy.clone(), |name| copy.join(name)))?;
+        let name = file.as_ref().and_then(|(name, _)| Path::new(name).file_name());
+        let path = name.map_or(copy.clone(), |name| copy.join(name));
+        kept.clone_to(&path)?;
+        file.map(|(_, mode)| fs::set_permissions(path, fs::Permissions::from_mode(mode & 0o777)))
+            .transpose()?;
     }
     fs::set_permissions(&copy, fs::Permissions::from_mode(copy.metadata()?.permissions().mode() | 0o700))?;
     if let Some(owner) = owner {

@@ -95,13 +95,23 @@ fn start(job: &Job) -> io::Result<Child> {
     let env: BTreeMap<_, _> = job.env.iter().map(|(name, value)| (name.as_bytes(), &value[..])).collect();
     let program = job.command.first().ok_or(io::ErrorKind::InvalidInput)?.as_bytes();
     // The working copy comes last, so that `train.sh` runs what was shipped.
-    let folders = env.get(&b"PATH"[..]).unwrap_or(&USUAL_PATH).split(|&c| c == b':').filter(|folder| !folder.is_empty()).chain([&b"."[..]]);
+    let folders = env
+        .get(&b"PATH"[..])
+        .unwrap_or(&USUAL_PATH)
+        .split(|&c| c == b':')
+        .filter(|folder| !folder.is_empty())
+        .chain([&b"."[..]]);
     let candidates = match program.contains(&b'/') {
         true => vec![CString::new(program)?],
-        false => folders.map(|folder| CString::new([folder, program].join(&b'/'))).collect::<Result<_, _>>()?,
+        false => {
+            folders.map(|folder| CString::new([folder, program].join(&b'/'))).collect::<Result<_, _>>()?
+        }
     };
     let args = job.command.iter().map(|arg| CString::new(arg.as_str())).collect::<Result<Vec<_>, _>>()?;
-    let env = env.iter().map(|(name, value)| CString::new([*name, value].join(&b'='))).collect::<Result<Vec<_>, _>>()?;
+    let env = env
+        .iter()
+        .map(|(name, value)| CString::new([*name, value].join(&b'=')))
+        .collect::<Result<Vec<_>, _>>()?;
     let (cgroups, user, folder) = (job.cgroups.clone(), job.user.clone(), path(&job.folder).to_owned());
     // The library's own exec would hand a binary for another machine to the shell.
     let become_program = move || {
@@ -141,7 +151,9 @@ fn explain(job: &Job, error: &io::Error) -> RunState {
         Errno::EAGAIN | Errno::ENOMEM | Errno::EMFILE | Errno::ENFILE | Errno::ETXTBSY => {
             return RunState::Failed(format!("cannot start it: {error}"));
         }
-        Errno::ENOENT if path(&job.folder).join(program).exists() => "; the file is there, so its interpreter or loader is missing",
+        Errno::ENOENT if path(&job.folder).join(program).exists() => {
+            "; the file is there, so its interpreter or loader is missing"
+        }
         Errno::ENOENT => "; ship it with --files, or install it on the workers",
         Errno::EACCES => "; check its execute bit",
         Errno::ENOEXEC => "; it is for another architecture, or lacks a #! line",
@@ -170,7 +182,8 @@ fn keep(job: &Job, mut child: Child) -> RunState {
     });
     let outputs = [child.stdout.take().map(std::os::fd::OwnedFd::from), child.stderr.take().map(Into::into)];
     for (output, stream) in outputs.into_iter().flatten().zip(Stream::BOTH) {
-        let (folder, bytes_max, recording) = (path(&job.log_folder).to_owned(), job.log_bytes_max, recording.clone());
+        let (folder, bytes_max, recording) =
+            (path(&job.log_folder).to_owned(), job.log_bytes_max, recording.clone());
         thread::spawn(move || (logs::record(fs::File::from(output), &folder, stream, bytes_max), recording));
     }
     drop(recording);
@@ -185,14 +198,18 @@ fn await_end(job: &Job, inbox: &mpsc::Receiver<News>) -> RunState {
     loop {
         let patience = if deadline.is_some() { ROUND } else { Duration::from_secs(86_400) };
         let (ended, grace) = match inbox.recv_timeout(patience) {
-            Ok(News::NoneLeft) | Err(mpsc::RecvTimeoutError::Disconnected) => return state.unwrap_or(RunState::Killed),
+            Ok(News::NoneLeft) | Err(mpsc::RecvTimeoutError::Disconnected) => {
+                return state.unwrap_or(RunState::Killed);
+            }
             Ok(News::Kill) => (RunState::Killed, GRACE),
             Ok(News::WorkerGone) => (RunState::Killed, Duration::ZERO),
             Ok(News::Ended(status)) => (describe(job, status), GRACE),
             Err(mpsc::RecvTimeoutError::Timeout) => {
                 match deadline {
                     Some(at) if at <= Instant::now() => signal_descendants(Signal::SIGKILL),
-                    Some(_) if !std::mem::replace(&mut is_warned, true) => signal_descendants(Signal::SIGTERM),
+                    Some(_) if !std::mem::replace(&mut is_warned, true) => {
+                        signal_descendants(Signal::SIGTERM)
+                    }
                     _ => {}
                 }
                 continue;
@@ -206,7 +223,9 @@ fn await_end(job: &Job, inbox: &mpsc::Receiver<News>) -> RunState {
 fn describe(job: &Job, status: WaitStatus) -> RunState {
     RunState::Failed(match status {
         WaitStatus::Exited(_, 0) => return RunState::Exited,
-        _ if job.cgroups.as_ref().is_some_and(Cgroups::has_run_out_of_memory) => "it ran out of memory".into(),
+        _ if job.cgroups.as_ref().is_some_and(Cgroups::has_run_out_of_memory) => {
+            "it ran out of memory".into()
+        }
         WaitStatus::Exited(_, code) => format!("it exited with code {code}"),
         WaitStatus::Signaled(_, signal, _) => format!("it was ended by {signal}"),
         _ => "it has ended".into(),

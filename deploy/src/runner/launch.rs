@@ -2,7 +2,10 @@
 
 use std::{env, io, net::TcpListener, os::unix::ffi::OsStringExt, path::PathBuf, process::Stdio, sync::Arc};
 
-use strew_protocol::{frame::{self, FrameReader}, signing};
+use strew_protocol::{
+    frame::{self, FrameReader},
+    signing,
+};
 use tokio::{
     io::AsyncWriteExt,
     process::Command,
@@ -10,7 +13,13 @@ use tokio::{
     task::spawn_blocking,
 };
 
-use super::{User, cgroups::Cgroups, files::WorkDir, keeper::{self, Job}, logs};
+use super::{
+    User,
+    cgroups::Cgroups,
+    files::WorkDir,
+    keeper::{self, Job},
+    logs,
+};
 use crate::{
     app::{Part, RunState},
     messages::Launch,
@@ -48,7 +57,9 @@ impl Site {
         };
         drop(reserved);
         let state = match prepared {
-            Ok(_) if launch.gang.is_some_and(|gang| gang.port.is_none()) => RunState::Failed("no port is free for the gang".into()),
+            Ok(_) if launch.gang.is_some_and(|gang| gang.port.is_none()) => {
+                RunState::Failed("no port is free for the gang".into())
+            }
             Ok(folder) => self.execute(launch, folder, killed).await,
             Err(state) => state,
         };
@@ -58,7 +69,9 @@ impl Site {
 
     async fn execute(&self, launch: Launch, folder: PathBuf, killed: oneshot::Receiver<()>) -> RunState {
         let (id, needs, parent) = (launch.id, launch.program.needs, self.cgroups.clone());
-        let made = spawn_blocking(move || parent.map(|own| own.make(&format!("{}-{}", id.app, id.folder()), needs)).transpose());
+        let made = spawn_blocking(move || {
+            parent.map(|own| own.make(&format!("{}-{}", id.app, id.folder()), needs)).transpose()
+        });
         let cgroups = match made.await.unwrap_or(Ok(None)) {
             Ok(cgroups) => cgroups,
             Err(error) => return RunState::Failed(format!("cannot make a cgroup: {error}")),
@@ -84,8 +97,11 @@ impl Site {
 
     /// Later entries win.
     fn environment(&self, launch: &Launch) -> Vec<(String, Vec<u8>)> {
-        let inherited = env::vars_os().filter_map(|(name, value)| Some((name.into_string().ok()?, value.into_vec())));
-        let mut all: Vec<_> = inherited.filter(|(name, _)| INHERITED.contains(&name.as_str()) || name.starts_with("LC_")).collect();
+        let inherited =
+            env::vars_os().filter_map(|(name, value)| Some((name.into_string().ok()?, value.into_vec())));
+        let mut all: Vec<_> = inherited
+            .filter(|(name, _)| INHERITED.contains(&name.as_str()) || name.starts_with("LC_"))
+            .collect();
         all.push(("STREW_PEER_DATA_DIR".into(), self.data_dir.clone().into_os_string().into_vec()));
         let mut set = |name: &str, value: &dyn ToString| all.push((name.into(), value.to_string().into()));
         if let Some(user) = &self.run_as {
@@ -125,7 +141,8 @@ async fn keep(job: &Job, mut killed: oneshot::Receiver<()>, on_start: impl Fn())
     let mut command = Command::new("/proc/self/exe");
     command.arg0(keeper::NAME).env_clear().process_group(0).stdin(Stdio::piped()).stdout(Stdio::piped());
     let mut child = command.spawn()?;
-    let (mut orders, states) = child.stdin.take().zip(child.stdout.take()).ok_or(io::ErrorKind::BrokenPipe)?;
+    let (mut orders, states) =
+        child.stdin.take().zip(child.stdout.take()).ok_or(io::ErrorKind::BrokenPipe)?;
     let (mut bytes, mut states, mut is_killed) = (Vec::new(), FrameReader::new(states, 1 << 20), false);
     frame::put(&mut bytes, job);
     orders.write_all(&bytes).await?;

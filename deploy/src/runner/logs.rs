@@ -53,7 +53,8 @@ pub fn record(mut input: impl Read, folder: &Path, stream: Stream, bytes_max: u6
 
 /// Blocks. The cursors share `bytes_max`.
 pub fn read_all(work_dir: &Path, cursors: &[Cursor], bytes_max: u32) -> Vec<Chunk> {
-    let (cursors, mut left) = (&cursors[..cursors.len().min(CURSORS_MAX)], bytes_max.min(LOG_BYTES_MAX) as usize);
+    let (cursors, mut left) =
+        (&cursors[..cursors.len().min(CURSORS_MAX)], bytes_max.min(LOG_BYTES_MAX) as usize);
     let read_one = |(index, cursor)| {
         let chunk = read(work_dir, cursor, (left / (cursors.len() - index)).max(left / 4));
         left -= chunk.bytes.len();
@@ -66,11 +67,13 @@ pub fn read_all(work_dir: &Path, cursors: &[Cursor], bytes_max: u32) -> Vec<Chun
 pub fn read(work_dir: &Path, &Cursor { run, stream, offset }: &Cursor, bytes_max: usize) -> Chunk {
     let folder = folder_of(work_dir, run);
     let segment = |entry: fs::DirEntry| {
-        let start: u64 = entry.file_name().to_str()?.strip_prefix(stream.name())?.strip_prefix('.')?.parse().ok()?;
+        let start: u64 =
+            entry.file_name().to_str()?.strip_prefix(stream.name())?.strip_prefix('.')?.parse().ok()?;
         let found = entry.metadata().ok().filter(fs::Metadata::is_file)?;
         Some((start, start.checked_add(found.len())?, entry.path()))
     };
-    let mut segments: Vec<_> = fs::read_dir(folder).into_iter().flatten().flatten().filter_map(segment).collect();
+    let mut segments: Vec<_> =
+        fs::read_dir(folder).into_iter().flatten().flatten().filter_map(segment).collect();
     segments.sort();
     let kept = (segments.first().map_or(0, |first| first.0), segments.last().map_or(0, |last| last.1));
     let wanted = offset.unwrap_or(kept.1.saturating_sub(bytes_max as u64));

@@ -21,7 +21,8 @@ pub fn cores() -> u32 {
 
 pub fn memory() -> u64 {
     let text = fs::read_to_string("/proc/meminfo").unwrap_or_default();
-    let total = text.split("MemTotal:").nth(1).and_then(|rest| rest.split_whitespace().next()?.parse::<u64>().ok());
+    let total =
+        text.split("MemTotal:").nth(1).and_then(|rest| rest.split_whitespace().next()?.parse::<u64>().ok());
     offered(total.map(|kib| kib << 10).into_iter().chain(cgroups::memory_limit()).min())
 }
 
@@ -45,16 +46,26 @@ impl User {
         if !unistd::geteuid().is_root() {
             invalid!("--run-as needs a worker that runs as root");
         }
-        let found = name.parse().map_or_else(|_| unistd::User::from_name(name), |uid| unistd::User::from_uid(unistd::Uid::from_raw(uid)));
+        let found = name.parse().map_or_else(
+            |_| unistd::User::from_name(name),
+            |uid| unistd::User::from_uid(unistd::Uid::from_raw(uid)),
+        );
         let Ok(Some(user)) = found else { invalid!("there is no user {name:?}, from --run-as") };
-        let groups = CString::new(user.name.clone()).ok().and_then(|name| unistd::getgrouplist(&name, user.gid).ok());
+        let groups =
+            CString::new(user.name.clone()).ok().and_then(|name| unistd::getgrouplist(&name, user.gid).ok());
         let groups: Vec<_> = groups.unwrap_or_default().into_iter().map(unistd::Gid::as_raw).collect();
         let (uid, gid) = (user.uid.as_raw(), user.gid.as_raw());
         let is_readable = |key: fs::Metadata| {
-            uid == 0 || key.uid() == uid || key.mode() & 0o004 != 0 || key.mode() & 0o040 != 0 && groups.contains(&key.gid())
+            uid == 0
+                || key.uid() == uid
+                || key.mode() & 0o004 != 0
+                || key.mode() & 0o040 != 0 && groups.contains(&key.gid())
         };
         if key.metadata().is_ok_and(is_readable) {
-            invalid!("{name} could read {}; give it to root with mode 600, and name another user than root", key.display());
+            invalid!(
+                "{name} could read {}; give it to root with mode 600, and name another user than root",
+                key.display()
+            );
         }
         Ok(Self { name: user.name, home: user.dir, uid, gid, groups })
     }

@@ -15,7 +15,7 @@ use std::{
     time::Duration,
 };
 
-use strew_peer::daemon::{Plug, PlugEvent};
+use strew_peer::daemon::{Daemon, Plug, PlugEvent};
 use strew_protocol::{Clock, Invalid, Seconds, frame, lock, signing};
 use tokio::{
     sync::{mpsc, oneshot},
@@ -48,6 +48,7 @@ pub struct Config {
     pub app_data_ttl: Duration,
     /// For each of a process's two logs.
     pub log_bytes_max: u64,
+    pub uses_cgroups: bool,
 }
 
 /// What the worker shows of itself.
@@ -85,13 +86,20 @@ pub struct Runner {
 }
 
 impl Runner {
-    pub fn open(config: Config, plug: Plug) -> Result<Self, Invalid> {
-        let Config { cores, memory, gpus, work_dir, data_dir, run_as, app_data_ttl, log_bytes_max, .. } = config;
+    pub fn open(config: Config, peer: &mut Daemon) -> Result<Self, Invalid> {
+        let (plug, (socket, stores)) = (peer.plug(), peer.doors(&config.data_dir));
+        config.run_as.iter().try_for_each(|user| user.admit(&socket, &stores))?;
+        let Config { cores, memory, gpus, work_dir, data_dir, run_as, app_data_ttl, log_bytes_max, .. } =
+            config;
         let offer = Offer { instance: u64::from_le_bytes(signing::random()), cores, memory, gpus };
         let work_dir = WorkDir::open(&work_dir, plug.requests.clone(), run_as.clone())?;
         let board = Board { total: offer.resources(), work_dir: work_dir.path.clone(), ..Board::default() };
-        let cgroups = Cgroups::find().inspect_err(|why| warn!("cores and memory are booked, but not enforced: {why}")).ok();
-        let (data_dir, (news, events)) = (data_dir.canonicalize().unwrap_or(data_dir), mpsc::unbounded_channel());
+        let cgroups = config.uses_cgroups.then(Cgroups::find);
+        let cgroups = cgroups.and_then(|found| {
+            found.inspect_err(|why| warn!("cores and memory are booked, but not enforced: {why}")).ok()
+        });
+        let (data_dir, (news, events)) =
+            (data_dir.canonicalize().unwrap_or(data_dir), mpsc::unbounded_channel());
         let settings = Settings {
             offer,
             register_timeout: config.register_timeout.as_secs_f64(),
@@ -117,8 +125,14 @@ impl Runner {
         self.board.clone()
     }
 
-    /// After `stop`, it returns once every process has ended. The peer must run until then.
-    pub async fn run(mut self, stop: impl Future<Output = ()>) -> Result<(), Invalid> {
+    /// Runs the peer too. After `stop`, it returns once every process has ended.
+    pub async fn run(self, peer: Daemon, stop: impl Future<Output = ()>) -> Result<(), Invalid> {
+        let (working, done) = oneshot::channel::<()>();
+        let work = async { (self.work(stop).await, drop(working)).0 };
+        tokio::try_join!(peer.run(async { drop(done.await) }), work).map(drop)
+    }
+
+    async fn work(mut self, stop: impl Future<Output = ()>) -> Result<(), Invalid> {
         let (mut stop, mut is_stopping) = (std::pin::pin!(stop), false);
         loop {
             let event = tokio::select! {
@@ -153,9 +167,12 @@ impl Runner {
                 Event::MasterChanged
             }
             PlugEvent::Lost(why) => Event::MasterLost(why),
-            PlugEvent::Message(bytes) if bytes.is_empty() => Event::Message(ToWorker::RegisterWorkerFailed(crate::messages::NO_MASTER.into())),
+            PlugEvent::Message(bytes) if bytes.is_empty() => {
+                Event::Message(ToWorker::RegisterWorkerFailed(crate::messages::NO_MASTER.into()))
+            }
             PlugEvent::Message(bytes) => {
-                let order = frame::decode(&bytes).inspect_err(|error| warn!("from the master: {error}")).ok()?;
+                let order =
+                    frame::decode(&bytes).inspect_err(|error| warn!("from the master: {error}")).ok()?;
                 if let ToWorker::RegisteredWorker { .. } = order {
                     info!("registered with the master, with {}", lock(&self.board).total);
                 }
@@ -175,7 +192,9 @@ impl Runner {
                 let chunks = logs::read_all(&site.work_dir.path, &cursors, bytes_max);
                 reports.blocking_send(encode(FromWorker::Logs { query, chunks }))
             })),
-            Action::WorkDirCleanup => drop(spawn_blocking(move || site.news.send(Event::OldFolders(site.work_dir.older_than(ttl))).ok())),
+            Action::WorkDirCleanup => drop(spawn_blocking(move || {
+                site.news.send(Event::OldFolders(site.work_dir.older_than(ttl))).ok()
+            })),
             Action::Delete(folders) => drop(spawn_blocking(move || site.work_dir.delete(&folders, ttl))),
             Action::Exit(_) => {}
         }
@@ -186,7 +205,8 @@ impl Runner {
         for host in launch.driver_host.iter_mut().chain(launch.gang.iter_mut().map(|gang| &mut gang.host)) {
             *host = self.master.filter(|_| host.is_loopback()).unwrap_or(*host);
         }
-        let (id, name, needs, (kill, killed)) = (launch.id, launch.name.clone(), launch.program.needs, oneshot::channel());
+        let (id, name, needs, (kill, killed)) =
+            (launch.id, launch.name.clone(), launch.program.needs, oneshot::channel());
         let runs = &mut lock(&self.board).runs;
         runs.push_front(Shown { id, name, needs, state: RunState::Launching, started: self.clock.now() });
         if runs.len() > ENDED_RUNS_KEPT + self.kills.len() {
@@ -199,7 +219,12 @@ impl Runner {
     fn note(&mut self, id: RunId, state: &RunState) {
         let cause = state.cause().map(|why| format!(": {why}")).unwrap_or_default();
         info!("{} of {} is {}{cause}", id.part, id.app, state.name(id.part));
-        lock(&self.board).runs.iter_mut().find(|run| run.id == id).into_iter().for_each(|run| run.state = state.clone());
+        lock(&self.board)
+            .runs
+            .iter_mut()
+            .find(|run| run.id == id)
+            .into_iter()
+            .for_each(|run| run.state = state.clone());
         if !state.is_active() {
             self.kills.remove(&id);
         }

@@ -4,12 +4,13 @@ mod chores;
 mod gets;
 mod links;
 mod orders;
+mod plug;
 mod upkeep;
 
 use std::{
     collections::{BTreeSet, HashMap, VecDeque},
-    net::{Ipv4Addr, SocketAddr},
-    path::PathBuf,
+    net::{IpAddr, Ipv4Addr, SocketAddr},
+    path::{Path, PathBuf},
     sync::{Arc, Mutex, atomic::Ordering::Relaxed},
     time::{Duration, Instant},
 };
@@ -32,8 +33,11 @@ use tokio::{
 };
 use tracing::{info, warn};
 
-pub use self::upkeep::Upkeep;
 use self::{chores::Chore, gets::Waiter, upkeep::Scrubs};
+pub use self::{
+    plug::{Plug, PlugEvent},
+    upkeep::Upkeep,
+};
 use crate::{
     blocking,
     connections::{Connections, Incoming},
@@ -102,6 +106,7 @@ pub struct Daemon {
     requests_made: u64,
     requests: mpsc::Sender<Request>,
     inboxes: Option<Inboxes>,
+    plug: Option<mpsc::UnboundedSender<PlugEvent>>,
     tasks: JoinSet<()>,
     _lock: std::fs::File,
 }
@@ -110,11 +115,13 @@ struct Inboxes {
     links: mpsc::Receiver<Incoming>,
     notices: mpsc::UnboundedReceiver<(BroadcastId, Notice)>,
     requests: mpsc::Receiver<Request>,
+    reports: Option<mpsc::Receiver<Vec<u8>>>,
 }
 
 /// How things stand with the tracker.
 struct Contact {
     has_ever_joined: bool,
+    address: IpAddr,
     /// Since when, and why, we are not joined.
     lost: Option<(Instant, String)>,
     /// The figures of fetches that have ended meanwhile. No new ones begin.
@@ -185,7 +192,12 @@ impl Daemon {
             profile,
             mode,
             host,
-            contact: Contact { has_ever_joined: false, lost, unreported: Vec::new() },
+            contact: Contact {
+                has_ever_joined: false,
+                address: Ipv4Addr::UNSPECIFIED.into(),
+                lost,
+                unreported: Vec::new(),
+            },
             store,
             transfers: HashMap::new(),
             fetches: HashMap::new(),
@@ -199,7 +211,8 @@ impl Daemon {
             waiters: Vec::new(),
             requests_made: 0,
             requests,
-            inboxes: Some(Inboxes { links, notices, requests: asked }),
+            inboxes: Some(Inboxes { links, notices, requests: asked, reports: None }),
+            plug: None,
             tasks,
             _lock: folder_lock,
         })
@@ -208,6 +221,11 @@ impl Daemon {
     /// The way in for a `get` from this process.
     pub fn requests(&self) -> mpsc::Sender<Request> {
         self.requests.clone()
+    }
+
+    /// The socket, and the folders that hold manifests: what a program must reach to use the daemon.
+    pub fn doors(&self, data_dir: &Path) -> (PathBuf, [PathBuf; 2]) {
+        (data_dir.join(local::SOCKET), lock(&self.store).folders())
     }
 
     /// Serves until `stop`, or until it is clear that the tracker will never take this node.
@@ -224,7 +242,7 @@ impl Daemon {
     }
 
     async fn serve(&mut self) -> Result<(), Invalid> {
-        let Some(Inboxes { mut links, mut notices, mut requests }) = self.inboxes.take() else {
+        let Some(Inboxes { mut links, mut notices, mut requests, mut reports }) = self.inboxes.take() else {
             return Ok(());
         };
         let mut housekeeping = time::interval(HOUSEKEEPING_INTERVAL);
@@ -234,6 +252,7 @@ impl Daemon {
                 news = self.tracker.next() => self.hear(news).await?,
                 Some(incoming) = links.recv() => self.route(incoming).await,
                 Some((broadcast, notice)) = notices.recv() => self.notice(broadcast, notice).await,
+                Some(bytes) = async { reports.as_mut()?.recv().await } => self.tracker.send(&Report::Plugin(bytes)),
                 Some(request) = requests.recv() => self.start_get(request).await,
                 Some(Ok(chore)) = self.chores.join_next() => self.end_chore(chore).await,
                 _ = housekeeping.tick() => {
@@ -256,6 +275,7 @@ impl Daemon {
                 (self.contact.has_ever_joined, self.contact.lost) = (true, None);
                 self.contact.unreported.drain(..).for_each(|report| self.tracker.send(&report));
                 self.tell_all(Event::Tracker { connected: true }).await;
+                self.tell_plug(PlugEvent::Joined(self.contact.address));
                 self.review_gets();
             }
             News::Order(Order::Hold(hold)) => self.hold(*hold, true).await,
@@ -266,6 +286,7 @@ impl Daemon {
             }
             News::Order(Order::Abandon { broadcast }) => self.abandon(broadcast, true).await,
             News::Order(Order::Check { broadcast }) => self.suspect(broadcast).await,
+            News::Order(Order::Plugin(bytes)) => self.tell_plug(PlugEvent::Message(bytes)),
             News::Order(Order::Remove(dest)) => self.remove(dest).await,
             News::Order(Order::Verify { errand, broadcast, repairs }) => {
                 self.verify(errand, broadcast, repairs).await
@@ -287,6 +308,7 @@ impl Daemon {
     }
 
     async fn join(&mut self, connection: &quinn::Connection) {
+        self.contact.address = connection.remote_address().ip().to_canonical();
         let coming = |(&broadcast, fetch): (_, &Fetch)| {
             (broadcast, if fetch.delivers { Holding::Fetching } else { Holding::Getting })
         };
@@ -310,6 +332,7 @@ impl Daemon {
         if said != why && self.mode != Mode::Temporary {
             warn!("{why}; still trying");
         }
+        self.tell_plug(PlugEvent::Lost(why.clone()));
         self.contact.lost = Some((since, why));
         self.tell_all(Event::Tracker { connected: false }).await;
     }

@@ -39,6 +39,11 @@ impl Daemon {
             .await;
         let result = match found {
             None => self.fetch(hold, delivers).await,
+            // The tracker may have missed that it has arrived.
+            Some(_) if delivers && hold.dest.is_hidden() => {
+                self.tracker.send(&Report::Stored { broadcast, summary: Summary::default() });
+                Ok(())
+            }
             Some(_) if !delivers || hold.version.is_none() => Ok(()),
             Some(found) if is_applied || found.is_fresh && found.place == Place::Dest => {
                 self.deliver(found.name, hold).await
@@ -53,7 +58,7 @@ impl Daemon {
 
     async fn fetch(&mut self, hold: Hold, delivers: bool) -> Result<(), Invalid> {
         let (broadcast, order, in_use) = (hold.spec.broadcast, hold.clone(), self.in_use());
-        let place = if delivers { Place::Dest } else { Place::Cache };
+        let place = if delivers && !hold.dest.is_hidden() { Place::Dest } else { Place::Cache };
         let ((name, content, parts), wholes) = self
             .with_store(move |store| Ok((store.begin(&order, place, &in_use)?, store.donors(&order))))
             .await?;
@@ -147,6 +152,7 @@ impl Daemon {
         if self.contact.lost.is_some() {
             self.contact.unreported.push(Report::Progress { broadcast, summary });
         }
+        let delivers = delivers && !hold.dest.is_hidden();
         self.hold(hold, delivers).await;
         Ok(())
     }

@@ -159,6 +159,10 @@ impl Store {
         Ok(())
     }
 
+    pub fn folders(&self) -> [PathBuf; 2] {
+        [&self.dests, &self.cache].map(|root| root.path_of(""))
+    }
+
     pub fn holdings(&self) -> Vec<(BroadcastId, Holding)> {
         let mut holdings = BTreeMap::new();
         for (name, copy @ Copy { record, .. }) in
@@ -239,6 +243,8 @@ impl Store {
     pub fn finish(&mut self, hold: &Hold, seal: Seal) -> Result<(), Invalid> {
         let Hold { spec, dest, version, .. } = hold.clone();
         let Some(&Part { ref name, place, .. }) = self.parts.get(&spec.broadcast) else { return Ok(()) };
+        // Without a version, it goes when the tracker no longer knows it.
+        let version = version.filter(|_| !dest.is_hidden());
         let (name, root, is_wanted) =
             (name.clone(), self.root(place), place == Place::Dest && version.is_some());
         let record = Record {

@@ -128,6 +128,11 @@ impl Store {
     /// resume from it.
     pub fn abandon(&mut self, broadcast: BroadcastId, keeps: bool) {
         let mut parts = Vec::from_iter(self.parts.remove(&broadcast));
+        if let Some((name, _)) =
+            self.best(|copy| copy.broadcast() == broadcast && copy.record.dest.is_hidden())
+        {
+            self.remove(&name.clone());
+        }
         if let Some((name, copy)) =
             self.best(|copy| copy.broadcast() == broadcast && copy.record.version.is_none())
         {

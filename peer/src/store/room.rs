@@ -6,6 +6,9 @@ use strew_protocol::{Invalid, control::Hold, invalid, spec::BroadcastId};
 
 use super::{Place, Store};
 
+/// However small they are.
+const CACHED_COPIES_MAX: usize = 10_000;
+
 impl Store {
     /// Evicts from the cache if need be, but nothing that is `in_use`. `at_hand` tells how much of the
     /// content already has its room.
@@ -66,9 +69,9 @@ impl Store {
         let coming = self.parts.values().filter(|part| part.place == Place::Cache).map(|part| part.size);
         let mut used =
             coming.chain(cached.iter().map(|(_, copy)| copy.record.seal.size)).fold(0, u64::saturating_add);
-        let mut evicted = Vec::new();
+        let (mut evicted, excess) = (Vec::new(), (cached.len() + 1).saturating_sub(CACHED_COPIES_MAX));
         for (name, copy) in cached.into_iter().filter(|(_, copy)| !in_use.contains(&copy.broadcast())) {
-            if used.saturating_add(size) > self.quota {
+            if used.saturating_add(size) > self.quota || evicted.len() < excess {
                 used -= copy.record.seal.size;
                 evicted.push(name.clone());
             }

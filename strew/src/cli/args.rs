@@ -71,6 +71,12 @@ pub enum Command {
     Rm(Errand),
     /// Check that each node's dest holds the right bytes
     Verify(Verify),
+    /// Run a tracker that also schedules applications
+    Master(Master),
+    /// Run a peer that also runs applications
+    Worker(Box<Worker>),
+    #[command(flatten)]
+    Deploy(super::commands::deploy::Command),
     /// Predict a send on a simulated cluster, with the daemons' own decision code
     Sim(Box<super::commands::sim::Args>),
 }
@@ -184,6 +190,48 @@ pub struct Peer {
     pub scrub_every: Duration,
     #[command(flatten)]
     pub cluster: Cluster,
+}
+
+#[derive(Args)]
+pub struct Master {
+    /// How long a worker may be silent before its programs are started elsewhere
+    #[arg(long, value_name = "TIME", default_value = "60s", value_parser = parse_patience)]
+    pub worker_timeout: Duration,
+    #[command(flatten)]
+    pub tracker: Tracker,
+}
+
+#[derive(Args)]
+pub struct Worker {
+    /// The cores to offer [default: all that it may use]
+    #[arg(short, long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..=65_536))]
+    pub cores: Option<u32>,
+    /// The memory to offer, as in 64G [default: all but 1 GiB]
+    #[arg(short, long, value_name = "SIZE", value_parser = units::parse_memory)]
+    pub memory: Option<u64>,
+    /// The GPUs to offer, as CUDA_VISIBLE_DEVICES names them
+    #[arg(long, value_name = "ID[,…]", value_delimiter = ',', value_parser = |text: &str| text.trim().parse::<Name>())]
+    pub gpus: Vec<Name>,
+    /// Where applications run [default: DATA-DIR/work]
+    #[arg(short = 'd', long, value_name = "DIR")]
+    pub work_dir: Option<PathBuf>,
+    /// Run programs as this user, who then cannot read the worker's key
+    #[arg(long, value_name = "USER")]
+    pub run_as: Option<String>,
+    /// How long each attempt at the first registration may take
+    #[arg(long, value_name = "TIME", default_value = "20s", value_parser = parse_patience)]
+    pub register_timeout: Duration,
+    /// Exit after this many; 0 for never
+    #[arg(long, value_name = "N", default_value_t = 3)]
+    pub register_attempts: u32,
+    /// How long the folder of an application that has ended is kept
+    #[arg(long, value_name = "TIME", default_value = "7d", value_parser = units::parse_time)]
+    pub app_data_ttl: Duration,
+    /// The most that is kept of a process's stdout, and of its stderr
+    #[arg(long, value_name = "SIZE", default_value = "64M", value_parser = units::parse_memory)]
+    pub max_log_size: u64,
+    #[command(flatten)]
+    pub peer: Peer,
 }
 
 #[derive(Args)]
@@ -324,7 +372,11 @@ pub struct Verify {
     pub repair: bool,
 }
 
-fn parse_selector(text: &str) -> Result<Selector> {
+fn parse_patience(text: &str) -> Result<Duration> {
+    Some(units::parse_time(text)?).filter(|time| time.as_secs() > 0).context("it must be at least 1s")
+}
+
+pub fn parse_selector(text: &str) -> Result<Selector> {
     Ok(match text.strip_prefix('@') {
         Some(path) => Selector::from_lines(&super::variables::read_text(path.as_ref())?)?,
         None => text.parse()?,

@@ -12,6 +12,7 @@ use std::{process::ExitCode, time::Duration};
 
 use anyhow::{Context, Result};
 use clap::{CommandFactory, FromArgMatches};
+use strew_deploy::runner::keeper;
 use strew_protocol::control::Task;
 use tokio::signal::unix::{SignalKind, signal};
 use tracing::level_filters::LevelFilter;
@@ -42,11 +43,17 @@ impl Outcome {
 pub struct Usage(pub String);
 
 pub fn main() -> ExitCode {
+    if std::env::args_os().next().is_some_and(|name| name == keeper::NAME) {
+        return ExitCode::from(u8::from(keeper::main().is_err()));
+    }
     let cli = match variables::apply(Cli::command()) {
         Ok(command) => Cli::from_arg_matches(&command.get_matches()).unwrap_or_else(|error| error.exit()),
         Err(error) => return fail(&error, false),
     };
-    let is_daemon = matches!(cli.command, Command::Tracker(_) | Command::Peer(_));
+    let is_daemon = matches!(
+        cli.command,
+        Command::Tracker(_) | Command::Peer(_) | Command::Master(_) | Command::Worker(_)
+    );
     let level = cli.log.unwrap_or(if is_daemon { LevelFilter::INFO } else { LevelFilter::WARN });
     // A log on a full disk must not end the process.
     tracing_subscriber::fmt()
@@ -80,7 +87,12 @@ fn run(Cli { command, json, .. }: Cli) -> Result<Outcome> {
             Command::Demo(args) => commands::demo::run(args, json).await,
             Command::Init(args) => commands::daemons::init(&args, json),
             Command::Key(command) => commands::keys::run(command, json).await,
-            Command::Tracker(args) => commands::daemons::tracker(args).await,
+            Command::Tracker(args) => commands::daemons::tracker(args, None).await,
+            Command::Master(args) => {
+                commands::daemons::tracker(args.tracker, Some(args.worker_timeout)).await
+            }
+            Command::Worker(args) => commands::daemons::worker(*args).await,
+            Command::Deploy(command) => commands::deploy::run(command, json).await,
             Command::Peer(args) => commands::daemons::peer(args).await,
             Command::Peers(args) => commands::lists::peers(args, json).await,
             Command::Send(args) => commands::send::run(args, json).await,

@@ -1,9 +1,10 @@
-//! Sizes and times, as users type them and as we print them.
+//! Sizes and times, as users type them.
 
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use strew_protocol::spec::BlockSize;
+pub use strew_protocol::units::{count, date, rate, size, time};
 
 /// A bare letter is binary, as is `MiB`; `MB` is decimal. A bare number is bytes.
 pub fn parse_size(text: &str) -> Result<u64> {
@@ -70,29 +71,13 @@ pub fn parse_time(text: &str) -> Result<Duration> {
     }
 }
 
-pub fn size(bytes: u64) -> String {
-    let power = bytes.max(1).ilog2() / 10;
-    match ["B", "KiB", "MiB", "GiB", "TiB", "PiB", "EiB"][power as usize] {
-        "B" => format!("{bytes} B"),
-        unit => format!("{:.1} {unit}", bytes as f64 / 1024_f64.powi(power as i32)),
-    }
-}
-
-pub fn rate(bytes: u64, seconds: f64) -> String {
-    format!("{}/s", size((bytes as f64 / seconds.max(1e-3)) as u64))
-}
-
-pub fn time(seconds: f64) -> String {
-    match seconds {
-        ..10.0 => format!("{seconds:.2} s"),
-        ..120.0 => format!("{seconds:.1} s"),
-        _ => humantime::format_duration(Duration::from_secs(seconds as u64)).to_string(),
-    }
-}
-
-/// `1 node`, `2 nodes`.
-pub fn count(number: usize, noun: &str) -> String {
-    format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
+/// A bare number is refused, since other tools read it as mebibytes.
+pub fn parse_memory(text: &str) -> Result<u64> {
+    ensure!(
+        split_number(text).is_none_or(|(_, unit)| !unit.is_empty()),
+        "{text:?} has no unit; write one like 512M or 4G"
+    );
+    parse_size(text)
 }
 
 #[cfg(test)]

@@ -15,7 +15,7 @@ use super::Usage;
 /// These flags have one variable for all commands.
 const SHARED: [&str; 4] = ["tracker", "key", "zone", "log"];
 /// All flags of these commands have a variable under the command's name.
-const DAEMONS: [&str; 2] = ["tracker", "peer"];
+const DAEMONS: [&str; 4] = ["tracker", "peer", "master", "worker"];
 
 struct Variables {
     file: BTreeMap<String, String>,

@@ -1,30 +1,41 @@
 //! Drives the [`Tracker`] over QUIC, and keeps its records in the embedded database or in etcd.
 
 mod etcd;
+mod plugin;
 mod sessions;
 mod storage;
 
-use std::{net::SocketAddr, path::PathBuf, time::Duration};
+use std::{collections::BTreeMap, net::SocketAddr, path::PathBuf, time::Duration};
 
 use strew_protocol::{
-    Clock, Invalid,
-    control::Term,
+    Clock, Invalid, Seconds,
+    control::{Order, Report, Term},
     database::{self, Database},
     endpoint::{Endpoint, Listen, Service},
     frame,
     keys::{Key, Role},
     signing,
 };
-use tokio::time;
+use tokio::{
+    sync::{mpsc, oneshot},
+    time,
+};
 use tracing::{info, warn};
 
-pub use self::etcd::EtcdConfig;
 use self::{
     etcd::Etcd,
+    plugin::Call,
     sessions::{Input, Sessions},
     storage::{Failure, Reign, Storage},
 };
-use crate::{Action, Record, Settings, Tracker};
+pub use self::{
+    etcd::EtcdConfig,
+    plugin::{Effects, Handle, Plugin},
+};
+use crate::{Action, Record, SessionId, Settings, Tracker};
+
+/// Calls from this process that wait for the tracker.
+const CALLS: usize = 64;
 
 pub struct Config {
     pub key: Key,
@@ -32,12 +43,20 @@ pub struct Config {
     pub data_dir: PathBuf,
     pub forget_after: Duration,
     pub etcd: Option<EtcdConfig>,
+    pub plugin: Option<Box<dyn Plugin>>,
 }
 
 pub struct Daemon {
     endpoint: Endpoint,
     storage: Storage,
     forget_after: Duration,
+    handle: Handle,
+    guests: Guests,
+}
+
+struct Guests {
+    plugin: Option<Box<dyn Plugin>>,
+    calls: mpsc::Receiver<Call>,
 }
 
 /// All that lasts for one term.
@@ -47,6 +66,10 @@ struct Leader<'a> {
     tracker: Tracker,
     sessions: Sessions,
     clock: Clock,
+    guests: &'a mut Guests,
+    /// Calls that await the plugin's answer. Their sessions count down, so that none is a connection's.
+    callers: BTreeMap<SessionId, oneshot::Sender<Vec<u8>>>,
+    last_caller: u64,
 }
 
 impl Daemon {
@@ -56,7 +79,19 @@ impl Daemon {
         let secret = database::secret(&config.data_dir, "tracker")?;
         let endpoint = Endpoint::server(&config.key, config.listen, Service::Tracker, &secret)?;
         let etcd = config.etcd.map(|etcd| Etcd::new(etcd, config.key.cluster)).transpose()?;
-        Ok(Self { endpoint, storage: Storage { database, etcd }, forget_after: config.forget_after })
+        let (handle, calls) = mpsc::channel(CALLS);
+        let (handle, guests) = (Handle(handle), Guests { plugin: config.plugin, calls });
+        Ok(Self {
+            endpoint,
+            storage: Storage { database, etcd },
+            forget_after: config.forget_after,
+            handle,
+            guests,
+        })
+    }
+
+    pub fn handle(&self) -> Handle {
+        self.handle.clone()
     }
 
     pub fn address(&self) -> SocketAddr {
@@ -64,7 +99,7 @@ impl Daemon {
     }
 
     /// Serves until `stop`, or until its records cannot be read or written.
-    pub async fn run(self, stop: impl Future<Output = ()>) -> Result<(), Invalid> {
+    pub async fn run(mut self, stop: impl Future<Output = ()>) -> Result<(), Invalid> {
         info!("tracker listening on {}", self.address());
         let mut reign = None;
         let result = tokio::select! {
@@ -78,14 +113,16 @@ impl Daemon {
         result
     }
 
-    async fn serve(&self, current: &mut Option<Reign>) -> Invalid {
+    async fn serve(&mut self, current: &mut Option<Reign>) -> Invalid {
         loop {
             let stand_by = async { while self.endpoint.knock().await.is_some() {} };
+            let turn_away = async { while self.guests.calls.recv().await.is_some() {} };
             let reign = tokio::select! {
-                biased;
-                reign = self.storage.await_turn() => current.insert(reign),
-                () = stand_by => return Invalid("the socket has failed".into()),
-            };
+                            biased;
+                            reign = self.storage.await_turn() => current.insert(reign),
+                            () = turn_away => continue,
+            () = stand_by => return Invalid("the socket has failed".into()),
+                        };
             match self.lead(reign).await {
                 Err(Failure::Fatal(error)) => return error,
                 Err(Failure::Deposed(why)) => warn!("no longer the leader: {why}"),
@@ -96,7 +133,7 @@ impl Daemon {
         }
     }
 
-    async fn lead(&self, reign: &mut Reign) -> Result<std::convert::Infallible, Failure> {
+    async fn lead(&mut self, reign: &mut Reign) -> Result<std::convert::Infallible, Failure> {
         let entries = reign.read().await?;
         let own = entries.iter().filter(|(key, _)| key.starts_with(Record::PREFIX));
         let records = own.map(|(_, value)| frame::decode(value)).collect::<Result<Vec<Record>, _>>();
@@ -109,9 +146,20 @@ impl Daemon {
             records,
             clock.now(),
         );
+        self.guests.plugin.iter_mut().try_for_each(|plugin| plugin.start(&entries, clock.now()))?;
+        drop(entries);
         let sessions =
             Sessions::start(self.endpoint.clone(), Term { ledger: tracker.ledger(), epoch: reign.epoch() });
-        let mut leader = Leader { endpoint: &self.endpoint, reign, tracker, sessions, clock };
+        let mut leader = Leader {
+            endpoint: &self.endpoint,
+            reign,
+            tracker,
+            sessions,
+            clock,
+            guests: &mut self.guests,
+            callers: BTreeMap::new(),
+            last_caller: u64::MAX,
+        };
         loop {
             leader.step().await?;
         }
@@ -120,21 +168,49 @@ impl Daemon {
 
 impl Leader<'_> {
     async fn step(&mut self) -> Result<(), Failure> {
-        let wake = self.clock.instant(self.tracker.next_wake());
-        let batch = time::timeout_at(wake, self.sessions.next_batch()).await.unwrap_or_default();
+        let wake = self
+            .guests
+            .plugin
+            .iter()
+            .map(|plugin| plugin.next_wake())
+            .fold(self.tracker.next_wake(), f64::min);
+        let (batch, call) = tokio::select! {
+            batch = self.sessions.next_batch() => (batch, None),
+            call = self.guests.calls.recv() => (Vec::new(), call),
+            () = time::sleep_until(self.clock.instant(wake)) => (Vec::new(), None),
+        };
         let now = self.clock.now();
         for (session, input) in batch {
-            match input {
-                Input::Report { role, report, .. } => self.tracker.handle(session, role, report, now),
-                Input::Ended => self.tracker.disconnected(session, now),
+            match (input, &mut self.guests.plugin) {
+                (Input::Report { role, report: Report::Plugin(bytes), .. }, Some(plugin)) => {
+                    if let Err(Invalid(why)) = plugin.handle(&self.tracker, session, role, &bytes, now) {
+                        self.sessions.close(session, &why);
+                    }
+                }
+                (Input::Report { role, report, .. }, _) => self.tracker.handle(session, role, report, now),
+                (Input::Ended, plugin) => {
+                    plugin.iter_mut().for_each(|plugin| plugin.end_session(session));
+                    self.tracker.disconnected(session, now);
+                }
             }
         }
+        match (call, &mut self.guests.plugin) {
+            (Some(Call::Look(look)), _) => look(&self.tracker, now),
+            (Some(Call::Ask(bytes, answer)), Some(plugin)) => {
+                self.last_caller -= 1;
+                if plugin.handle(&self.tracker, SessionId(self.last_caller), Role::Admin, &bytes, now).is_ok()
+                {
+                    self.callers.insert(SessionId(self.last_caller), answer);
+                }
+            }
+            _ => {}
+        }
         self.tracker.tick(now);
-        self.perform().await
+        self.perform(now).await
     }
 
     /// One commit covers the whole batch, and comes before all of its messages.
-    async fn perform(&mut self) -> Result<(), Failure> {
+    async fn perform(&mut self, now: Seconds) -> Result<(), Failure> {
         let (mut updates, mut revoked, mut messages) = (Vec::new(), Vec::new(), Vec::new());
         while let Some(action) = self.tracker.poll_action() {
             match action {
@@ -148,12 +224,20 @@ impl Leader<'_> {
                 Action::Warn(text) => warn!("{text}"),
             }
         }
+        let effects = self.guests.plugin.as_mut().map(|plugin| plugin.step(now)).unwrap_or_default();
+        updates.extend(effects.updates);
         self.reign.commit(updates).await?;
         self.endpoint.revoke(revoked);
         for (session, order) in messages {
             match order {
                 Some(order) => self.sessions.send(session, &order),
                 None => self.sessions.close(session, "replaced by a newer connection"),
+            }
+        }
+        for (session, bytes) in effects.messages {
+            match self.callers.remove(&session) {
+                Some(caller) => drop(caller.send(bytes)),
+                None => self.sessions.send(session, &Order::Plugin(bytes)),
             }
         }
         Ok(())

@@ -181,7 +181,7 @@ impl Server {
     ) -> Result<Infallible, FrameError> {
         let (mut reports, turns) =
             (FrameReader::new(reports, REPORT_BYTES_MAX), Arc::new(Semaphore::new(TURNS)));
-        let (connection, mut booked_until) = (&outlet.connection, Instant::now());
+        let (connection, mut booked_until, mut is_node) = (&outlet.connection, Instant::now(), false);
         reports.greet().await?;
         loop {
             reports.begin().await?;
@@ -189,7 +189,9 @@ impl Server {
                 invalid!("a frame has taken more than {} s", FRAME_PATIENCE.as_secs());
             };
             let mut report = report?;
-            if report.is_question() {
+            is_node |= matches!(report, Report::Join(_));
+            // A worker's reports come as fast as its programs end.
+            if report.is_question() && !(is_node && matches!(report, Report::Plugin(_))) {
                 booked_until = booked_until.max(Instant::now()) + QUESTION_INTERVAL;
                 while booked_until > Instant::now() + QUESTION_BURST
                     || outlet.unsent_bytes.load(Relaxed) > UNSENT_BYTES_PAUSE

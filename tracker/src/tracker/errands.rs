@@ -68,7 +68,7 @@ impl Tracker {
         now: Seconds,
     ) -> Result<(), Invalid> {
         let dest = change.dest.clone();
-        if self.versions.of(&dest).is_empty() {
+        if self.versions.of(&dest).is_empty() || dest.is_hidden() {
             invalid!("nothing has been sent to {dest}; `strew ls` lists the dests");
         }
         let Some(targets) = self.targets(session, &change.selector, now)? else { return Ok(()) };

@@ -2,16 +2,17 @@
 
 mod errands;
 mod healing;
+mod hidden;
 mod nodes;
 mod sends;
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, net::SocketAddr};
 
 use rand::{RngExt, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 use strew_protocol::{
     Invalid, Seconds,
-    control::{Complaint, Order, Report, TargetState},
+    control::{Complaint, Order, Profile, Report, TargetState},
     invalid,
     keys::Role,
     printable,
@@ -49,6 +50,7 @@ pub struct Tracker {
     watchers: BTreeMap<SessionId, u32>,
     recovered_at: Seconds,
     housekeeping_at: Seconds,
+    sweep_at: Seconds,
     rng: ChaCha8Rng,
     out: Outbox,
 }
@@ -102,6 +104,7 @@ impl Tracker {
             watchers,
             recovered_at,
             housekeeping_at: now,
+            sweep_at: recovered_at + settings.forget_after,
             rng,
             out,
         }
@@ -109,6 +112,15 @@ impl Tracker {
 
     pub fn ledger(&self) -> u64 {
         self.versions.ledger
+    }
+
+    /// The node that has joined on this session, unless it is a temporary peer.
+    pub fn node_of(&self, session: SessionId) -> Option<(Profile, SocketAddr)> {
+        let &Party::Node(id) = self.sessions.get(&session)? else { return None };
+        self.nodes
+            .get(id)
+            .filter(|node| !node.temporary)
+            .map(|node| (node.record.profile.clone(), node.record.address))
     }
 
     /// The driver has checked the proof of any key that the report claims.
@@ -161,6 +173,7 @@ impl Tracker {
                 .for_each(|id| self.call_off_if_lost(id, now));
             self.review_errands(now);
             self.retry_due(now);
+            self.sweep_hidden(now);
         }
         self.report_errands(is_due);
         self.broadcasts.retain(|_, broadcast| !broadcast.is_over());
@@ -192,6 +205,7 @@ impl Tracker {
                     Order::Versions(queries::versions(&self.versions, &self.nodes, under.as_ref())),
                 );
             }
+            (_, Report::Plugin(_)) => self.out.send(session, Order::Plugin(Vec::new())),
             (_, Report::Status) => {
                 self.out.send(
                     session,

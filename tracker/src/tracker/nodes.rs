@@ -140,7 +140,11 @@ impl Tracker {
         self.place(broadcast, id, now);
         self.with(broadcast, |broadcast| {
             broadcast.set_summary(id, summary, now);
-            if broadcast.members.get(&id).is_some_and(|member| !member.delivers) {
+            if broadcast
+                .members
+                .get(&id)
+                .is_some_and(|member| !member.delivers || broadcast.hold.dest.is_hidden())
+            {
                 broadcast.set_state(id, TargetState::Delivered, now);
             }
         });

@@ -72,6 +72,9 @@ impl Tracker {
         if change.keep.is_some_and(|keep| !(1..=HISTORY).contains(&(keep as usize))) {
             invalid!("--keep is from 1 to {HISTORY}");
         }
+        if change.dest.is_hidden() && !change.once {
+            invalid!("content without a path is sent once");
+        }
         self.check_nesting(&change.dest)?;
         let targets = self.targets(session, &change.selector, now)?;
         let down =

@@ -1,8 +1,14 @@
-//! `init`, `tracker` and `peer`: what it takes to run a cluster.
+//! `init`, and the daemons: what it takes to run a cluster.
+
+use std::{collections::BTreeSet, time::Duration};
 
 use anyhow::{Context, Result};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use serde_json::json;
+use strew_deploy::{
+    master::MasterPlugin,
+    runner::{self, Runner, User, machine},
+};
 use strew_peer::daemon::{Mode, Upkeep};
 use strew_protocol::{
     control::Profile,
@@ -32,13 +38,15 @@ pub fn init(args::Init { dir }: &args::Init, json: bool) -> Result<Outcome> {
     Ok(Outcome::Done)
 }
 
-pub async fn tracker(args: args::Tracker) -> Result<Outcome> {
+/// With a `worker_timeout`, it is a master.
+pub async fn tracker(args: args::Tracker, worker_timeout: Option<Duration>) -> Result<Outcome> {
     let stop = stop_signal(None)?;
     let daemon = strew_tracker::daemon::Daemon::open(strew_tracker::daemon::Config {
         key: Key::load(&args.key)?,
         listen: Listen { host: args.host, port: args.port },
         data_dir: args.data_dir,
         forget_after: args.forget_after,
+        plugin: worker_timeout.map(|timeout| Box::new(MasterPlugin::new(timeout)) as _),
         etcd: (!args.etcd.is_empty()).then_some(EtcdConfig {
             urls: args.etcd,
             authority: args.etcd_ca,
@@ -51,12 +59,39 @@ pub async fn tracker(args: args::Tracker) -> Result<Outcome> {
 
 pub async fn peer(args: args::Peer) -> Result<Outcome> {
     let stop = stop_signal(None)?;
+    open_peer(args)?.run(async { drop(stop.await) }).await?;
+    Ok(Outcome::Done)
+}
+
+pub async fn worker(args: args::Worker) -> Result<Outcome> {
+    let (stop, data_dir) = (stop_signal(None)?, args.peer.data_dir.clone());
+    let key = args.peer.cluster.key.clone().unwrap_or_default();
+    let mut seen = BTreeSet::new();
+    let config = runner::Config {
+        cores: args.cores.unwrap_or_else(machine::cores),
+        memory: args.memory.unwrap_or_else(machine::memory),
+        gpus: args.gpus.iter().filter(|gpu| seen.insert(*gpu)).map(Name::to_string).collect(),
+        work_dir: args.work_dir.unwrap_or_else(|| data_dir.join("work")),
+        data_dir,
+        run_as: args.run_as.map(|name| User::find(&name, &key)).transpose()?,
+        register_timeout: args.register_timeout,
+        register_attempts: args.register_attempts,
+        app_data_ttl: args.app_data_ttl,
+        log_bytes_max: args.max_log_size.max(4096),
+        uses_cgroups: true,
+    };
+    let mut peer = open_peer(args.peer)?;
+    Runner::open(config, &mut peer)?.run(peer, async { drop(stop.await) }).await?;
+    Ok(Outcome::Done)
+}
+
+fn open_peer(args: args::Peer) -> Result<strew_peer::daemon::Daemon> {
     let (key, trackers) = args.cluster.load()?;
     // Each transfer and each local program takes a descriptor.
     let maximum = getrlimit(Resource::Nofile).maximum;
     let _ = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
     let name = args.name.or_else(|| key.credential.name.clone()).map_or_else(host_name, Ok)?;
-    let daemon = strew_peer::daemon::Daemon::open(strew_peer::daemon::Config {
+    Ok(strew_peer::daemon::Daemon::open(strew_peer::daemon::Config {
         key,
         trackers,
         listen: Listen { host: args.host, port: args.port },
@@ -69,9 +104,7 @@ pub async fn peer(args: args::Peer) -> Result<Outcome> {
         quota: args.quota,
         upkeep: Upkeep { keep_parts: args.keep_parts, scrub_every: args.scrub_every },
         mode: Mode::Node,
-    })?;
-    daemon.run(async { drop(stop.await) }).await?;
-    Ok(Outcome::Done)
+    })?)
 }
 
 pub fn host_name() -> Result<Name> {

@@ -1,4 +1,4 @@
-//! `demo`: a tracker and peers on loopback, with throw-away keys. Each has its own socket and
+//! `demo`: a master and workers on loopback, with throw-away keys. Each has its own socket and
 //! folders, as on a machine of its own.
 
 use std::{
@@ -10,6 +10,10 @@ use std::{
 };
 
 use anyhow::{Context, Result, ensure};
+use strew_deploy::{
+    master::MasterPlugin,
+    runner::{self, Runner},
+};
 use strew_peer::{daemon::Mode, origin};
 use strew_protocol::{
     Invalid,
@@ -84,7 +88,9 @@ async fn show(args: &args::Demo, json: bool, folder: &Path, daemons: &mut Daemon
   export STREW_TRACKER={trackers} STREW_KEY={folder}/admin.pem
   strew peers
   strew send FILE --to all
-  strew ls"
+  strew ls
+  strew submit --executors 4 -- sh -c 'echo hello from rank $RANK'
+  strew apps"
         ));
         stop.await;
     }
@@ -99,11 +105,12 @@ fn start(folder: &Path, peers: u32, daemons: &mut Daemons) -> Result<Trackers> {
         data_dir: folder.join("tracker"),
         forget_after: Duration::from_secs(3600),
         etcd: None,
+        plugin: Some(Box::new(MasterPlugin::new(Duration::from_secs(60)))),
     })?;
     let trackers: Trackers = tracker.address().to_string().parse()?;
     daemons.spawn(tracker.run(std::future::pending()));
     for name in (1..=peers).map(|number| format!("peer{number}")) {
-        let peer = strew_peer::daemon::Daemon::open(strew_peer::daemon::Config {
+        let mut peer = strew_peer::daemon::Daemon::open(strew_peer::daemon::Config {
             key: Key::load(&folder.join("peer.pem"))?,
             trackers: trackers.clone(),
             listen: LOOPBACK,
@@ -117,7 +124,20 @@ fn start(folder: &Path, peers: u32, daemons: &mut Daemons) -> Result<Trackers> {
             upkeep: Default::default(),
             mode: Mode::Unlisted,
         })?;
-        daemons.spawn(peer.run(std::future::pending()));
+        let worker = runner::Config {
+            cores: 2,
+            memory: 1 << 30,
+            gpus: Vec::new(),
+            work_dir: folder.join(&name).join("work"),
+            data_dir: folder.join(&name),
+            run_as: None,
+            register_timeout: Duration::from_secs(20),
+            register_attempts: 0,
+            app_data_ttl: Duration::from_secs(86_400),
+            log_bytes_max: 64 << 20,
+            uses_cgroups: false,
+        };
+        daemons.spawn(Runner::open(worker, &mut peer)?.run(peer, std::future::pending()));
     }
     Ok(trackers)
 }

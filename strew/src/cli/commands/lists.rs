@@ -1,6 +1,6 @@
 //! `peers`, `ls` and `status`: questions for the tracker.
 
-use std::time::{Duration, UNIX_EPOCH};
+use std::time::Duration;
 
 use anyhow::{Result, anyhow, bail};
 use serde_json::{Value, json};
@@ -135,7 +135,7 @@ pub async fn ls(args: args::List, json: bool) -> Result<Outcome> {
                 version.number.to_string(),
                 version.seal.id.short(),
                 units::size(version.seal.size),
-                sent_at(version),
+                units::date(version.unix_seconds),
                 format!("{}{}", version.change.selector, if version.change.once { " (once)" } else { "" }),
                 or_dash(name::fold(&version.current)),
                 or_dash(name::fold(&version.kept)),
@@ -148,12 +148,6 @@ pub async fn ls(args: args::List, json: bool) -> Result<Outcome> {
     Ok(Outcome::Done)
 }
 
-fn sent_at(version: &VersionInfo) -> String {
-    const YEAR_9999: u64 = 253_370_764_800;
-    humantime::format_rfc3339_seconds(UNIX_EPOCH + Duration::from_secs(version.unix_seconds.min(YEAR_9999)))
-        .to_string()
-}
-
 fn version_json(version: &VersionInfo) -> Value {
     json!({
         "dest": version.change.dest,
@@ -161,7 +155,7 @@ fn version_json(version: &VersionInfo) -> Value {
         "id": version.seal.id.to_string(),
         "kind": if matches!(version.seal.kind, Kind::Tree { .. }) { "directory" } else { "file" },
         "bytes": version.seal.size,
-        "sent": sent_at(version),
+        "sent": units::date(version.unix_seconds),
         "to": version.change.selector.to_string(),
         "once": version.change.once,
         "current": version.current,

@@ -1,5 +1,6 @@
 pub mod daemons;
 pub mod demo;
+pub mod deploy;
 mod dry_run;
 pub mod errands;
 pub mod get;

@@ -35,10 +35,14 @@ impl Report {
             self.print_nodes();
             self.explain().iter().for_each(|line| output::line(line));
         }
+        self.print_failures("error");
+    }
+
+    pub fn print_failures(&self, kind: &str) {
         let failures =
             self.state.targets.iter().filter_map(|(name, target)| Some((name, self.error(target)?)));
         for (names, error) in output::groups(failures) {
-            output::note(&format!("error: {} was not delivered to {names}: {error}", self.dest));
+            output::note(&format!("{kind}: {} was not delivered to {names}: {error}", self.dest));
         }
     }
 

@@ -1,0 +1,98 @@
+//! A command's conversation with the master. It outlives a restart or a failover.
+
+use std::time::Duration;
+
+use anyhow::{Result, bail};
+use strew_deploy::messages::{Answer, AppInfo, Ask, NO_MASTER, ToMaster};
+use strew_protocol::{
+    control::{Order, Report},
+    endpoint::Endpoint,
+    frame,
+    keys::Key,
+    session::{News, SessionError, Standing, Trackers},
+};
+
+use crate::cli::{commands::lists::unexpected, output};
+
+/// Between questions that have brought no news.
+pub const PAUSE: Duration = Duration::from_millis(100);
+
+pub struct Master {
+    endpoint: Endpoint,
+    session: Standing,
+    /// The question whose answer is still to come.
+    pending: Option<Report>,
+    /// A master that does not answer is waited for.
+    pub is_patient: bool,
+    is_connected: bool,
+}
+
+impl Master {
+    pub fn new((key, trackers): (Key, Trackers)) -> Result<Self> {
+        let endpoint = Endpoint::client(&key)?;
+        Ok(Self {
+            session: Standing::new(endpoint.clone(), trackers),
+            endpoint,
+            pending: None,
+            is_patient: false,
+            is_connected: false,
+        })
+    }
+
+    /// Cancel-safe, though the master may then still act on it.
+    pub async fn ask(&mut self, ask: Ask) -> Result<Answer> {
+        if self.pending.is_some() {
+            self.answer().await?;
+        }
+        let question = Report::Plugin(frame::encode(&ToMaster::Command(ask)));
+        loop {
+            self.session.send(self.pending.insert(question.clone()));
+            match self.answer().await? {
+                Answer::NotYet => tokio::time::sleep(PAUSE).await,
+                Answer::Refused(why) => bail!(why),
+                answer => return Ok(answer),
+            }
+        }
+    }
+
+    pub async fn ask_about(&mut self, ask: Ask) -> Result<AppInfo> {
+        let Answer::App(app) = self.ask(ask).await? else { return Err(unexpected()) };
+        Ok(*app)
+    }
+
+    pub async fn refresh(&mut self, app: &mut AppInfo) -> Result<()> {
+        if let Answer::App(new) =
+            self.ask(Ask::App { app: app.id.to_string(), known: Some(app.revision) }).await?
+        {
+            *app = *new;
+        }
+        Ok(())
+    }
+
+    async fn answer(&mut self) -> Result<Answer> {
+        loop {
+            match self.session.next().await {
+                News::Connected(_) => {
+                    self.is_connected = true;
+                    self.pending.iter().for_each(|question| self.session.send(question));
+                }
+                News::Order(Order::Plugin(bytes)) if bytes.is_empty() => bail!(NO_MASTER),
+                News::Order(Order::Plugin(bytes)) => {
+                    self.pending = None;
+                    return Ok(frame::decode(&bytes)?);
+                }
+                News::Order(_) => {}
+                News::Lost(SessionError::Lost(why))
+                    if std::mem::take(&mut self.is_connected) || self.is_patient =>
+                {
+                    output::note(&format!("{why}; still trying"));
+                }
+                News::Lost(error) => bail!(error),
+            }
+        }
+    }
+
+    pub async fn close(&self) {
+        self.endpoint.close().await;
+    }
+}

@@ -1,0 +1,112 @@
+//! The commands that speak to a master.
+
+mod apps;
+mod logs;
+mod master;
+mod submit;
+
+use std::time::Duration;
+
+use anyhow::Result;
+use strew_deploy::app::Part;
+use strew_protocol::selector::Selector;
+
+use self::master::Master;
+use crate::cli::{Outcome, args, stop_signal, units};
+
+#[derive(clap::Subcommand)]
+pub enum Command {
+    /// Ship a program through the swarm, and run it on the workers
+    Submit(Box<submit::Args>),
+    /// List the applications, or the processes of one
+    Apps {
+        /// An application's id, or the number at its end
+        app: Option<String>,
+        #[command(flatten)]
+        reach: Reach,
+    },
+    /// Print an application's output
+    Logs {
+        /// An application's id, or the number at its end
+        app: String,
+        /// Only this executor's
+        #[arg(long, value_name = "N", conflicts_with = "driver")]
+        rank: Option<u32>,
+        /// Only the driver's
+        #[arg(long)]
+        driver: bool,
+        /// Go on until the application has ended
+        #[arg(short, long)]
+        follow: bool,
+        #[command(flatten)]
+        reach: Reach,
+    },
+    /// End an application, and wait until its processes are gone
+    Kill {
+        /// An application's id, or the number at its end
+        app: String,
+        #[command(flatten)]
+        reach: Reach,
+    },
+    /// List the workers
+    Workers {
+        /// Wait until this many are alive
+        #[arg(long, value_name = "N")]
+        wait: Option<usize>,
+        #[command(flatten)]
+        reach: Reach,
+    },
+    /// Place nothing new on the selected workers, and let their programs end
+    Drain {
+        /// `all`, or a comma list of names, ranges (gpu[01-64]) and labels (pool=gpu), or @FILE
+        #[arg(value_parser = args::parse_selector)]
+        selector: Selector,
+        /// Use them again
+        #[arg(long)]
+        undo: bool,
+        #[command(flatten)]
+        reach: Reach,
+    },
+}
+
+#[derive(clap::Args)]
+pub struct Reach {
+    /// Give up after this long
+    #[arg(long, value_name = "TIME", value_parser = units::parse_time)]
+    timeout: Option<Duration>,
+    #[command(flatten)]
+    cluster: args::Cluster,
+}
+
+pub async fn run(command: Command, json: bool) -> Result<Outcome> {
+    match command {
+        Command::Submit(args) => submit::run(*args, json).await,
+        Command::Apps { app: None, reach } => reach.with(async |master| apps::list(master, json).await).await,
+        Command::Apps { app: Some(app), reach } => {
+            reach.with(async |master| apps::show(master, &app, json).await).await
+        }
+        Command::Logs { app, rank, driver, follow, reach } => {
+            let part = rank.map(Part::Rank).or(driver.then_some(Part::Driver));
+            reach.with(async |master| logs::run(master, &app, part, follow, json).await).await
+        }
+        Command::Kill { app, reach } => reach.with(async |master| apps::kill(master, app, json).await).await,
+        Command::Workers { wait, reach } => {
+            reach.with(async |master| apps::workers(master, wait, json).await).await
+        }
+        Command::Drain { selector, undo, reach } => {
+            reach.with(async |master| apps::drain(master, selector, !undo, json).await).await
+        }
+    }
+}
+
+impl Reach {
+    async fn with(self, work: impl AsyncFnOnce(&mut Master) -> Result<Outcome>) -> Result<Outcome> {
+        let (mut master, stop) = (Master::new(self.cluster.load()?)?, stop_signal(self.timeout)?);
+        let result = tokio::select! {
+            result = work(&mut master) => result,
+            why = stop => Err(anyhow::anyhow!(why)),
+        };
+        master.close().await;
+        result
+    }
+}

@@ -1,0 +1,261 @@
+//! `submit`: sends the bundle if no node has it, hands the request over, and follows the application.
+
+use std::{collections::BTreeMap, path::PathBuf, time::Duration};
+
+use anyhow::{Context, Result, bail};
+use strew_deploy::{
+    app::{AppState, Bundle, EXECUTORS_MAX, Part, Program, Request, Resources},
+    messages::{Answer, AppInfo, Ask},
+};
+use strew_peer::origin::{self, Exclude};
+use strew_protocol::{
+    control::{Change, TargetState},
+    dest::Dest,
+    keys::Role,
+    name::{self, Name},
+    selector::Selector,
+    signing,
+    spec::Strategy,
+};
+
+use super::{
+    apps,
+    logs::{Follower, Sink},
+    master::Master,
+};
+use crate::cli::{
+    Outcome, Usage, args,
+    commands::{lists::unexpected, send},
+    output, stop_signal, units,
+};
+
+#[derive(clap::Args)]
+#[group(skip)]
+pub struct Args {
+    /// What each executor runs, without a shell
+    #[arg(required = true, trailing_var_arg = true, value_name = "COMMAND")]
+    command: Vec<String>,
+    /// A directory or a file to ship. The processes start in a copy of it
+    #[arg(long, value_name = "PATH")]
+    files: Option<PathBuf>,
+    /// Leave out of --files what matches, as in .gitignore
+    #[arg(long, value_name = "GLOB", requires = "files")]
+    exclude: Vec<Exclude>,
+    /// For lists [default: the command]
+    #[arg(long)]
+    name: Option<String>,
+    /// The workers that may run it
+    #[arg(long, value_name = "SELECTOR", default_value = "all", value_parser = args::parse_selector)]
+    to: Selector,
+    /// How many processes run the command
+    #[arg(long, value_name = "N", default_value_t = 1, value_parser = clap::value_parser!(u32).range(1..=i64::from(EXECUTORS_MAX)))]
+    executors: u32,
+    /// The cores of each
+    #[arg(long, value_name = "N", default_value_t = 1, value_parser = clap::value_parser!(u32).range(1..))]
+    executor_cores: u32,
+    /// The memory of each, as in 4G [default: none is booked, and there is no limit]
+    #[arg(long, value_name = "SIZE", value_parser = units::parse_memory)]
+    executor_memory: Option<u64>,
+    /// The GPUs of each
+    #[arg(long, value_name = "N", default_value_t = 0)]
+    executor_gpus: u32,
+    /// A variable for every process; repeat it for more
+    #[arg(long, value_name = "K=V", value_parser = parse_variable)]
+    env: Vec<(String, String)>,
+    /// Fill one worker before the next
+    #[arg(long)]
+    pack: bool,
+    /// Start all ranks or none, restart them together, and set torch.distributed's variables
+    #[arg(long)]
+    gang: bool,
+    /// How often a rank that fails is started again
+    #[arg(long, value_name = "N", default_value_t = 3)]
+    retries: u32,
+    /// A program that starts first, and whose end is the application's. It is split as by a shell
+    #[arg(long, value_name = "COMMAND")]
+    driver: Option<String>,
+    /// The driver's cores
+    #[arg(long, value_name = "N", default_value_t = 1, requires = "driver", value_parser = clap::value_parser!(u32).range(1..))]
+    driver_cores: u32,
+    /// The driver's memory [default: none is booked, and there is no limit]
+    #[arg(long, value_name = "SIZE", requires = "driver", value_parser = units::parse_memory)]
+    driver_memory: Option<u64>,
+    /// Start the driver again if it fails, and its executors with it
+    #[arg(long, requires = "driver")]
+    supervise: bool,
+    /// Print the id, and return once the master has stored the application
+    #[arg(long)]
+    detach: bool,
+    /// Give up after this long, and kill the application
+    #[arg(long, value_name = "TIME", value_parser = units::parse_time)]
+    timeout: Option<Duration>,
+    #[command(flatten)]
+    cluster: args::Cluster,
+}
+
+fn parse_variable(text: &str) -> Result<(String, String)> {
+    let (name, value) =
+        text.split_once('=').filter(|(name, _)| !name.is_empty()).context("write NAME=VALUE")?;
+    Ok((name.into(), value.into()))
+}
+
+pub async fn run(args: Args, json: bool) -> Result<Outcome> {
+    let (request, cluster) = (args.request()?, args.cluster.load()?);
+    cluster.0.require(&[Role::Admin], "submit")?;
+    let mut master = Master::new(cluster)?;
+    let result = submit(&args, request, &mut master, json).await;
+    master.close().await;
+    result
+}
+
+async fn submit(args: &Args, mut request: Request, master: &mut Master, json: bool) -> Result<Outcome> {
+    let mut stop = std::pin::pin!(stop_signal(args.timeout)?);
+    tokio::select! {
+        biased;
+        why = &mut stop => bail!("{why}; nothing has been submitted"),
+        prepared = prepare(args, &mut request, master) => prepared?,
+    }
+    let mut app = master.ask_about(Ask::Submit(request.into())).await?;
+    if args.detach {
+        if json {
+            output::json(&apps::to_json(&app))
+        } else {
+            output::line(&app.id.to_string())
+        }
+        return Ok(Outcome::Done);
+    }
+    output::note(&format!("Submitted {}.", app.id));
+    master.is_patient = true;
+    let (id, mut follower) =
+        (app.id.to_string(), Follower::new(None, true, if json { Sink::Stderr } else { Sink::Alike }));
+    let mut follow = async |master: &mut Master| {
+        while follower.advance(master, &mut app).await? {}
+        anyhow::Ok(())
+    };
+    let stopped = tokio::select! {
+        followed = follow(master) => followed.map(|()| None)?,
+        why = stop => Some(why),
+    };
+    if let Some(why) = stopped {
+        output::note(&format!("{why}; killing {id}"));
+        master.is_patient = false;
+        let kill = async {
+            master.ask(Ask::Kill(id.clone())).await?;
+            follow(master).await
+        };
+        let killed = tokio::select! {
+            killed = kill => killed,
+            why = stop_signal(None)? => Err(anyhow::anyhow!(why)),
+        };
+        killed.with_context(|| format!("{id} may still run; check with `strew apps`"))?;
+    }
+    sum_up(&app);
+    if json {
+        output::json(&apps::to_json(&app));
+    }
+    Ok(if app.state == AppState::Finished { Outcome::Done } else { Outcome::Failed })
+}
+
+/// Leaves the bundle on at least one node.
+async fn prepare(args: &Args, request: &mut Request, master: &mut Master) -> Result<()> {
+    let Some(path) = &args.files else { return Ok(()) };
+    let found = path.metadata().with_context(|| format!("cannot read {}", path.display()))?;
+    if !found.is_dir() && !found.is_file() {
+        bail!("{} is neither a file nor a directory", path.display());
+    }
+    let (read, excludes) = (path.clone(), args.exclude.clone());
+    let id = tokio::task::spawn_blocking(move || origin::id_of(&read, &excludes)).await??;
+    let file_name = path.file_name().filter(|_| found.is_file()).map(|name| name.to_string_lossy().into());
+    let mode = std::os::unix::fs::MetadataExt::mode(&found) & 0o777;
+    request.bundle = Some(Bundle { id, file: file_name.map(|name| (name, mode)) });
+    let Answer::SendTo(names) = master.ask(Ask::Prepare(request.clone().into())).await? else {
+        return Err(unexpected());
+    };
+    if names.is_empty() {
+        return Ok(());
+    }
+    let (input, (key, trackers)) = (send::open_path(path, args.exclude.clone()).await?, args.cluster.load()?);
+    let selector = Selector { names: names.into_iter().collect(), ..Selector::default() };
+    let change = Change { once: true, ..Change::new(Dest::bundle(id), selector) };
+    let config = origin::Config {
+        key,
+        trackers,
+        zone: args.cluster.zone.clone(),
+        change,
+        plan: input.plan(Strategy::Swarm),
+    };
+    let report = send::send(config, input, None).await?;
+    let state = &report.state;
+    report.print_failures("warning");
+    let holders = state.targets.iter().filter(|(_, target)| target.state == TargetState::Delivered).count();
+    if holders == 0 {
+        bail!("no worker has taken the bundle, so nothing has been submitted");
+    }
+    if state.seal.is_none_or(|seal| seal.id != id) {
+        bail!(
+            "{} changed while it was being sent; submit it again when nothing writes to it",
+            path.display()
+        );
+    }
+    output::note(&format!(
+        "Sent {} to {} in {}.",
+        units::size(state.read_bytes),
+        units::count(holders, "worker"),
+        units::time(state.seconds)
+    ));
+    Ok(())
+}
+
+impl Args {
+    fn request(&self) -> Result<Request, Usage> {
+        let split = |line: &String| {
+            shlex::split(line)
+                .filter(|words| !words.is_empty())
+                .ok_or_else(|| Usage("--driver is empty, or has an open quote".into()))
+        };
+        let needs = |cores, memory: Option<u64>, gpus| Resources { cores, memory: memory.unwrap_or(0), gpus };
+        let driver = self.driver.as_ref().map(split).transpose()?;
+        let request = Request {
+            token: u64::from_le_bytes(signing::random()),
+            name: self.name.clone().unwrap_or_else(|| self.command.join(" ").chars().take(40).collect()),
+            bundle: None,
+            executor: Program {
+                command: self.command.clone(),
+                needs: needs(self.executor_cores, self.executor_memory, self.executor_gpus),
+            },
+            executors: self.executors,
+            driver: driver
+                .map(|command| Program { command, needs: needs(self.driver_cores, self.driver_memory, 0) }),
+            env: self.env.clone(),
+            selector: self.to.clone(),
+            pack: self.pack,
+            gang: self.gang,
+            retries: self.retries,
+            supervise: self.supervise,
+        };
+        request.check().map(|()| request).map_err(|error| Usage(error.0))
+    }
+}
+
+/// One line for each cause, with the parts and the nodes that it struck.
+fn sum_up(app: &AppInfo) {
+    let mut causes = BTreeMap::<_, (Vec<Name>, Vec<&Name>)>::new();
+    for (run, cause) in app.runs.iter().filter_map(|run| Some((run, run.state.cause()?))) {
+        let (parts, workers) = causes.entry(cause).or_default();
+        parts.extend(
+            if let Part::Rank(rank) = run.id.part { format!("rank{rank}") } else { "driver".into() }.parse(),
+        );
+        workers.push(&run.worker);
+    }
+    let kind = if app.state == AppState::Failed { "error" } else { "warning" };
+    for (cause, (parts, workers)) in &causes {
+        output::note(&format!(
+            "{kind}: {} on {}: {cause}",
+            name::fold(parts).replace("rank", "rank "),
+            name::fold(workers.iter().copied())
+        ));
+    }
+    let cause =
+        app.remark.as_ref().filter(|_| causes.is_empty()).map(|why| format!(": {why}")).unwrap_or_default();
+    output::note(&format!("{} is {} after {}{cause}.", app.id, app.state.name(), units::time(app.seconds)));
+}
