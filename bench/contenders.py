@@ -69,15 +69,24 @@ def libtorrent(net: Network, payload: Path) -> Iterator[None]:
         process.stdin.close()
 
 
-def strew(net: Network, payload: Path) -> Iterator[list[subprocess.Popen] | None]:
-    """The product. STREW names the binary; STREW_SEND and STREW_PEER add flags."""
+def find_strew() -> str:
     binary = os.path.abspath(shutil.which(os.environ.get("STREW", "target/release/strew")) or "")
     if not os.path.isfile(binary):
         raise RuntimeError("no strew binary: run `cargo build --release`, or set STREW")
-    keys = net.work / "keys"
+    return binary
+
+
+def start_leader(net: Network, command: str) -> tuple[str, Path, str]:
+    """Returns the binary, the folder of the keys, and the leader's address."""
+    binary, keys = find_strew(), net.work / "keys"
     subprocess.run([binary, "init", keys], check=True, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
-    address = f"{net.address(0)}:7440"
-    net.spawn(0, binary, "tracker", "--key", keys / "tracker.pem", "--data-dir", "data")
+    net.spawn(0, binary, command, "--key", keys / "tracker.pem", "--data-dir", "data")
+    return binary, keys, f"{net.address(0)}:7440"
+
+
+def strew(net: Network, payload: Path) -> Iterator[list[subprocess.Popen] | None]:
+    """The product. STREW names the binary; STREW_SEND and STREW_PEER add flags."""
+    binary, keys, address = start_leader(net, "tracker")
 
     def joining(host: int, role: str) -> list[object]:
         zone = f"rack{net.scenario.hosts[host].rack}"
@@ -115,4 +124,25 @@ def strew(net: Network, payload: Path) -> Iterator[list[subprocess.Popen] | None
     yield [send(f"{folder}/{name}") for name in scenario.names]
 
 
-CONTENDERS = {way.__name__: way for way in (strew, libtorrent, pipe, http)}
+def submit(net: Network, payload: Path, is_second: bool = False) -> Iterator[list[subprocess.Popen] | None]:
+    """The file is an application's bundle, and the program on each worker links it into place."""
+    binary, keys, address = start_leader(net, "master")
+    for host in net.receivers:
+        own = ["--name", f"h{host}", "--data-dir", "data", "--cores", 1]
+        net.spawn(host, binary, "worker", "--tracker", address, "--key", keys / "peer.pem", *own)
+    admin = ["--tracker", address, "--key", keys / "admin.pem"]
+    line = [binary, "submit", *admin, "--files", payload, "--executors", len(net.receivers), "--"]
+    if net.spawn(0, binary, "workers", *admin, "--wait", len(net.receivers)).wait(timeout=30):
+        raise RuntimeError("the workers did not register")
+    if is_second and net.spawn(0, *line, "true").wait(timeout=600):
+        raise RuntimeError("the first submit failed")
+    yield None
+    yield [net.spawn(0, *line, "ln", payload.name, "../../../../out/payload")]
+
+
+def resubmit(net: Network, payload: Path) -> Iterator[list[subprocess.Popen] | None]:
+    """As `submit`, when the workers have run that bundle before."""
+    return submit(net, payload, is_second=True)
+
+
+CONTENDERS = {way.__name__: way for way in (strew, submit, resubmit, libtorrent, pipe, http)}

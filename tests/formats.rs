@@ -13,7 +13,7 @@ use strew_protocol::{
 
 use crate::{
     cluster::{Cluster, column, noise, snapshot},
-    samples,
+    samples, samples_deploy,
 };
 
 fn encoded<T: Serialize + Debug>(kind: &str, values: impl IntoIterator<Item = T>) -> Vec<(String, Vec<u8>)> {
@@ -34,6 +34,9 @@ fn messages() -> Vec<(String, Vec<u8>)> {
         encoded("link", samples::opens()),
         encoded("source", samples::source_frames()),
         encoded("leecher", samples::leecher_frames()),
+        encoded("master", samples_deploy::to_master()),
+        encoded("worker", samples_deploy::to_worker()),
+        encoded("answer", samples_deploy::answers()),
     ]
     .concat()
 }

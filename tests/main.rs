@@ -3,6 +3,7 @@
 mod bad_input;
 mod cluster;
 mod commands;
+mod deploy;
 mod disk;
 mod errands;
 mod failover;
@@ -12,6 +13,7 @@ mod get;
 mod network;
 mod power;
 mod samples;
+mod samples_deploy;
 mod security;
 mod send;
 mod servers;

@@ -74,6 +74,7 @@ pub fn reports(proof: Signature) -> Vec<(Report, &'static str)> {
         (Report::Preview(change().into()), "admin"),
         (Report::Errand(change().into(), Task::Switch { number: 4 }), "admin"),
         (Report::Revoke(KeyId(77)), "admin"),
+        (Report::Plugin(vec![1, 2]), "peer admin tracker"),
     ]
 }
 
@@ -126,6 +127,7 @@ pub fn orders() -> Vec<Order> {
         Order::Revoked(vec![KeyId(77)]),
         Order::Check { broadcast },
         Order::Warning("why".into()),
+        Order::Plugin(vec![1, 2]),
     ]
 }
 

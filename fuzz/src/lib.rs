@@ -9,6 +9,7 @@ use std::{
 };
 
 use serde::{Serialize, de::DeserializeOwned};
+use strew_deploy::messages::{Answer, ToMaster, ToWorker};
 use strew_protocol::{
     control::{Order, Report, Welcome},
     dest::Dest,
@@ -33,6 +34,9 @@ pub fn wire(bytes: &[u8]) -> bool {
         decodes::<Open>,
         decodes::<SourceFrame>,
         decodes::<LeecherFrame>,
+        decodes::<ToMaster>,
+        decodes::<ToWorker>,
+        decodes::<Answer>,
     ];
     let stream = [&frame::greeting(), bytes].concat();
     for stream in [bytes, &stream] {

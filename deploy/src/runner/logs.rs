@@ -55,7 +55,7 @@ pub fn record(mut input: impl Read, folder: &Path, stream: Stream, bytes_max: u6
 pub fn read_all(work_dir: &Path, cursors: &[Cursor], bytes_max: u32) -> Vec<Chunk> {
     let (cursors, mut left) =
         (&cursors[..cursors.len().min(CURSORS_MAX)], bytes_max.min(LOG_BYTES_MAX) as usize);
-    let read_one = |(index, cursor)| {
+    let read_one = |(index, cursor): (usize, &Cursor)| {
         let chunk = read(work_dir, cursor, (left / (cursors.len() - index)).max(left / 4));
         left -= chunk.bytes.len();
         chunk
