@@ -115,7 +115,7 @@ fn a_supervised_driver_waits_ever_longer_until_it_has_a_good_run() {
         assert_eq!(world.running().len(), 2);
         world.end(world.running()[0], failed());
         world.pass(0.75);
-        delay + 1.0
+        delay
     };
     let delays = [2.0, 2.0, 2.0, 2.0, 2.0, 2.0, 2.0, 9.0, 2.0].map(fail);
     assert_eq!(delays[1..], [1.0, 2.0, 4.0, 8.0, 16.0, 32.0, 60.0, 1.0]);

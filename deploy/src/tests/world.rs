@@ -183,7 +183,7 @@ impl World {
             while let actions @ [_, ..] = &host.worker.step(self.now)[..] {
                 for action in actions {
                     match action {
-                        Action::Send(message) => host.up.push_back(message.clone()),
+                        Action::Send(message) if host.session.is_some() => host.up.push_back(message.clone()),
                         Action::Start(launch) => {
                             assert!(self.started.insert(launch.id), "{:?} is started twice", launch.id);
                             host.processes.insert(launch.id, *launch.clone());
