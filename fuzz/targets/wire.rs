@@ -1,3 +1,5 @@
 #![no_main]
 
-libfuzzer_sys::fuzz_target!(|bytes: &[u8]| _ = strew_fuzz::wire(bytes));
+libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
+    strew_fuzz::wire(bytes);
+});
