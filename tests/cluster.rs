@@ -152,6 +152,9 @@ impl Cluster {
             command.env(variable, self.folder.path());
         }
         command.env("STREW_TRACKER", &self.address).env("STREW_KEY", "keys/admin.pem");
+        for daemon in ["TRACKER", "PEER", "MASTER", "WORKER"] {
+            command.env(format!("STREW_{daemon}_WEBUI_PORT"), "0");
+        }
         command.env("TOKIO_WORKER_THREADS", self.threads.to_string());
         command
     }

@@ -2,6 +2,7 @@
 
 use strew_protocol::{
     control::*,
+    gauges::{BlockMap, Vitals},
     hash::{BlockHash, Id},
     keys::KeyId,
     link::*,
@@ -75,6 +76,18 @@ pub fn reports(proof: Signature) -> Vec<(Report, &'static str)> {
         (Report::Errand(change().into(), Task::Switch { number: 4 }), "admin"),
         (Report::Revoke(KeyId(77)), "admin"),
         (Report::Plugin(vec![1, 2]), "peer admin tracker"),
+        (Report::Blocks { broadcast, map: BlockMap::new(9, |block| block > 4) }, "peer admin"),
+        (
+            Report::Vitals(Vitals {
+                upload_rate: 1,
+                download_rate: 2,
+                max_download: Some(3),
+                stored_blocks: 4,
+                stored_bytes: 5,
+                free_bytes: 6,
+            }),
+            "peer admin",
+        ),
     ]
 }
 
@@ -82,7 +95,8 @@ pub fn orders() -> Vec<Order> {
     let (broadcast, dest, address) = (BROADCAST, change().dest, "[::1]:7441".parse().unwrap());
     let version = Some(Version { ledger: 1, number: 2, seal: SEAL, serial: 3, keep: 4 });
     let hold = Box::new(Hold { spec: spec(), dest: dest.clone(), force: true, version });
-    let contacts = vec![Contact { node: NodeId(5), address, share: Share { mask: 5, count: 4 } }];
+    let contacts =
+        vec![Contact { node: NodeId(5), address, share: Share { mask: 5, count: 4 }, crosses_zones: true }];
     let target = Target { state: TargetState::Failed("why".into()), seconds: 1.5, summary: SUMMARY };
     let outcome = Outcome { state: TargetState::Away, version: Some(1), problem: None, fetched_bytes: 8 };
     let (names, nodes) = (vec![name("n1")], vec![(name("n1"), target.clone())]);
@@ -134,7 +148,15 @@ pub fn orders() -> Vec<Order> {
 pub fn opens() -> Vec<Open> {
     let (key, proof) = (signer().public(), signer().sign(b"proof"));
     let diallers = [Dialler::Leecher { key, proof, spare: true }, Dialler::Origin { proof }, Dialler::Lane];
-    diallers.map(|dialler| Open { broadcast: BROADCAST, share: Share::ALL, token: 3, dialler }).into()
+    diallers
+        .map(|dialler| Open {
+            broadcast: BROADCAST,
+            share: Share::ALL,
+            token: 3,
+            crosses_zones: true,
+            dialler,
+        })
+        .into()
 }
 
 /// A tree with every kind of entry.

@@ -16,13 +16,14 @@ use tokio::{
 };
 use tracing::debug;
 
-use crate::link::Intake;
+use crate::{link::Intake, meters::Meters};
 
 /// A connection without links stays about this long, for the next broadcast.
 const LINGER: Duration = Duration::from_secs(20);
 
 #[derive(Clone)]
 pub struct Connections {
+    pub meters: Arc<Meters>,
     endpoint: Endpoint,
     dialled: Arc<DashMap<Lane, Arc<OnceCell<Arc<Connection>>>>>,
 }
@@ -31,6 +32,7 @@ pub struct Connections {
 type Lane = (SocketAddr, usize);
 
 pub struct Connection {
+    meters: Arc<Meters>,
     pub quic: quinn::Connection,
     /// Where blocks go, by the id of their link's own stream.
     pub intakes: DashMap<u64, Arc<Intake>>,
@@ -51,7 +53,7 @@ pub struct Incoming {
 
 impl Connections {
     pub fn new(endpoint: Endpoint) -> Self {
-        Self { endpoint, dialled: Arc::default() }
+        Self { meters: Arc::default(), endpoint, dialled: Arc::default() }
     }
 
     pub fn lanes_max(&self) -> usize {
@@ -70,9 +72,10 @@ impl Connections {
     async fn dial(&self, lane @ (address, _): Lane) -> Result<Arc<Connection>, ()> {
         let failed = |error: &dyn std::fmt::Display| debug!("cannot reach {address}: {error}");
         let connecting = self.endpoint.dial(address, Service::Peer).map_err(|error| failed(&error))?;
-        let connection = Connection::new(connecting.await.map_err(|error| failed(&error))?);
+        let connection =
+            Connection::new(connecting.await.map_err(|error| failed(&error))?, self.meters.clone());
         self.endpoint.vet(&connection.quic).map_err(|error| failed(&error))?;
-        let (Self { endpoint, dialled }, kept) = (self.clone(), connection.clone());
+        let (Self { endpoint, dialled, .. }, kept) = (self.clone(), connection.clone());
         tokio::spawn(async move {
             let unused = async {
                 // The table and this task hold the two references that are not a link's.
@@ -97,11 +100,11 @@ impl Connections {
     /// Hands over each link that a peer or an origin opens, until the endpoint closes.
     pub async fn accept(self, links: mpsc::Sender<Incoming>) {
         while let Some(arrival) = self.endpoint.accept().await {
-            let (endpoint, links) = (self.endpoint.clone(), links.clone());
+            let (Self { endpoint, meters, .. }, links) = (self.clone(), links.clone());
             tokio::spawn(async move {
                 let Some((quic, theirs, _seat)) = endpoint.handshake(arrival).await else { return };
                 if theirs.role != Role::Tracker {
-                    let connection = Connection::new(quic);
+                    let connection = Connection::new(quic, meters);
                     tokio::select! {
                         () = connection.receive_blocks() => {}
                         () = connection.receive_links(links) => {}
@@ -113,9 +116,16 @@ impl Connections {
     }
 }
 
+impl Drop for Connection {
+    fn drop(&mut self) {
+        self.meters.closed(&self.quic);
+    }
+}
+
 impl Connection {
-    fn new(quic: quinn::Connection) -> Arc<Self> {
-        Arc::new(Self { quic, intakes: DashMap::with_shard_amount(2) })
+    fn new(quic: quinn::Connection, meters: Arc<Meters>) -> Arc<Self> {
+        meters.opened(&quic);
+        Arc::new(Self { meters, quic, intakes: DashMap::with_shard_amount(2) })
     }
 
     async fn receive_links(self: &Arc<Self>, links: mpsc::Sender<Incoming>) {

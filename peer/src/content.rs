@@ -42,7 +42,7 @@ pub struct Content {
     pub fetched_bytes: AtomicU64,
     pub sent_bytes: AtomicU64,
     pub held_bytes: AtomicU64,
-    pub has_leechers: AtomicBool,
+    pub leechers: AtomicU64,
     /// An origin that reads a stream has none.
     pub body: Option<Arc<Body>>,
     reused_bytes: AtomicU64,
@@ -98,7 +98,7 @@ impl Content {
             fetched_bytes: AtomicU64::new(0),
             sent_bytes: AtomicU64::new(0),
             held_bytes: AtomicU64::new(0),
-            has_leechers: AtomicBool::new(false),
+            leechers: AtomicU64::new(0),
             reused_bytes: AtomicU64::new(0),
             block_bytes,
             packing: Packing::new(manifest.spec().plan.compress).into(),

@@ -11,10 +11,11 @@ use std::{
 use strew_protocol::{
     Clock, Invalid, Seconds,
     control::{Complaint, Contact, Summary},
+    gauges::BlockMap,
     link::{Dialler, LeecherFrame, Open},
     manifest::{PageError, SignedPage},
     signing::{self, Signer},
-    spec::{Block, BroadcastId, Spec},
+    spec::{BLOCKS_MAX, Block, BroadcastId, Spec},
 };
 use tokio::{
     sync::mpsc,
@@ -27,6 +28,7 @@ use crate::{
     connections::{Connections, Incoming},
     content::Content,
     limits::Limits,
+    link::Gauges,
     link::{Link, Outgoing, Side},
     reuse::{self, Donor},
     transfer::{Action, Event, LinkId, Transfer},
@@ -48,7 +50,7 @@ pub enum Input {
 /// What a driver tells its owner.
 pub enum Notice {
     Complain(Complaint),
-    Progress(Summary),
+    Progress(Summary, BlockMap),
     /// Every block is written, though not yet synced.
     Complete(Summary),
     Failed(io::Error),
@@ -170,7 +172,7 @@ impl Driver {
             while let Some(action) = self.transfer.poll_action() {
                 self.perform(action);
             }
-            self.content.has_leechers.store(self.transfer.leecher_count() > 0, Relaxed);
+            self.content.leechers.store(self.transfer.leecher_count() as u64, Relaxed);
             if wake_at != self.transfer.next_wake() {
                 wake_at = self.transfer.next_wake();
                 timer.as_mut().reset(self.clock.instant(wake_at));
@@ -218,7 +220,7 @@ impl Driver {
                 side,
                 open.token,
                 self.content.clone(),
-                self.host.limits.clone(),
+                self.gauges(open.crosses_zones),
                 self.inputs.clone(),
                 async { Some((channel, None)) },
             );
@@ -264,7 +266,7 @@ impl Driver {
         }
     }
 
-    fn dial(&mut self, id: LinkId, Contact { address, share, .. }: Contact, spare: bool) {
+    fn dial(&mut self, id: LinkId, Contact { address, share, crosses_zones, .. }: Contact, spare: bool) {
         let Host { signer, connections, .. } = self.host.clone();
         let (broadcast, is_origin) = (self.spec.broadcast, self.is_origin);
         let token = u64::from_le_bytes(signing::random());
@@ -273,7 +275,7 @@ impl Driver {
             let (key, proof) = (signer.public(), signer.prove(&channel.connection.quic));
             let dialler =
                 if is_origin { Dialler::Origin { proof } } else { Dialler::Leecher { key, proof, spare } };
-            Some((channel, Some((Open { broadcast, share, token, dialler }, connections))))
+            Some((channel, Some((Open { broadcast, share, token, crosses_zones, dialler }, connections))))
         };
         let side = if is_origin { Side::Source } else { Side::Leecher };
         self.links.insert(
@@ -283,11 +285,18 @@ impl Driver {
                 side,
                 token,
                 self.content.clone(),
-                self.host.limits.clone(),
+                self.gauges(crosses_zones),
                 self.inputs.clone(),
                 connect,
             ),
         );
+    }
+
+    fn gauges(&self, crosses_zones: bool) -> Gauges {
+        Gauges {
+            limits: self.host.limits.clone(),
+            meter: self.host.connections.meters.for_link(crosses_zones),
+        }
     }
 
     fn finish(&mut self) {
@@ -300,7 +309,14 @@ impl Driver {
             self.leeched_at = self.clock.now();
         }
         if !self.is_whole {
-            self.notify(Notice::Progress(self.content.summary(self.transfer.idle_seconds())));
+            let planned = self
+                .spec
+                .plan
+                .size
+                .map_or(0, |size| self.spec.plan.block_size.count(size).min(BLOCKS_MAX.into()));
+            let blocks = self.content.manifest().blocks().max(planned as u32);
+            let map = BlockMap::new(blocks, |block| self.transfer.held().contains(block));
+            self.notify(Notice::Progress(self.content.summary(self.transfer.idle_seconds()), map));
         } else if self.clock.now() - self.leeched_at > LINGER {
             self.notify(Notice::Idle);
         }

@@ -14,6 +14,7 @@ mod lanes;
 mod limits;
 mod link;
 pub mod local;
+pub mod meters;
 pub mod origin;
 mod reuse;
 mod store;

@@ -24,6 +24,7 @@ use crate::{
     lanes::{self, LANES_MAX, Lanes, Route},
     limits::Limits,
     lock,
+    meters::Meter,
     transfer::{Event, LinkId},
 };
 
@@ -56,11 +57,18 @@ pub enum Side {
     Leecher,
 }
 
+/// What a link's blocks pass through.
+pub struct Gauges {
+    pub limits: Limits,
+    pub meter: Meter,
+}
+
 /// What all of a link's tasks share.
 pub struct Intake {
     id: LinkId,
     content: Arc<Content>,
     limits: Limits,
+    meter: Meter,
     inputs: mpsc::Sender<Input>,
     pub lanes: Lanes,
     /// At a leecher, the only blocks that may arrive, which bounds the memory that a source can make
@@ -81,7 +89,7 @@ impl Link {
         side: Side,
         token: u64,
         content: Arc<Content>,
-        limits: Limits,
+        Gauges { limits, meter }: Gauges,
         inputs: mpsc::Sender<Input>,
         connect: impl Future<Output = Option<(Channel, Option<(Open, Connections)>)>> + Send + 'static,
     ) -> Self {
@@ -89,6 +97,7 @@ impl Link {
             id,
             content,
             limits,
+            meter,
             inputs,
             lanes: Lanes::default(),
             requests: Mutex::default(),
@@ -279,6 +288,7 @@ impl Intake {
             let (mut bytes, mut header) =
                 (packed.unwrap_or(bytes), Bytes::from(BlockHeader { link, block, packed_bytes }.to_bytes()));
             self.content.sent_bytes.fetch_add(bytes.len() as u64, Relaxed);
+            self.meter.sent.inc_by(bytes.len() as u64);
             let mut stream = connection.open_uni().await.ok()?;
             let _ = stream.set_priority(priority);
             let step = if self.limits.upload.is_set() { PACED_BYTES } else { usize::MAX };
@@ -303,6 +313,7 @@ impl Intake {
             .zip(asked)
             .and_then(|(whole, picks)| picks.map_or(Some(whole.clone()), |picks| whole.narrow(&picks)));
         let Some(expected) = expected.filter(|expected| packed_bytes as usize <= expected.len) else {
+            self.meter.rejected.inc();
             return self.tell(Event::Corrupt(self.id)).await;
         };
         let (mut buffer, len) =
@@ -317,6 +328,7 @@ impl Intake {
             self.limits.download.pass(part.len()).await;
         }
         self.content.fetched_bytes.fetch_add(len as u64, Relaxed);
+        self.meter.received.inc_by(len as u64);
         self.lanes.count_arrival();
         let intake = self.clone();
         let store = blocking(move || {
@@ -330,7 +342,10 @@ impl Intake {
             }) {
                 Some(Ok(_)) => Input::Event(Event::Stored(intake.id, block)),
                 Some(Err(error)) => Input::DiskFailed(error),
-                None => Input::Event(Event::Corrupt(intake.id)),
+                None => {
+                    intake.meter.rejected.inc();
+                    Input::Event(Event::Corrupt(intake.id))
+                }
             };
             let _ = intake.inputs.blocking_send(input);
         });

@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     dest::Dest,
+    gauges::{BlockMap, Vitals},
     hash::Id,
     keys::{KeyId, Role},
     manifest::Seal,
@@ -95,6 +96,12 @@ pub enum Report {
     Revoke(KeyId),
     /// For the master, which checks the role.
     Plugin(Vec<u8>),
+    /// Follows `Progress`. Like `Vitals`, it is only shown, and decides nothing.
+    Blocks {
+        broadcast: BroadcastId,
+        map: BlockMap,
+    },
+    Vitals(Vitals),
 }
 
 impl Report {
@@ -115,6 +122,8 @@ impl Report {
             | Self::Removed { .. }
             | Self::Verified { .. }
             | Self::Complain { .. }
+            | Self::Blocks { .. }
+            | Self::Vitals(_)
             | Self::Find { .. } => role != Role::Tracker,
             Self::Peers { .. } | Self::Versions { .. } | Self::Status | Self::Plugin(_) => true,
         }
@@ -131,6 +140,8 @@ impl Report {
                 | Self::Complain { .. }
                 | Self::Removed { .. }
                 | Self::Verified { .. }
+                | Self::Blocks { .. }
+                | Self::Vitals(_)
                 | Self::Find { .. }
         )
     }
@@ -353,6 +364,7 @@ pub struct Contact {
     pub node: NodeId,
     pub address: SocketAddr,
     pub share: Share,
+    pub crosses_zones: bool,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]

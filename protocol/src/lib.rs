@@ -8,6 +8,7 @@ pub mod database;
 pub mod dest;
 pub mod endpoint;
 pub mod frame;
+pub mod gauges;
 pub mod hash;
 pub mod keys;
 pub mod link;

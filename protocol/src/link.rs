@@ -26,6 +26,8 @@ pub struct Open {
     pub share: Share,
     /// Random. The link's further lanes repeat it.
     pub token: u64,
+    /// As the tracker has told the dialler. It serves the metrics alone.
+    pub crosses_zones: bool,
     pub dialler: Dialler,
 }
 

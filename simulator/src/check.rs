@@ -268,8 +268,12 @@ mod tests {
 
     fn assign(checker: &mut Checker, links: &[(u64, usize)]) {
         for &(source, leecher) in links {
-            let contact =
-                Contact { node: NodeId(source), address: ([127, 0, 0, 1], 0).into(), share: Share::ALL };
+            let contact = Contact {
+                node: NodeId(source),
+                address: ([127, 0, 0, 1], 0).into(),
+                share: Share::ALL,
+                crosses_zones: false,
+            };
             checker.ordered(
                 leecher,
                 &Order::Sources { broadcast: BroadcastId(0), sources: vec![contact], spares: vec![] },

@@ -1,7 +1,3 @@
-//! The `strew` command: it composes the other crates, and prints.
-
-mod cli;
-
 fn main() -> std::process::ExitCode {
-    cli::main()
+    strew::main_with_ui(drop)
 }

@@ -15,6 +15,7 @@ use crate::{
     graph::Graph,
     membership::{Membership, Node},
     outbox::{Outbox, SessionId},
+    trace::{Throughput, Trace},
 };
 
 /// How long `send` waits for a target that has dropped out.
@@ -30,6 +31,7 @@ pub struct Broadcast {
     /// Without one, the broadcast serves latecomers from the peers that hold the content.
     pub sender: Option<Sender>,
     pub members: BTreeMap<NodeId, Member>,
+    pub throughput: Throughput,
     unsettled: usize,
     graph: Graph,
     settle: Timer,
@@ -41,6 +43,7 @@ pub struct Member {
     pub delivers: bool,
     /// Its place among the send's targets.
     position: Option<u32>,
+    pub trace: Trace,
 }
 
 pub struct Sender {
@@ -87,10 +90,17 @@ impl Timer {
     }
 }
 
+impl Member {
+    /// In bytes per second.
+    pub fn rate(&self, now: Seconds) -> f64 {
+        if self.target.state == TargetState::Fetching { self.trace.rate(now) } else { 0.0 }
+    }
+}
+
 impl Broadcast {
     pub fn new(hold: Hold, graph: Graph, now: Seconds) -> Self {
-        let (members, settle) = Default::default();
-        Self { hold, started: now, sender: None, members, unsettled: 0, graph, settle }
+        let (members, throughput, settle) = Default::default();
+        Self { hold, started: now, sender: None, members, throughput, unsettled: 0, graph, settle }
     }
 
     /// Its targets start in the state `absent`, until they are enlisted.
@@ -153,6 +163,7 @@ impl Broadcast {
     /// Makes a live node a member. The caller tells it so.
     pub fn enlist(&mut self, id: NodeId, node: &Node, delivers: bool, now: Seconds) {
         self.member(id).delivers |= delivers;
+        self.member(id).trace.join(now);
         self.set_state(id, TargetState::Fetching, now);
         self.place(id, node, now);
     }
@@ -192,6 +203,7 @@ impl Broadcast {
 
     pub fn set_summary(&mut self, id: NodeId, summary: Summary, now: Seconds) {
         if let Some(member) = self.members.get_mut(&id) {
+            member.trace.gain(summary.held_bytes.saturating_sub(member.target.summary.held_bytes), now);
             member.target.summary = summary;
             self.note_change(id, now);
         }
@@ -219,7 +231,12 @@ impl Broadcast {
 
     fn member(&mut self, id: NodeId) -> &mut Member {
         let target = Target { state: TargetState::Down, seconds: 0.0, summary: Summary::default() };
-        self.members.entry(id).or_insert(Member { target, delivers: false, position: None })
+        self.members.entry(id).or_insert(Member {
+            target,
+            delivers: false,
+            position: None,
+            trace: Trace::default(),
+        })
     }
 
     pub fn is_target(&self, id: NodeId) -> bool {
@@ -239,7 +256,16 @@ impl Broadcast {
         self.sender.is_none() && self.unsettled == 0
     }
 
+    pub fn leecher_count(&self, id: NodeId) -> usize {
+        self.graph.leechers(id).len()
+    }
+
     pub fn review(&mut self, now: Seconds) {
+        // The first reports come a second after the start.
+        if now - self.started > 1.1 {
+            self.throughput
+                .add(now - self.started, self.members.values().map(|member| member.rate(now)).sum());
+        }
         if self.graph.help_laggards(|id| Some(self.members.get(&id)?.target.summary)) {
             self.settle.ask(now);
         }
@@ -275,9 +301,16 @@ impl Broadcast {
 
     fn assign_sources(&mut self, nodes: &Membership, now: Seconds, out: &mut Outbox) {
         // The origin has no entry: it dials its leechers.
-        let contacts = |ends: Vec<(NodeId, Share)>| -> Vec<Contact> {
-            let contact =
-                |(node, share)| Some(Contact { node, address: nodes.get(node)?.record.address, share });
+        let contacts = |zone: &Option<Name>, ends: Vec<(NodeId, Share)>| -> Vec<Contact> {
+            let contact = |(node, share)| {
+                let record = &nodes.get(node)?.record;
+                Some(Contact {
+                    node,
+                    address: record.address,
+                    share,
+                    crosses_zones: record.profile.zone != *zone,
+                })
+            };
             ends.into_iter().filter_map(contact).collect()
         };
         let settled = self.graph.settle(now);
@@ -290,12 +323,18 @@ impl Broadcast {
             };
             let copies = self.members.values().filter(is_working).take(2).count().max(1) as u8;
             if std::mem::replace(&mut sender.copies, copies) != copies || settled.origin_changed {
-                let leechers = contacts(self.graph.leechers(self.hold.spec.origin.node()));
+                let leechers =
+                    contacts(&sender.record.zone, self.graph.leechers(self.hold.spec.origin.node()));
                 out.send(sender.session, Order::Leechers { leechers, copies });
             }
         }
         for id in settled.leechers {
-            let (sources, spares) = (contacts(self.graph.sources(id)), contacts(self.graph.spares(id)));
+            let (sources, zone) =
+                (self.graph.sources(id), nodes.get(id).map_or(&None, |node| &node.record.profile.zone));
+            if let Some(member) = self.members.get_mut(&id).filter(|_| !sources.is_empty()) {
+                member.trace.sources = sources.iter().map(|&(source, _)| source).collect();
+            }
+            let (sources, spares) = (contacts(zone, sources), contacts(zone, self.graph.spares(id)));
             out.send(
                 nodes.session(id),
                 Order::Sources { broadcast: self.hold.spec.broadcast, sources, spares },

@@ -8,8 +8,10 @@ mod graph;
 mod membership;
 mod outbox;
 mod queries;
+mod trace;
 mod tracker;
 mod versions;
+pub mod views;
 
 pub use outbox::{Action, Record, SessionId};
 pub use tracker::{Settings, Tracker};

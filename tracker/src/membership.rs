@@ -6,6 +6,7 @@ use serde::{Deserialize, Serialize};
 use strew_protocol::{
     Invalid, Seconds,
     control::{Holding, Join, LABELS_MAX, Profile},
+    gauges::Vitals,
     invalid,
     name::{self, NAMES_MAX, Name},
     selector::Selector,
@@ -36,6 +37,7 @@ pub struct Node {
     pub retry_at: Seconds,
     pub retry_delay: Seconds,
     pub accused_at: Seconds,
+    pub vitals: Option<Vitals>,
     left_at: Seconds,
     instance: u64,
     /// The process whose session this one took. If that returns, both are alive.
@@ -62,6 +64,7 @@ impl Node {
             retry_at: Seconds::INFINITY,
             retry_delay: 0.0,
             accused_at: Seconds::MIN,
+            vitals: None,
             left_at: now,
             instance: 0,
             ousted: None,

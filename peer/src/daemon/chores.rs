@@ -9,6 +9,7 @@ use strew_protocol::{
     spec::BroadcastId,
 };
 use tokio::sync::oneshot;
+use tokio::time::Instant;
 use tracing::{info, warn};
 
 use super::{Daemon, Fetch};
@@ -74,7 +75,14 @@ impl Daemon {
         let part = self.with_store(begin).await?;
         self.fetches.insert(
             broadcast,
-            Fetch { hold, delivers: true, place: Place::Dest, checks: Some(name.clone()), is_suspect: false },
+            Fetch {
+                hold,
+                delivers: true,
+                place: Place::Dest,
+                checks: Some(name.clone()),
+                is_suspect: false,
+                started: Instant::now(),
+            },
         );
         self.start_chore(move || {
             let result = Kept::open(&path).and_then(|kept| match &part {

@@ -5,6 +5,7 @@ mod gets;
 mod links;
 mod orders;
 mod plug;
+mod status;
 mod upkeep;
 
 use std::{
@@ -36,8 +37,10 @@ use tracing::{info, warn};
 use self::{chores::Chore, gets::Waiter, upkeep::Scrubs};
 pub use self::{
     plug::{Plug, PlugEvent},
+    status::{Monitor, Status, TransferStatus},
     upkeep::Upkeep,
 };
+pub use crate::store::{CopyStatus, Usage};
 use crate::{
     blocking,
     connections::{Connections, Incoming},
@@ -101,6 +104,8 @@ pub struct Daemon {
     /// Copies whose manifests are being read.
     opening: BTreeSet<BroadcastId>,
     scrubs: Scrubs,
+    pulse: status::Pulse,
+    monitor: Monitor,
     instance: u64,
     waiters: Vec<Waiter>,
     requests_made: u64,
@@ -116,6 +121,7 @@ struct Inboxes {
     notices: mpsc::UnboundedReceiver<(BroadcastId, Notice)>,
     requests: mpsc::Receiver<Request>,
     reports: Option<mpsc::Receiver<Vec<u8>>>,
+    looks: mpsc::Receiver<tokio::sync::oneshot::Sender<Status>>,
 }
 
 /// How things stand with the tracker.
@@ -144,6 +150,7 @@ struct Fetch {
     checks: Option<String>,
     /// A leecher has had bad data from it, so it is read back before it counts.
     is_suspect: bool,
+    started: Instant,
 }
 
 impl Daemon {
@@ -176,6 +183,7 @@ impl Daemon {
         let signer = Arc::new(Signer::from_seed(&blake3::derive_key("strew 1 node key", &secret)));
         let limits = Limits::default().and(max_upload, max_download);
         let host = Host { signer, connections: Connections::new(endpoint.clone()), limits, notices: notify };
+        let (monitor, looks) = Monitor::new(host.connections.meters.clone(), store.clone());
         let mut tasks = JoinSet::new();
         tasks.spawn(host.connections.clone().accept(new_links));
         if mode != Mode::Temporary {
@@ -207,11 +215,13 @@ impl Daemon {
             early_links: VecDeque::new(),
             opening: BTreeSet::new(),
             scrubs: Scrubs::new(upkeep),
+            pulse: status::Pulse::new(max_download),
+            monitor,
             instance: u64::from_le_bytes(signing::random()),
             waiters: Vec::new(),
             requests_made: 0,
             requests,
-            inboxes: Some(Inboxes { links, notices, requests: asked, reports: None }),
+            inboxes: Some(Inboxes { links, notices, requests: asked, reports: None, looks }),
             plug: None,
             tasks,
             _lock: folder_lock,
@@ -242,7 +252,9 @@ impl Daemon {
     }
 
     async fn serve(&mut self) -> Result<(), Invalid> {
-        let Some(Inboxes { mut links, mut notices, mut requests, mut reports }) = self.inboxes.take() else {
+        let Some(Inboxes { mut links, mut notices, mut requests, mut reports, mut looks }) =
+            self.inboxes.take()
+        else {
             return Ok(());
         };
         let mut housekeeping = time::interval(HOUSEKEEPING_INTERVAL);
@@ -254,10 +266,12 @@ impl Daemon {
                 Some((broadcast, notice)) = notices.recv() => self.notice(broadcast, notice).await,
                 Some(bytes) = async { reports.as_mut()?.recv().await } => self.tracker.send(&Report::Plugin(bytes)),
                 Some(request) = requests.recv() => self.start_get(request).await,
+                Some(look) = looks.recv() => drop(look.send(self.status())),
                 Some(Ok(chore)) = self.chores.join_next() => self.end_chore(chore).await,
                 _ = housekeeping.tick() => {
                     self.review_links();
                     self.keep_up().await;
+                    self.report_vitals().await;
                     self.review_gets();
                     for dest in std::mem::take(&mut self.unpruned) {
                         self.prune(dest).await;
@@ -274,6 +288,7 @@ impl Daemon {
                 info!("joined the tracker as {}", self.profile.name);
                 (self.contact.has_ever_joined, self.contact.lost) = (true, None);
                 self.contact.unreported.drain(..).for_each(|report| self.tracker.send(&report));
+                self.pulse.forget();
                 self.tell_all(Event::Tracker { connected: true }).await;
                 self.tell_plug(PlugEvent::Joined(self.contact.address));
                 self.review_gets();
@@ -346,7 +361,7 @@ impl Daemon {
     /// What is being fetched, checked, served, or read by a program.
     fn in_use(&self) -> Vec<BroadcastId> {
         let served =
-            self.transfers.iter().filter(|(_, running)| running.handle.content.has_leechers.load(Relaxed));
+            self.transfers.iter().filter(|(_, running)| running.handle.content.leechers.load(Relaxed) > 0);
         let pinned =
             self.pins.iter().filter(|(_, replies)| !replies.is_closed()).map(|(broadcast, _)| broadcast);
         served.map(|(broadcast, _)| broadcast).chain(pinned).chain(self.fetches.keys()).copied().collect()

@@ -8,6 +8,7 @@ use strew_protocol::{
     dest::Dest,
     spec::BroadcastId,
 };
+use tokio::time::Instant;
 use tracing::{info, warn};
 
 use super::{Daemon, Fetch, Running, chores::Chore};
@@ -65,7 +66,10 @@ impl Daemon {
         info!("fetching {} in broadcast {broadcast}", hold.dest);
         let handle = Handle::spawn(self.host.clone(), content, parts.into_iter().chain(wholes).collect());
         self.start_serving(broadcast, Running { handle, name }).await;
-        self.fetches.insert(broadcast, Fetch { hold, delivers, place, checks: None, is_suspect: false });
+        self.fetches.insert(
+            broadcast,
+            Fetch { hold, delivers, place, checks: None, is_suspect: false, started: Instant::now() },
+        );
         Ok(())
     }
 
@@ -97,9 +101,10 @@ impl Daemon {
                 }
                 self.tracker.send(&Report::Complain { broadcast, complaint });
             }
-            Notice::Progress(summary) => {
+            Notice::Progress(summary, map) => {
                 self.show_progress(broadcast, summary);
                 self.tracker.send(&Report::Progress { broadcast, summary });
+                self.tracker.send(&Report::Blocks { broadcast, map });
             }
             Notice::Complete(summary) => {
                 self.complete(broadcast, running.handle.content.clone(), summary).await
@@ -143,11 +148,14 @@ impl Daemon {
     ) -> Result<(), Invalid> {
         let seal =
             self.transfers.get(&broadcast).and_then(|running| running.handle.content.manifest().seal());
-        let (Some(Fetch { hold, delivers, .. }), Some(seal)) = (self.fetches.remove(&broadcast), seal) else {
+        let (Some(Fetch { hold, delivers, started, .. }), Some(seal)) =
+            (self.fetches.remove(&broadcast), seal)
+        else {
             return Ok(());
         };
         let order = hold.clone();
         self.with_store(move |store| store.finish(&order, seal)).await?;
+        self.host.connections.meters.fetch_seconds.observe(started.elapsed().as_secs_f64());
         self.tracker.send(&Report::Stored { broadcast, summary });
         if self.contact.lost.is_some() {
             self.contact.unreported.push(Report::Progress { broadcast, summary });

@@ -6,6 +6,7 @@
 //! database, which would need room on a full disk to forget anything.
 
 mod dests;
+mod inventory;
 mod parts;
 mod room;
 mod root;
@@ -30,7 +31,10 @@ use strew_protocol::{
 };
 use tracing::warn;
 
-pub use self::sweeper::delete;
+pub use self::{
+    inventory::{CopyStatus, Usage},
+    sweeper::delete,
+};
 use self::{parts::Part, root::Root, sweeper::Sweeper};
 use crate::{
     local::{About, Held},

@@ -148,6 +148,8 @@ pub struct Tracker {
     /// A client certificate for etcd and its private key, in one PEM file
     #[arg(long, value_name = "FILE")]
     pub etcd_key: Option<PathBuf>,
+    #[command(flatten)]
+    pub web: super::web::Flags,
 }
 
 #[derive(Args)]
@@ -190,6 +192,8 @@ pub struct Peer {
     pub scrub_every: Duration,
     #[command(flatten)]
     pub cluster: Cluster,
+    #[command(flatten)]
+    pub web: super::web::Flags,
 }
 
 #[derive(Args)]
@@ -391,7 +395,7 @@ fn parse_address(text: &str) -> Result<SocketAddr> {
     addresses.min_by_key(SocketAddr::is_ipv6).with_context(|| format!("{host} has no address"))
 }
 
-fn parse_ip(text: &str) -> Result<IpAddr> {
+pub fn parse_ip(text: &str) -> Result<IpAddr> {
     let address = parse_address(text)?;
     anyhow::ensure!(address.port() == 0, "give the port with --port");
     Ok(address.ip())

@@ -7,6 +7,7 @@ mod progress;
 mod scratch;
 mod units;
 mod variables;
+mod web;
 
 use std::{process::ExitCode, time::Duration};
 
@@ -16,8 +17,14 @@ use strew_deploy::runner::keeper;
 use strew_protocol::control::Task;
 use tokio::signal::unix::{SignalKind, signal};
 use tracing::level_filters::LevelFilter;
+use tracing_subscriber::fmt::writer::MakeWriterExt;
 
-use self::args::{Cli, Command};
+pub use self::commands::deploy::apps::worker_json;
+use self::{
+    args::{Cli, Command},
+    web::Web,
+};
+use crate::tabs::OwnLog;
 
 /// How a command that ran to its end went.
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -42,34 +49,51 @@ impl Outcome {
 #[error("{0}")]
 pub struct Usage(pub String);
 
-pub fn main() -> ExitCode {
+pub fn main(started: Box<dyn FnOnce(strew_ui::Ui) + Send>) -> ExitCode {
     if std::env::args_os().next().is_some_and(|name| name == keeper::NAME) {
         return ExitCode::from(u8::from(keeper::main().is_err()));
     }
-    let cli = match variables::apply(Cli::command()) {
-        Ok(command) => Cli::from_arg_matches(&command.get_matches()).unwrap_or_else(|error| error.exit()),
+    let (cli, settings) = match variables::apply(Cli::command()) {
+        Ok(mut command) => {
+            let matches = command.get_matches_mut();
+            (
+                Cli::from_arg_matches(&matches).unwrap_or_else(|error| error.exit()),
+                web::settings(&command, &matches),
+            )
+        }
         Err(error) => return fail(&error, false),
     };
-    let is_daemon = matches!(
-        cli.command,
-        Command::Tracker(_) | Command::Peer(_) | Command::Master(_) | Command::Worker(_)
-    );
-    let level = cli.log.unwrap_or(if is_daemon { LevelFilter::INFO } else { LevelFilter::WARN });
-    // A log on a full disk must not end the process.
-    tracing_subscriber::fmt()
-        .log_internal_errors(false)
-        .with_max_level(level)
-        .with_target(false)
-        .with_writer(std::io::stderr)
-        .init();
+    let log = start_logging(&cli);
     let json = cli.json;
-    match run(cli) {
+    match run(cli, Web { started, settings, log }) {
         Ok(outcome) => ExitCode::from(outcome as u8),
         Err(error) => fail(&error, json),
     }
 }
 
-fn run(Cli { command, json, .. }: Cli) -> Result<Outcome> {
+fn start_logging(cli: &Cli) -> OwnLog {
+    let daemon = match &cli.command {
+        Command::Tracker(tracker) | Command::Master(args::Master { tracker, .. }) => Some(&tracker.web),
+        Command::Peer(peer) => Some(&peer.web),
+        Command::Worker(worker) => Some(&worker.peer.web),
+        _ => None,
+    };
+    let level = cli.log.unwrap_or(if daemon.is_some() { LevelFilter::INFO } else { LevelFilter::WARN });
+    let log = OwnLog::default();
+    let kept = log.clone();
+    // A log on a full disk must not end the process.
+    let logger =
+        tracing_subscriber::fmt().log_internal_errors(false).with_max_level(level).with_target(false);
+    let logger = logger.with_writer(std::io::stderr.and(move || kept.clone()));
+    // A program that embeds the command may have its own logger.
+    let _ = match daemon.is_some_and(|flags| flags.log_format == "json") {
+        true => logger.json().flatten_event(true).try_init(),
+        false => logger.try_init(),
+    };
+    log
+}
+
+fn run(Cli { command, json, .. }: Cli, web: Web) -> Result<Outcome> {
     // Half of the cores drive QUIC, and the other half hash and write. Threads beyond that would
     // spend their time waking each other.
     let cores = std::thread::available_parallelism().map_or(1, usize::from);
@@ -84,16 +108,16 @@ fn run(Cli { command, json, .. }: Cli) -> Result<Outcome> {
     let runtime = runtime.context("cannot start threads")?;
     let result = runtime.block_on(async {
         match command {
-            Command::Demo(args) => commands::demo::run(args, json).await,
+            Command::Demo(args) => commands::demo::run(args, json, web).await,
             Command::Init(args) => commands::daemons::init(&args, json),
             Command::Key(command) => commands::keys::run(command, json).await,
-            Command::Tracker(args) => commands::daemons::tracker(args, None).await,
+            Command::Tracker(args) => commands::daemons::tracker(args, None, web).await,
             Command::Master(args) => {
-                commands::daemons::tracker(args.tracker, Some(args.worker_timeout)).await
+                commands::daemons::tracker(args.tracker, Some(args.worker_timeout), web).await
             }
-            Command::Worker(args) => commands::daemons::worker(*args).await,
+            Command::Worker(args) => commands::daemons::worker(*args, web).await,
             Command::Deploy(command) => commands::deploy::run(command, json).await,
-            Command::Peer(args) => commands::daemons::peer(args).await,
+            Command::Peer(args) => commands::daemons::peer(args, web).await,
             Command::Peers(args) => commands::lists::peers(args, json).await,
             Command::Send(args) => commands::send::run(args, json).await,
             Command::Get(args) => commands::get::run(args, json).await,

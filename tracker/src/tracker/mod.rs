@@ -3,6 +3,7 @@
 mod errands;
 mod healing;
 mod hidden;
+mod looks;
 mod nodes;
 mod sends;
 
@@ -26,6 +27,7 @@ use crate::{
     outbox::{Action, Outbox, Record, SessionId},
     queries,
     versions::Versions,
+    views::History,
 };
 
 /// Peers notice a new tracker at their next keep-alive, and have joined by this time.
@@ -51,6 +53,7 @@ pub struct Tracker {
     recovered_at: Seconds,
     housekeeping_at: Seconds,
     sweep_at: Seconds,
+    history: History,
     rng: ChaCha8Rng,
     out: Outbox,
 }
@@ -105,6 +108,7 @@ impl Tracker {
             recovered_at,
             housekeeping_at: now,
             sweep_at: recovered_at + settings.forget_after,
+            history: History::default(),
             rng,
             out,
         }
@@ -176,7 +180,9 @@ impl Tracker {
             self.sweep_hidden(now);
         }
         self.report_errands(is_due);
-        self.broadcasts.retain(|_, broadcast| !broadcast.is_over());
+        for (_, broadcast) in self.broadcasts.extract_if(.., |_, broadcast| broadcast.is_over()) {
+            self.history.add(&broadcast, &self.nodes, now);
+        }
         self.broadcasts.values_mut().for_each(|broadcast| broadcast.tick(&self.nodes, now, &mut self.out));
     }
 
@@ -254,6 +260,12 @@ impl Tracker {
                     _ => {}
                 }
                 self.with(broadcast, |broadcast| broadcast.complain(node, complaint, now));
+            }
+            Report::Blocks { broadcast, map } => self.with(broadcast, |broadcast| {
+                broadcast.members.entry(node).and_modify(|member| member.trace.map = map);
+            }),
+            Report::Vitals(vitals) => {
+                self.nodes.get_mut(node).into_iter().for_each(|node| node.vitals = Some(vitals))
             }
             Report::Stored { broadcast, summary } => self.stored(node, broadcast, summary, now),
             Report::Delivered { broadcast, serial } => self.delivered(node, broadcast, serial, now),

@@ -236,7 +236,7 @@ impl Tracker {
                     node.failures.remove(&id);
                 }
             }
-            self.broadcasts.remove(&id);
+            self.broadcasts.remove(&id).inspect(|broadcast| self.history.add(broadcast, &self.nodes, now));
         }
     }
 }

@@ -19,7 +19,10 @@ use strew_protocol::{
 
 use strew_tracker::daemon::EtcdConfig;
 
-use crate::cli::{Outcome, args, output, stop_signal};
+use crate::{
+    cli::{Outcome, args, output, stop_signal, web::Web},
+    tabs::Subject,
+};
 
 pub fn init(args::Init { dir }: &args::Init, json: bool) -> Result<Outcome> {
     let expiry = keys::init(dir)?;
@@ -39,12 +42,12 @@ pub fn init(args::Init { dir }: &args::Init, json: bool) -> Result<Outcome> {
 }
 
 /// With a `worker_timeout`, it is a master.
-pub async fn tracker(args: args::Tracker, worker_timeout: Option<Duration>) -> Result<Outcome> {
+pub async fn tracker(args: args::Tracker, worker_timeout: Option<Duration>, web: Web) -> Result<Outcome> {
     let stop = stop_signal(None)?;
     let daemon = strew_tracker::daemon::Daemon::open(strew_tracker::daemon::Config {
         key: Key::load(&args.key)?,
         listen: Listen { host: args.host, port: args.port },
-        data_dir: args.data_dir,
+        data_dir: args.data_dir.clone(),
         forget_after: args.forget_after,
         plugin: worker_timeout.map(|timeout| Box::new(MasterPlugin::new(timeout)) as _),
         etcd: (!args.etcd.is_empty()).then_some(EtcdConfig {
@@ -53,17 +56,20 @@ pub async fn tracker(args: args::Tracker, worker_timeout: Option<Duration>) -> R
             identity: args.etcd_key,
         }),
     })?;
+    web.start(&args.web, &args.data_dir, Subject::tracker(daemon.handle(), worker_timeout.is_some()))?;
     daemon.run(async { drop(stop.await) }).await?;
     Ok(Outcome::Done)
 }
 
-pub async fn peer(args: args::Peer) -> Result<Outcome> {
+pub async fn peer(args: args::Peer, web: Web) -> Result<Outcome> {
     let stop = stop_signal(None)?;
-    open_peer(args)?.run(async { drop(stop.await) }).await?;
+    let (daemon, name) = open_peer(&args)?;
+    web.start(&args.web, &args.data_dir, Subject::peer(&name, daemon.monitor(), None))?;
+    daemon.run(async { drop(stop.await) }).await?;
     Ok(Outcome::Done)
 }
 
-pub async fn worker(args: args::Worker) -> Result<Outcome> {
+pub async fn worker(args: args::Worker, web: Web) -> Result<Outcome> {
     let (stop, data_dir) = (stop_signal(None)?, args.peer.data_dir.clone());
     let key = args.peer.cluster.key.clone().unwrap_or_default();
     let mut seen = BTreeSet::new();
@@ -80,31 +86,42 @@ pub async fn worker(args: args::Worker) -> Result<Outcome> {
         log_bytes_max: args.max_log_size.max(4096),
         uses_cgroups: true,
     };
-    let mut peer = open_peer(args.peer)?;
-    Runner::open(config, &mut peer)?.run(peer, async { drop(stop.await) }).await?;
+    let (mut peer, name) = open_peer(&args.peer)?;
+    let runner = Runner::open(config, &mut peer)?;
+    web.start(
+        &args.peer.web,
+        &args.peer.data_dir,
+        Subject::peer(&name, peer.monitor(), Some(runner.board())),
+    )?;
+    runner.run(peer, async { drop(stop.await) }).await?;
     Ok(Outcome::Done)
 }
 
-fn open_peer(args: args::Peer) -> Result<strew_peer::daemon::Daemon> {
+fn open_peer(args: &args::Peer) -> Result<(strew_peer::daemon::Daemon, Name)> {
     let (key, trackers) = args.cluster.load()?;
     // Each transfer and each local program takes a descriptor.
     let maximum = getrlimit(Resource::Nofile).maximum;
     let _ = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
-    let name = args.name.or_else(|| key.credential.name.clone()).map_or_else(host_name, Ok)?;
-    Ok(strew_peer::daemon::Daemon::open(strew_peer::daemon::Config {
+    let name = args.name.clone().or_else(|| key.credential.name.clone()).map_or_else(host_name, Ok)?;
+    let daemon = strew_peer::daemon::Daemon::open(strew_peer::daemon::Config {
         key,
         trackers,
         listen: Listen { host: args.host, port: args.port },
         advertise: args.advertise,
-        profile: Profile { name, zone: args.cluster.zone, labels: args.label.into_iter().collect() },
-        dest_root: args.dest_root.unwrap_or_else(|| args.data_dir.join("dest")),
-        data_dir: args.data_dir,
+        profile: Profile {
+            name: name.clone(),
+            zone: args.cluster.zone.clone(),
+            labels: args.label.iter().cloned().collect(),
+        },
+        dest_root: args.dest_root.clone().unwrap_or_else(|| args.data_dir.join("dest")),
+        data_dir: args.data_dir.clone(),
         max_upload: args.max_upload,
         max_download: args.max_download,
         quota: args.quota,
         upkeep: Upkeep { keep_parts: args.keep_parts, scrub_every: args.scrub_every },
         mode: Mode::Node,
-    })?)
+    })?;
+    Ok((daemon, name))
 }
 
 pub fn host_name() -> Result<Name> {

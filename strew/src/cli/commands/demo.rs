@@ -22,37 +22,46 @@ use strew_protocol::{
     keys::{self, Key},
     session::Trackers,
     signing,
-    spec::Strategy,
+    spec::{Plan, Strategy},
 };
 use tokio::task::JoinSet;
 
 use super::{lists, send};
-use crate::cli::{Outcome, args, output, scratch::Scratch, stop_signal, units};
+use crate::{
+    cli::{Outcome, args, output, scratch::Scratch, stop_signal, units, web::Web},
+    tabs::Subject,
+};
 
 const SAMPLE_BYTES: u64 = 64 << 20;
+/// With `--stay`, one more broadcast runs slowly enough to be watched.
+const SLOW_RATE: u64 = 512 << 10;
+const SLOW_SECONDS: u64 = 60;
 const LOOPBACK: Listen = Listen { host: Some(std::net::IpAddr::V4(Ipv4Addr::LOCALHOST)), port: 0 };
 
 type Daemons = JoinSet<Result<(), Invalid>>;
 
-pub async fn run(args: args::Demo, json: bool) -> Result<Outcome> {
+pub async fn run(args: args::Demo, json: bool, web: Web) -> Result<Outcome> {
     let folder = Scratch::new(&std::env::temp_dir(), "strew-demo-").context("cannot make a folder")?;
     let mut daemons = Daemons::new();
-    let result = show(&args, json, folder.path(), &mut daemons).await;
+    let result = show(&args, json, folder.path(), &mut daemons, web).await;
     daemons.shutdown().await;
     result
 }
 
-async fn show(args: &args::Demo, json: bool, folder: &Path, daemons: &mut Daemons) -> Result<Outcome> {
+async fn show(
+    args: &args::Demo,
+    json: bool,
+    folder: &Path,
+    daemons: &mut Daemons,
+    web: Web,
+) -> Result<Outcome> {
     let stop = stop_signal(None)?;
     let source = args.path.clone().unwrap_or_else(|| folder.join("sample.bin"));
     if args.path.is_none() {
-        let mut noise = blake3::Hasher::new_keyed(&signing::random()).finalize_xof().take(SAMPLE_BYTES);
-        let written = File::create(&source)
-            .and_then(|file| io::copy(&mut noise, &mut io::BufWriter::with_capacity(1 << 20, file)));
-        written.context("cannot write a sample file")?;
+        write_sample(&source, SAMPLE_BYTES)?;
     }
     let (input, dest) = (send::open_path(&source, Vec::new()).await?, send::default_dest(&source)?);
-    let trackers = start(folder, args.peers, daemons)?;
+    let (trackers, master) = start(folder, args.peers, daemons)?;
     let admin = || Key::load(&folder.join("admin.pem"));
     lists::ask(
         (admin()?, trackers.clone()),
@@ -81,6 +90,15 @@ async fn show(args: &args::Demo, json: bool, folder: &Path, daemons: &mut Daemon
     }
     output::note("\nEach copy has been read back, and matches the id.");
     if args.stay {
+        let ui = web.start(&Default::default(), folder, master)?.context("the demo has no web UI")?;
+        let slow = folder.join("slow.bin");
+        write_sample(&slow, SLOW_RATE * SLOW_SECONDS)?;
+        let input = send::open_path(&slow, Vec::new()).await?;
+        let plan = Plan { max_rate: Some(SLOW_RATE), ..input.plan(Strategy::Swarm) };
+        let change = Change::new("demo/slow.bin".parse()?, "all".parse()?);
+        let config = origin::Config { key: admin()?, trackers: trackers.clone(), zone: None, change, plan };
+        daemons.spawn(async { origin::send(config, input, |_| (), std::future::pending()).await.map(drop) });
+        output::note(&format!("\nWatch a slow broadcast spread at {}broadcasts\n", ui.url()));
         let folder = folder.display();
         output::note(&format!(
             "The cluster runs until Ctrl-C, and delivers under {folder}/peer*/dest. In another terminal, try:
@@ -97,7 +115,7 @@ async fn show(args: &args::Demo, json: bool, folder: &Path, daemons: &mut Daemon
     Ok(Outcome::Done)
 }
 
-fn start(folder: &Path, peers: u32, daemons: &mut Daemons) -> Result<Trackers> {
+fn start(folder: &Path, peers: u32, daemons: &mut Daemons) -> Result<(Trackers, Subject)> {
     keys::init(folder)?;
     let tracker = strew_tracker::daemon::Daemon::open(strew_tracker::daemon::Config {
         key: Key::load(&folder.join("tracker.pem"))?,
@@ -108,6 +126,7 @@ fn start(folder: &Path, peers: u32, daemons: &mut Daemons) -> Result<Trackers> {
         plugin: Some(Box::new(MasterPlugin::new(Duration::from_secs(60)))),
     })?;
     let trackers: Trackers = tracker.address().to_string().parse()?;
+    let master = Subject::tracker(tracker.handle(), true);
     daemons.spawn(tracker.run(std::future::pending()));
     for name in (1..=peers).map(|number| format!("peer{number}")) {
         let mut peer = strew_peer::daemon::Daemon::open(strew_peer::daemon::Config {
@@ -139,5 +158,12 @@ fn start(folder: &Path, peers: u32, daemons: &mut Daemons) -> Result<Trackers> {
         };
         daemons.spawn(Runner::open(worker, &mut peer)?.run(peer, std::future::pending()));
     }
-    Ok(trackers)
+    Ok((trackers, master))
+}
+
+fn write_sample(path: &Path, bytes: u64) -> Result<()> {
+    let mut noise = blake3::Hasher::new_keyed(&signing::random()).finalize_xof().take(bytes);
+    let written = File::create(path)
+        .and_then(|file| io::copy(&mut noise, &mut io::BufWriter::with_capacity(1 << 20, file)));
+    written.map(drop).context("cannot write a sample file")
 }

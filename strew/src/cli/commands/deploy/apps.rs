@@ -130,15 +130,16 @@ pub async fn drain(master: &mut Master, selector: Selector, drains: bool, json: 
     Ok(print_workers(&workers, json))
 }
 
+pub fn worker_json(WorkerInfo { name, address, state, total, used, runs }: &WorkerInfo) -> Value {
+    json!({
+        "name": name, "address": address, "state": state.name(), "processes": runs,
+        "cores": total.cores, "cores_used": used.cores,
+        "memory_bytes": total.memory, "memory_used_bytes": used.memory,
+        "gpus": total.gpus, "gpus_used": used.gpus,
+    })
+}
+
 fn print_workers(workers: &[WorkerInfo], json: bool) -> Outcome {
-    let object = |WorkerInfo { name, address, state, total, used, runs }: &WorkerInfo| {
-        json!({
-            "name": name, "address": address, "state": state.name(), "processes": runs,
-            "cores": total.cores, "cores_used": used.cores,
-            "memory_bytes": total.memory, "memory_used_bytes": used.memory,
-            "gpus": total.gpus, "gpus_used": used.gpus,
-        })
-    };
     let row = |WorkerInfo { name, state, total, used, runs, .. }: &WorkerInfo| {
         [
             name.to_string(),
@@ -150,7 +151,7 @@ fn print_workers(workers: &[WorkerInfo], json: bool) -> Outcome {
         ]
     };
     match json {
-        true => output::json(&workers.iter().map(object).collect()),
+        true => output::json(&workers.iter().map(worker_json).collect()),
         false if workers.is_empty() => {
             output::line("No worker has registered. Start one with `strew worker`.")
         }

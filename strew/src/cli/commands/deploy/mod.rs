@@ -1,6 +1,6 @@
 //! The commands that speak to a master.
 
-mod apps;
+pub mod apps;
 mod logs;
 mod master;
 mod submit;

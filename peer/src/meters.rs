@@ -1,0 +1,96 @@
+//! Running totals of one process's transfers.
+
+use std::collections::HashMap;
+use std::sync::Mutex;
+
+use prometheus::{Histogram, HistogramOpts, IntCounter, IntCounterVec, Opts, core::Collector};
+use strew_protocol::lock;
+
+pub struct Meters {
+    bytes: IntCounterVec,
+    rejected: IntCounter,
+    pub(crate) fetch_seconds: Histogram,
+    quic: Mutex<(HashMap<usize, quinn::Connection>, Quic)>,
+}
+
+/// What one link counts into.
+#[derive(Clone)]
+pub(crate) struct Meter {
+    pub sent: IntCounter,
+    pub received: IntCounter,
+    pub rejected: IntCounter,
+}
+
+/// Of the connections to other peers.
+#[derive(Clone, Default)]
+pub struct Quic {
+    pub sent_packets: u64,
+    pub lost_packets: u64,
+    /// In seconds, for each connection that is open.
+    pub round_trips: Vec<f64>,
+}
+
+impl Default for Meters {
+    fn default() -> Self {
+        let make = || {
+            let bytes =
+                Opts::new("strew_block_bytes_total", "Block bytes on the network, by the other end's zone.");
+            let seconds =
+                HistogramOpts::new("strew_transfer_seconds", "From a fetch's start until it is durable.");
+            prometheus::Result::Ok(Self {
+                bytes: IntCounterVec::new(bytes, &["direction", "zone"])?,
+                rejected: IntCounter::new("strew_blocks_rejected_total", "Blocks that failed verification.")?,
+                fetch_seconds: Histogram::with_opts(
+                    seconds.buckets(prometheus::exponential_buckets(0.0625, 4.0, 9)?),
+                )?,
+                quic: Mutex::default(),
+            })
+        };
+        make().expect("the metrics have valid names")
+    }
+}
+
+impl Meters {
+    pub(crate) fn for_link(&self, crosses_zones: bool) -> Meter {
+        let bytes = |direction| {
+            self.bytes.with_label_values(&[direction, if crosses_zones { "other" } else { "same" }])
+        };
+        Meter { sent: bytes("sent"), received: bytes("received"), rejected: self.rejected.clone() }
+    }
+
+    /// Sent, and received.
+    pub(crate) fn bytes(&self) -> (u64, u64) {
+        let [near, far] = [false, true].map(|crosses_zones| self.for_link(crosses_zones));
+        (near.sent.get() + far.sent.get(), near.received.get() + far.received.get())
+    }
+
+    pub(crate) fn opened(&self, connection: &quinn::Connection) {
+        lock(&self.quic).0.insert(connection.stable_id(), connection.clone());
+    }
+
+    pub(crate) fn closed(&self, connection: &quinn::Connection) {
+        let (open, past) = &mut *lock(&self.quic);
+        open.remove(&connection.stable_id());
+        past.add(connection);
+    }
+
+    pub fn quic(&self) -> Quic {
+        let (open, past) = &*lock(&self.quic);
+        let mut all =
+            Quic { round_trips: open.values().map(|open| open.rtt().as_secs_f64()).collect(), ..*past };
+        open.values().for_each(|connection| all.add(connection));
+        all
+    }
+
+    pub fn collectors(&self) -> [Box<dyn Collector>; 3] {
+        [Box::new(self.bytes.clone()), Box::new(self.rejected.clone()), Box::new(self.fetch_seconds.clone())]
+    }
+}
+
+impl Quic {
+    fn add(&mut self, connection: &quinn::Connection) {
+        let path = connection.stats().path;
+        self.sent_packets += path.sent_packets;
+        self.lost_packets += path.lost_packets;
+    }
+}

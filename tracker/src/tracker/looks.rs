@@ -1,0 +1,56 @@
+//! What the rest of the process may see of the tracker.
+
+use std::sync::Arc;
+
+use strew_protocol::{Seconds, control::VersionInfo, spec::BroadcastId};
+
+use super::Tracker;
+use crate::{
+    queries,
+    views::{self, BroadcastView, Overview, PeerView},
+};
+
+impl Tracker {
+    /// Those that run, and then those that have ended.
+    pub fn overviews(&self, now: Seconds) -> Vec<Overview> {
+        let running = self.broadcasts.values().map(|broadcast| views::overview(broadcast, now));
+        running.chain(self.history.ended.iter().map(|view| view.overview.clone())).collect()
+    }
+
+    /// Each latecomer starts a broadcast anew, so `started`, in whole milliseconds, picks one run of it.
+    pub fn view(&self, id: BroadcastId, started: Option<u64>, now: Seconds) -> Option<Arc<BroadcastView>> {
+        let fits = |at: Seconds| started.is_none_or(|started| started == (at * 1e3) as u64);
+        let running = self.broadcasts.get(&id).filter(|broadcast| fits(broadcast.started));
+        running.map(|broadcast| views::view(broadcast, &self.nodes, now).into()).or_else(|| {
+            self.history
+                .ended
+                .iter()
+                .find(|view| view.overview.id() == id && fits(view.overview.started))
+                .cloned()
+        })
+    }
+
+    /// The broadcasts that have reached every node, and those that have ended otherwise.
+    pub fn ended_counts(&self) -> (u64, u64) {
+        self.history.counts
+    }
+
+    pub fn peer_views(&self) -> Vec<PeerView> {
+        let views = self.nodes.named().zip(queries::peers(&self.nodes)).map(|((id, node), info)| {
+            let mut view =
+                PeerView { vitals: node.vitals.filter(|_| info.alive), info, leechers: 0, max_degree: 0 };
+            for broadcast in self.broadcasts.values() {
+                if let count @ 1.. = broadcast.leecher_count(id) {
+                    view.leechers += count;
+                    view.max_degree += u64::from(broadcast.hold.spec.plan.max_degree);
+                }
+            }
+            view
+        });
+        views.collect()
+    }
+
+    pub fn version_views(&self) -> Vec<VersionInfo> {
+        queries::versions(&self.versions, &self.nodes, None)
+    }
+}
