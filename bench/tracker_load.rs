@@ -41,7 +41,7 @@ async fn main() -> Result<()> {
     let peers: usize = args.next().map_or(Ok(5000), |count| count.parse())?;
     let folder = tempfile::tempdir()?;
     keys::init(folder.path())?;
-    let flags = "tracker --key tracker.pem --data-dir data --host 127.0.0.1 --port 0".split(' ');
+    let flags = "tracker --key tracker.pem --data-dir data --host 127.0.0.1 --port 0 --no-webui".split(' ');
     let mut tracker =
         Tracker(Command::new(binary).args(flags).current_dir(&folder).stderr(Stdio::piped()).spawn()?);
     let greeting =

@@ -140,7 +140,11 @@ impl Cluster {
 
     /// `line` is split at spaces. The command has an admin key, on a machine without a daemon.
     pub fn command(&self, line: &str) -> Command {
-        let mut words = self.wrapper.iter().map(String::as_str).chain([env!("CARGO_BIN_EXE_strew")]);
+        self.command_of(Path::new(env!("CARGO_BIN_EXE_strew")), line)
+    }
+
+    pub fn command_of(&self, program: &Path, line: &str) -> Command {
+        let mut words = self.wrapper.iter().map(String::as_str).chain(program.to_str());
         let mut command = Command::new(words.next().unwrap());
         command
             .args(words.chain(line.split_whitespace()))
@@ -288,6 +292,10 @@ impl Process {
         fs::read_to_string(&self.stderr).unwrap()
     }
 
+    pub fn output(&self) -> String {
+        fs::read_to_string(&self.stdout).unwrap()
+    }
+
     /// Returns the rest of the line.
     pub fn await_log(&self, text: &str) -> String {
         let rest = || Some(self.log().split_once(text)?.1.split_once('\n')?.0.to_owned());
@@ -323,7 +331,7 @@ impl Process {
     pub fn wait_with_input_open(mut self) -> Ended {
         wait_until("the command has ended", || self.child.try_wait().unwrap().is_some());
         let code = self.child.try_wait().unwrap().unwrap().code();
-        Ended { code, stdout: fs::read_to_string(&self.stdout).unwrap(), stderr: self.log() }
+        Ended { code, stdout: self.output(), stderr: self.log() }
     }
 }
 
@@ -400,6 +408,13 @@ pub fn wait_until(what: &str, mut condition: impl FnMut() -> bool) {
 /// One field of each object in an array.
 pub fn column(array: &Value, field: &str) -> Value {
     array.as_array().unwrap().iter().map(|object| object[field].clone()).collect()
+}
+
+/// `cargo test` builds the examples, unless it is told to run one target.
+pub fn example(name: &str) -> PathBuf {
+    let path = Path::new(env!("CARGO_BIN_EXE_strew")).with_file_name("examples").join(name);
+    assert!(path.exists(), "run `cargo build --examples` first");
+    path
 }
 
 pub fn program(name: &str) -> Option<PathBuf> {

@@ -1,6 +1,7 @@
 //! The whole product: real processes, and real QUIC on loopback.
 
 mod bad_input;
+mod browser;
 mod cluster;
 mod commands;
 mod deploy;
@@ -21,3 +22,4 @@ mod sim;
 mod trees;
 mod urls;
 mod versions;
+mod web;

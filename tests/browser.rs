@@ -1,0 +1,105 @@
+//! Headless Chromium, driven over WebDriver.
+
+use std::process::Command;
+
+use reqwest::{Method, blocking::Client};
+use serde_json::{Value, json};
+
+use crate::cluster::{Cluster, Process, program, skip, wait_until};
+
+const FLAGS: &str = "--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking \
+    --disable-component-update --disable-sync --no-proxy-server --window-size=1300,1000";
+
+pub struct Browser {
+    session: String,
+    _driver: Process,
+    /// Chromium's sockets need a short path.
+    _folder: tempfile::TempDir,
+}
+
+pub fn client() -> Client {
+    Client::builder().no_proxy().timeout(None).build().unwrap()
+}
+
+fn call(method: Method, url: &str, body: Value) -> Result<Value, String> {
+    let response = client().request(method, url).body(body.to_string()).send().map_err(|error| error.to_string())?;
+    let (is_ok, text) = (response.status().is_success(), response.text().unwrap());
+    if is_ok { Ok(serde_json::from_str::<Value>(&text).unwrap()["value"].take()) } else { Err(text) }
+}
+
+impl Browser {
+    /// `None` means that the test is skipped.
+    pub fn new(cluster: &Cluster) -> Option<Self> {
+        let (Some(chromium), Some(driver)) = (program("chromium"), program("chromedriver")) else {
+            skip("chromium and chromium-driver");
+            return None;
+        };
+        let folder = tempfile::tempdir().unwrap();
+        let driver = cluster.start(Command::new(driver).arg("--port=0").env("TMPDIR", folder.path()));
+        let port = || Some(driver.output().split_once("successfully on port ")?.1.split_once('.')?.0.to_owned());
+        wait_until("chromedriver listens", || port().is_some());
+        let mut flags = Vec::from_iter(FLAGS.split_whitespace());
+        flags.extend(rustix::process::geteuid().is_root().then_some("--no-sandbox"));
+        let wishes = json!({ "goog:chromeOptions": { "binary": chromium, "args": flags }, "goog:loggingPrefs": { "browser": "ALL" } });
+        let url = format!("http://127.0.0.1:{}/session", port().unwrap());
+        let made = call(Method::POST, &url, json!({ "capabilities": { "alwaysMatch": wishes } })).unwrap();
+        Some(Self { session: format!("{url}/{}", made["sessionId"].as_str().unwrap()), _driver: driver, _folder: folder })
+    }
+
+    fn post(&self, path: &str, body: Value) -> Result<Value, String> {
+        call(Method::POST, &format!("{}/{path}", self.session), body)
+    }
+
+    pub fn open(&self, url: &str) {
+        self.post("url", json!({ "url": url })).unwrap();
+    }
+
+    pub fn eval(&self, expression: &str) -> Value {
+        self.post("execute/sync", json!({ "script": format!("return {expression}"), "args": [] })).unwrap_or_default()
+    }
+
+    pub fn text(&self, css: &str) -> String {
+        self.eval(&format!("document.querySelector({css:?})?.textContent")).as_str().unwrap_or_default().into()
+    }
+
+    #[track_caller]
+    pub fn await_text(&self, css: &str, text: &str) {
+        wait_until(&format!("{css} shows {text}"), || self.text(css).contains(text));
+    }
+
+    /// A live page may replace an element between finding it and using it.
+    #[track_caller]
+    fn act(&self, xpath: &str, action: &str, body: Value) {
+        let attempt = || {
+            let found = self.post("element", json!({ "using": "xpath", "value": xpath }))?;
+            let id = found.as_object().unwrap().values().next().unwrap().as_str().unwrap();
+            self.post(&format!("element/{id}/{action}"), body.clone())
+        };
+        wait_until(xpath, || attempt().is_ok());
+    }
+
+    /// The first link or button with this text.
+    #[track_caller]
+    pub fn click(&self, text: &str) {
+        self.act(&format!("(//a | //button)[normalize-space() = '{text}']"), "click", json!({}));
+    }
+
+    /// A line break presses Enter.
+    #[track_caller]
+    pub fn fill(&self, name: &str, text: &str) {
+        self.act(&format!("//input[@name = '{name}']"), "value", json!({ "text": text }));
+    }
+
+    /// Since the last call.
+    pub fn errors(&self) -> Vec<String> {
+        let entries = self.post("se/log", json!({ "type": "browser" })).unwrap();
+        let serious = entries.as_array().unwrap().iter().filter(|entry| entry["level"] == "SEVERE" || entry["level"] == "WARNING");
+        serious.map(|entry| entry["message"].to_string()).collect()
+    }
+}
+
+impl Drop for Browser {
+    fn drop(&mut self) {
+        let _ = call(Method::DELETE, &self.session, json!({}));
+    }
+}
