@@ -22,7 +22,8 @@ pub fn client() -> Client {
 }
 
 fn call(method: Method, url: &str, body: Value) -> Result<Value, String> {
-    let response = client().request(method, url).body(body.to_string()).send().map_err(|error| error.to_string())?;
+    let response =
+        client().request(method, url).body(body.to_string()).send().map_err(|error| error.to_string())?;
     let (is_ok, text) = (response.status().is_success(), response.text().unwrap());
     if is_ok { Ok(serde_json::from_str::<Value>(&text).unwrap()["value"].take()) } else { Err(text) }
 }
@@ -36,14 +37,19 @@ impl Browser {
         };
         let folder = tempfile::tempdir().unwrap();
         let driver = cluster.start(Command::new(driver).arg("--port=0").env("TMPDIR", folder.path()));
-        let port = || Some(driver.output().split_once("successfully on port ")?.1.split_once('.')?.0.to_owned());
+        let port =
+            || Some(driver.output().split_once("successfully on port ")?.1.split_once('.')?.0.to_owned());
         wait_until("chromedriver listens", || port().is_some());
         let mut flags = Vec::from_iter(FLAGS.split_whitespace());
         flags.extend(rustix::process::geteuid().is_root().then_some("--no-sandbox"));
         let wishes = json!({ "goog:chromeOptions": { "binary": chromium, "args": flags }, "goog:loggingPrefs": { "browser": "ALL" } });
         let url = format!("http://127.0.0.1:{}/session", port().unwrap());
         let made = call(Method::POST, &url, json!({ "capabilities": { "alwaysMatch": wishes } })).unwrap();
-        Some(Self { session: format!("{url}/{}", made["sessionId"].as_str().unwrap()), _driver: driver, _folder: folder })
+        Some(Self {
+            session: format!("{url}/{}", made["sessionId"].as_str().unwrap()),
+            _driver: driver,
+            _folder: folder,
+        })
     }
 
     fn post(&self, path: &str, body: Value) -> Result<Value, String> {
@@ -55,11 +61,15 @@ impl Browser {
     }
 
     pub fn eval(&self, expression: &str) -> Value {
-        self.post("execute/sync", json!({ "script": format!("return {expression}"), "args": [] })).unwrap_or_default()
+        self.post("execute/sync", json!({ "script": format!("return {expression}"), "args": [] }))
+            .unwrap_or_default()
     }
 
     pub fn text(&self, css: &str) -> String {
-        self.eval(&format!("document.querySelector({css:?})?.textContent")).as_str().unwrap_or_default().into()
+        self.eval(&format!("document.querySelector({css:?})?.textContent"))
+            .as_str()
+            .unwrap_or_default()
+            .into()
     }
 
     #[track_caller]
@@ -93,7 +103,11 @@ impl Browser {
     /// Since the last call.
     pub fn errors(&self) -> Vec<String> {
         let entries = self.post("se/log", json!({ "type": "browser" })).unwrap();
-        let serious = entries.as_array().unwrap().iter().filter(|entry| entry["level"] == "SEVERE" || entry["level"] == "WARNING");
+        let serious = entries
+            .as_array()
+            .unwrap()
+            .iter()
+            .filter(|entry| entry["level"] == "SEVERE" || entry["level"] == "WARNING");
         serious.map(|entry| entry["message"].to_string()).collect()
     }
 }

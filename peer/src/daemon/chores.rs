@@ -2,6 +2,7 @@
 
 use std::path::PathBuf;
 
+use std::time::Instant;
 use strew_protocol::{
     Invalid,
     control::{Hold, Report, Summary},
@@ -9,7 +10,6 @@ use strew_protocol::{
     spec::BroadcastId,
 };
 use tokio::sync::oneshot;
-use tokio::time::Instant;
 use tracing::{info, warn};
 
 use super::{Daemon, Fetch};

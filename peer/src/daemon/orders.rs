@@ -2,13 +2,13 @@
 
 use std::{io, path::Path, sync::Arc};
 
+use std::time::Instant;
 use strew_protocol::{
     Invalid,
     control::{Complaint, Hold, Report, Summary},
     dest::Dest,
     spec::BroadcastId,
 };
-use tokio::time::Instant;
 use tracing::{info, warn};
 
 use super::{Daemon, Fetch, Running, chores::Chore};

@@ -85,7 +85,7 @@ async fn load(leader: Leader, request: Request) -> Result<Detail, Problem> {
         named.split_once('-').map_or((named, None), |(id, started)| (id, started.parse().ok()));
     let id = BroadcastId(u64::from_str_radix(id, 16).map_err(|_| unknown())?);
     Ok(Detail::new(
-        &leader.look(move |tracker, now| tracker.view(id, started, now)).await?.ok_or_else(unknown)?,
+        &*leader.look(move |tracker, now| tracker.view(id, started, now)).await?.ok_or_else(unknown)?,
     ))
 }
 
