@@ -68,7 +68,7 @@ fn a_broadcast_is_watched_to_its_end() {
     cluster.start_peer("slow", "--max-download 100KB/s");
     cluster.await_peers(4);
     browser.open(&url(&cluster, "tracker"));
-    browser.await_text("#running", "strew send FILE");
+    browser.await_text(".empty", "strew send FILE");
 
     // The broadcast cannot end before its input does, however slow the browser is.
     let mut send = cluster
