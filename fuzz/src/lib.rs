@@ -10,6 +10,7 @@ use std::{
 
 use serde::{Serialize, de::DeserializeOwned};
 use strew_deploy::messages::{Answer, ToMaster, ToWorker};
+use strew_peer::local::{Ask, Reply};
 use strew_protocol::{
     control::{Order, Report, Welcome},
     dest::Dest,
@@ -36,7 +37,7 @@ pub fn wire(bytes: &[u8]) -> bool {
         decodes::<LeecherFrame>,
         decodes::<ToMaster>,
         decodes::<ToWorker>,
-        decodes::<Answer>,
+        decodes::<Answer>, decodes::<Ask>, decodes::<Reply>,
     ];
     let stream = [&frame::greeting(), bytes].concat();
     for stream in [bytes, &stream] {

@@ -7,15 +7,16 @@ use std::{
     fs::{self, File},
     io,
     os::{
-        fd::AsRawFd,
+        fd::{AsRawFd, RawFd},
         unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt},
     },
     path::{Path, PathBuf},
     sync::Arc,
 };
 
+use bytes::Bytes;
 use serde::{Deserialize, Serialize};
-use strew_protocol::{
+use strew_protocol::{spec::BlockSize,
     Invalid,
     control::Wanted,
     dest::Dest,
@@ -38,7 +39,26 @@ pub(crate) const SOCKET: &str = "peer.sock";
 const SYSTEM_FOLDER: &str = "/run/strew";
 const FRAME_BYTES_MAX: usize = 16 << 10;
 /// Programs that are served at once. More wait their turn.
-const CLIENTS_MAX: usize = 512;
+const CLIENTS_MAX: usize = 16_384;
+/// The blocks of a value that wait for the disk.
+const BLOCKS_QUEUED: usize = 4;
+
+/// From a program. Libraries and daemons are upgraded apart, so append variants, as on the wire.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub enum Ask {
+    Get(Get),
+    /// That many raw bytes follow.
+    Publish { size: u64 },
+    Release { broadcast: BroadcastId, destroys: bool },
+    /// `Delivered` answers each time that a dest on this node changes.
+    Watch,
+}
+
+impl From<Get> for Ask {
+    fn from(get: Get) -> Self {
+        Self::Get(get)
+    }
+}
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Get {
@@ -53,6 +73,10 @@ pub enum Reply {
     Progress { about: About, held_bytes: u64 },
     Done(Held),
     Failed(String),
+    /// The tracker has no such broadcast on record.
+    Gone,
+    Released,
+    Delivered,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -73,14 +97,16 @@ pub struct Held {
 
 /// A request on its way to the daemon. It ends when nobody watches the replies.
 pub struct Request {
-    pub get: Get,
-    pub replies: watch::Sender<Reply>,
+    pub(crate) ask: Ask,
+ pub(crate) replies: watch::Sender<Reply>,
+ /// Of a value that is being published.
+ pub(crate) blocks: Option<mpsc::Receiver<Bytes>>,
 }
 
 impl Request {
-    pub fn new(get: Get) -> (Self, watch::Receiver<Reply>) {
+    pub fn new(ask: impl Into<Ask>) -> (Self, watch::Receiver<Reply>) {
         let (replies, receiver) = watch::channel(Reply::Searching);
-        (Self { get, replies }, receiver)
+        (Self { ask: ask.into(), replies, blocks: None }, receiver)
     }
 }
 
@@ -130,11 +156,19 @@ impl Drop for Server {
 async fn serve(stream: UnixStream, cluster: u64, requests: mpsc::Sender<Request>) -> Result<(), FrameError> {
     let mut client = Socket::new(stream).await?;
     client.send(&cluster).await?;
-    let mut get = client.reader.next().await?;
+    let mut ask: Ask = client.reader.next().await?;
     loop {
-        let (request, mut replies) = Request::new(get);
-        requests.send(request).await.map_err(|_| FrameError::Closed)?;
-        get = loop {
+        let size = if let Ask::Publish { size } = ask { Some(size) } else { None };
+        let ((request, mut replies), (blocks, queue)) = (Request::new(ask), mpsc::channel(BLOCKS_QUEUED));
+        requests.send(Request { blocks: Some(queue), ..request }).await.map_err(|_| FrameError::Closed)?;
+        let mut rest = size.unwrap_or(0);
+        while rest > 0 {
+            let block = client.reader.raw(rest.min(BlockSize::fitting(size).bytes() as u64) as usize).await?;
+            rest -= block.len() as u64;
+            // A value that is refused is still read, so that the program gets to hear why.
+            let _ = blocks.send(block).await;
+        }
+        ask = loop {
             tokio::select! {
                 Ok(()) = replies.changed() => {
                     let reply = replies.borrow_and_update().clone();
@@ -194,6 +228,15 @@ impl Socket {
         let mut bytes = Vec::new();
         frame::put(&mut bytes, message);
         self.writer.write_all(&bytes).await
+    }
+
+    pub async fn send_raw(&mut self, bytes: &[u8]) -> io::Result<()> {
+        self.writer.write_all(bytes).await
+    }
+
+    /// It does not block.
+    pub fn descriptor(&self) -> RawFd {
+        self.writer.as_ref().as_raw_fd()
     }
 
     pub async fn reply(&mut self) -> Reply {

@@ -6,7 +6,7 @@ use std::{collections::BTreeMap, net::SocketAddr};
 
 use serde::{Deserialize, Serialize};
 
-use crate::{
+use crate::{checkup::{Checkup, Partner, Survey},
     dest::Dest,
     gauges::{BlockMap, Vitals},
     hash::Id,
@@ -102,6 +102,16 @@ pub enum Report {
         map: BlockMap,
     },
     Vitals(Vitals),
+    /// The node holds a value of its own making. `Found` answers.
+    Publish { request: u64, spec: Spec, seal: Seal },
+    /// Drops every copy of a value but its publisher's, or with `destroys` all of them. It is for the
+    /// publisher and for admins. `Found` answers once the live nodes have done so.
+    Release { request: u64, broadcast: BroadcastId, destroys: bool },
+    /// `Survey` answers.
+    Survey,
+    /// As `Survey`, and every live node is examined.
+    Examine,
+    Examined { ticket: u64, checkup: Checkup },
 }
 
 impl Report {
@@ -113,7 +123,7 @@ impl Report {
             | Self::Unregister
             | Self::Preview(_)
             | Self::Errand(..)
-            | Self::Revoke(_) => role == Role::Admin,
+            | Self::Examine | Self::Revoke(_) => role == Role::Admin,
             Self::Join(_)
             | Self::Progress { .. }
             | Self::Stored { .. }
@@ -124,8 +134,8 @@ impl Report {
             | Self::Complain { .. }
             | Self::Blocks { .. }
             | Self::Vitals(_)
-            | Self::Find { .. } => role != Role::Tracker,
-            Self::Peers { .. } | Self::Versions { .. } | Self::Status | Self::Plugin(_) => true,
+            | Self::Publish { .. } | Self::Release { .. } | Self::Examined { .. } | Self::Find { .. } => role != Role::Tracker,
+            Self::Peers { .. } | Self::Versions { .. } | Self::Survey | Self::Status | Self::Plugin(_) => true,
         }
     }
 
@@ -142,7 +152,7 @@ impl Report {
                 | Self::Verified { .. }
                 | Self::Blocks { .. }
                 | Self::Vitals(_)
-                | Self::Find { .. }
+                | Self::Publish { .. } | Self::Release { .. } | Self::Examined { .. } | Self::Find { .. }
         )
     }
 
@@ -237,6 +247,10 @@ pub enum Order {
     Warning(String),
     /// From the master. An empty one says that this tracker is none.
     Plugin(Vec<u8>),
+    Survey(Survey),
+    /// Examine this node, and dial these.
+    Examine { ticket: u64, partners: Vec<Partner> },
+    Examined(Name, Checkup),
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
@@ -356,6 +370,9 @@ pub enum Found {
     /// `Sources` follows, unless the node holds the content.
     Here(Box<Hold>),
     Failed(String),
+    /// There is no such broadcast on record.
+    Gone,
+    Released,
 }
 
 /// The other end of a link.

@@ -4,12 +4,13 @@ use std::{fmt, str::FromStr};
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Invalid, hash::Id, invalid};
+use crate::{spec::{BroadcastId, NodeId},Invalid, hash::Id, invalid};
 
 /// The folder in a dest root that holds the versions.
 pub const STORE_FOLDER: &str = ".strew";
 
 const BUNDLES: &str = ".strew/bundle/";
+const VALUES: &str = ".strew/value/";
 const BYTES_MAX: usize = 1024;
 /// What Linux allows for one name.
 const PART_BYTES_MAX: usize = 255;
@@ -25,9 +26,19 @@ impl Dest {
         Self(format!("{BUNDLES}{id}"))
     }
 
+    /// Where it files the value behind a handle. The name says who may release it.
+    pub fn value(publisher: NodeId, broadcast: BroadcastId) -> Self {
+        Self(format!("{VALUES}{broadcast}{:016x}", publisher.0))
+    }
+
+    /// `None` unless it is a value's.
+    pub fn publisher(&self) -> Option<NodeId> {
+        u128::from_str_radix(self.0.strip_prefix(VALUES)?, 16).ok().map(|both| NodeId(both as u64))
+    }
+
     /// Its content goes to the cache, and to no path. Users cannot name such a dest.
     pub fn is_hidden(&self) -> bool {
-        self.0.starts_with(BUNDLES)
+        self.0.starts_with(BUNDLES) || self.0.starts_with(VALUES)
     }
 
     pub fn as_str(&self) -> &str {
@@ -76,6 +87,9 @@ impl TryFrom<String> for Dest {
     type Error = Invalid;
 
     fn try_from(text: String) -> Result<Self, Invalid> {
+        if let Some(both) = text.strip_prefix(VALUES).and_then(|digits| u128::from_str_radix(digits, 16).ok()) {
+            return Ok(Self::value(NodeId(both as u64), BroadcastId((both >> 64) as u64)));
+        }
         match text.strip_prefix(BUNDLES) {
             Some(id) => id.parse().map(Self::bundle),
             None => text.parse(),
@@ -85,9 +99,10 @@ impl TryFrom<String> for Dest {
 
 impl fmt::Display for Dest {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self.0.strip_prefix(BUNDLES) {
-            Some(id) => write!(f, "bundle {id:.12}"),
-            None => f.pad(&self.0),
+        match (self.0.strip_prefix(BUNDLES), self.0.strip_prefix(VALUES)) {
+            (Some(id), _) => write!(f, "bundle {id:.12}"),
+            (_, Some(broadcast)) => write!(f, "value {broadcast:.16}"),
+            _ => f.pad(&self.0),
         }
     }
 }

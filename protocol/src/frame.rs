@@ -109,6 +109,15 @@ impl<R: AsyncRead + Unpin> FrameReader<R> {
         if self.buffer.is_empty() { self.fill().await } else { Ok(()) }
     }
 
+    /// Bytes that follow a frame and are not one.
+    pub async fn raw(&mut self, len: usize) -> Result<bytes::Bytes, FrameError> {
+        self.buffer.reserve(len);
+        while self.buffer.len() < len {
+            self.fill().await?;
+        }
+        Ok(self.buffer.split_to(len).freeze())
+    }
+
     async fn fill(&mut self) -> Result<(), FrameError> {
         self.buffer.reserve(1024);
         if self.stream.read_buf(&mut self.buffer).await? == 0 { Err(FrameError::Closed) } else { Ok(()) }

@@ -3,6 +3,7 @@
 //! Internal to strew. The stable interfaces are the command line and the `strew` crate.
 
 pub mod block;
+pub mod checkup;
 pub mod control;
 pub mod database;
 pub mod dest;

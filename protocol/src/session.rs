@@ -13,7 +13,7 @@ use tokio::{
     time::{self, Instant},
 };
 
-use crate::{
+use crate::{checkup::Survey,
     Invalid,
     control::{ORDER_BYTES_MAX, Order, PORT, Report, Term, Welcome},
     endpoint::{DISTRUSTED, Endpoint, Service},
@@ -122,14 +122,15 @@ impl Session {
     /// A peer that the tracker sees on loopback shares its machine, and so its address.
     fn localise(&self, mut order: Order) -> Order {
         let tracker = canonical(self.connection.remote_address()).ip();
-        let contacts = match &mut order {
-            Order::Sources { sources, spares, .. } => [&mut sources[..], spares],
-            Order::Leechers { leechers, .. } => [leechers, &mut [][..]],
+        let addresses: Vec<_> = match &mut order {
+            Order::Sources { sources, spares, .. } => sources.iter_mut().chain(spares).map(|contact| &mut contact.address).collect(),
+            Order::Leechers { leechers, .. } => leechers.iter_mut().map(|contact| &mut contact.address).collect(),
+            Order::Examine { partners, .. } | Order::Survey(Survey { partners, .. }) => partners.iter_mut().map(|(_, address)| address).collect(),
             _ => return order,
         };
-        for contact in contacts.into_iter().flatten() {
-            if contact.address.ip().is_loopback() && !tracker.is_loopback() {
-                contact.address.set_ip(tracker);
+        for address in addresses {
+            if address.ip().is_loopback() && !tracker.is_loopback() {
+                address.set_ip(tracker);
             }
         }
         order

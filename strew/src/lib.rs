@@ -1,9 +1,41 @@
 //! Puts a file or a directory on N machines in the time of one copy.
+//!
+//! A [`Broadcast`] is a tiny handle to a read-only value. Each node fetches the value on first use, from the nodes
+//! that have it, however many tasks ask.
+//!
+//! ```no_run
+//! use std::collections::HashMap;
+//! use strew::{Broadcast, Client, Config};
+//!
+//! # async fn run() -> Result<(), strew::Error> {
+//! let cluster = Client::connect(Config::from_env()?).await?;
+//! let words = cluster.broadcast(&HashMap::from([("one".to_owned(), 1)])).await?;
+//! let text = words.to_string(); // or any serde format
+//!
+//! // In another process, on any node:
+//! let words: Broadcast<HashMap<String, u32>> = text.parse()?;
+//! assert_eq!(words.value(&cluster).await?["one"], 1);
+//! # Ok(()) }
+//! ```
+//!
+//! Files and directories go by path.
+//!
+//! ```no_run
+//! # async fn run(cluster: strew::Client) -> Result<(), strew::Error> {
+//! let sending = cluster.send("./checkpoint", "llm/policy", "pool=gpu").keep(3);
+//! let sent = sending.progress(|progress| eprintln!("{} bytes", progress.bytes)).await?;
+//!
+//! let policy = cluster.get("llm/policy").await?;
+//! println!("version {} is in {}", sent.version, policy.path().display());
+//! # Ok(()) }
+//! ```
 
 #![warn(missing_docs)]
 
 mod cli;
 mod tabs;
+
+pub use strew_client::{Broadcast, Client, Config, Delivery, Error, ErrorKind, Fetched, Get, Progress, SendPath, Sent};
 
 /// Tabs of your own in a daemon's web UI. [`main_with_ui`] gives you the [`Ui`](ui::Ui).
 pub mod ui {

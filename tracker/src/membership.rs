@@ -223,7 +223,8 @@ impl Membership {
         self.names.values().map(|id| (*id, &self.nodes[id]))
     }
 
+    /// Temporary peers count, since one may have published a value.
     pub fn live_holders(&self, broadcast: BroadcastId) -> impl Iterator<Item = (NodeId, &Node)> {
-        self.named().filter(move |(_, node)| node.session.is_some() && node.holds(broadcast))
+        self.all().filter(move |(_, node)| node.session.is_some() && node.holds(broadcast))
     }
 }

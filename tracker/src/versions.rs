@@ -166,6 +166,10 @@ impl Versions {
         self.of(self.dest_of.get(&broadcast)?).iter().find(|record| record.broadcast() == Some(broadcast))
     }
 
+    pub fn dest_count(&self) -> usize {
+ self.dests.len()
+}
+
     pub fn dests(&self) -> impl Iterator<Item = &Dest> {
         self.dests.keys()
     }
@@ -209,7 +213,8 @@ impl Versions {
                 newest.into_iter().chain(alike).filter_map(ChangeRecord::hold).collect()
             }
             Wanted::Id(id) => {
-                let records = self.dests.values().flatten().rev();
+                // A value may be destroyed at any time.
+                let records = self.dests.values().flatten().rev().filter(|record| record.change.dest.publisher().is_none());
                 records
                     .filter(|record| seal(record).is_some_and(|seal| seal.id == *id))
                     .filter_map(ChangeRecord::hold)

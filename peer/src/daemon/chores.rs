@@ -3,17 +3,17 @@
 use std::path::PathBuf;
 
 use std::time::Instant;
-use strew_protocol::{
+use strew_protocol::{checkup::Checkup, manifest::Seal,
     Invalid,
     control::{Hold, Report, Summary},
     dest::Dest,
     spec::BroadcastId,
 };
-use tokio::sync::oneshot;
+use tokio::sync::{oneshot, watch};
 use tracing::{info, warn};
 
 use super::{Daemon, Fetch};
-use crate::{
+use crate::{local::Reply,
     blocking,
     kept::{CopyError, Kept, write_manifest},
     store::{Found, Place, delete},
@@ -42,6 +42,8 @@ pub enum Chore {
         result: Result<(), CopyError>,
     },
     Removed(Dest, Result<bool, String>),
+    Published { hold: Box<Hold>, result: Result<Seal, CopyError>, replies: watch::Sender<Reply> },
+    Examined { ticket: u64, checkup: Checkup },
     /// A copy's manifest has been read, for the links that wait.
     Opened {
         broadcast: BroadcastId,
@@ -156,6 +158,8 @@ impl Daemon {
             Chore::Opened { broadcast, name, result } => {
                 return self.end_opening(broadcast, name, result).await;
             }
+            Chore::Published { hold, result, replies } => return self.end_publishing(*hold, result, replies).await,
+            Chore::Examined { ticket, checkup } => return self.tracker.send(&Report::Examined { ticket, checkup }),
             Chore::Scrubbed { name, result } => return self.end_scrub(name, result).await,
             Chore::Removed(dest, result) => {
                 result.iter().for_each(|_| info!("removed {dest}"));
@@ -186,7 +190,7 @@ impl Daemon {
         match (result, copy, hold.version) {
             (Ok(()), Some(copy), Some(version)) => {
                 let order = hold.clone();
-                self.with_store(move |store| store.finish(&order, version.seal)).await?;
+                self.with_store(move |store| store.finish(&order, version.seal, false)).await?;
                 self.deliver(copy, hold).await?;
             }
             (Ok(()), ..) => self.deliver(name, hold).await?,
@@ -201,7 +205,7 @@ impl Daemon {
         Ok(())
     }
 
-    async fn explain(&mut self, broadcast: BroadcastId, error: CopyError) -> Invalid {
+    pub(super) async fn explain(&mut self, broadcast: BroadcastId, error: CopyError) -> Invalid {
         match error {
             CopyError::Io(error) => self.with_store(move |store| store.failed(broadcast, &error)).await,
             CopyError::Damaged(why) => {

@@ -7,6 +7,7 @@ mod orders;
 mod plug;
 mod status;
 mod upkeep;
+mod values;
 
 use std::{
     collections::{BTreeSet, HashMap, VecDeque},
@@ -22,7 +23,7 @@ use strew_protocol::{
     database,
     dest::Dest,
     endpoint::{Endpoint, Listen, Service},
-    keys::{Key, Role},
+    keys::{Key, Role}, name::Name,
     session::{News, SessionError, Standing, Trackers},
     signing::{self, Signer},
     spec::BroadcastId,
@@ -80,8 +81,38 @@ pub enum Mode {
     Node,
     /// One of several on a machine. Programs must name its data folder.
     Unlisted,
-    /// Fetches for one command. It is no target.
+    /// Fetches for one command. It is no target, and has no socket.
     Temporary,
+    /// As `Temporary`, for a program that uses the library. It has a socket.
+    Embedded,
+    /// The target of one `send --ssh`. It has no socket.
+    Guest,
+}
+
+impl Mode {
+    fn is_temporary(self) -> bool {
+        matches!(self, Self::Temporary | Self::Embedded)
+    }
+}
+
+impl Config {
+    /// For a peer that lasts as long as one command or program, and keeps everything in one folder.
+    pub fn passing(mode: Mode, (key, trackers): (Key, Trackers), name: Name, zone: Option<Name>, folder: &Path) -> Self {
+        Self {
+            key,
+            trackers,
+            listen: Listen::default(),
+            advertise: None,
+            profile: Profile { name, zone, labels: Default::default() },
+            data_dir: folder.into(),
+            dest_root: folder.into(),
+            max_upload: None,
+            max_download: None,
+            quota: Some(u64::MAX),
+            upkeep: Default::default(),
+            mode,
+        }
+    }
 }
 
 pub struct Daemon {
@@ -108,6 +139,7 @@ pub struct Daemon {
     monitor: Monitor,
     instance: u64,
     waiters: Vec<Waiter>,
+ watchers: Vec<watch::Sender<Reply>>,
     requests_made: u64,
     requests: mpsc::Sender<Request>,
     inboxes: Option<Inboxes>,
@@ -186,7 +218,7 @@ impl Daemon {
         let (monitor, looks) = Monitor::new(host.connections.meters.clone(), store.clone());
         let mut tasks = JoinSet::new();
         tasks.spawn(host.connections.clone().accept(new_links));
-        if mode != Mode::Temporary {
+        if !matches!(mode, Mode::Temporary | Mode::Guest) {
             tasks.spawn(upkeep::remember_revoked(&endpoint, &data_dir)?);
             tasks.spawn(
                 local::Server::bind(&data_dir, key.cluster, mode == Mode::Node)?.run(requests.clone()),
@@ -218,7 +250,7 @@ impl Daemon {
             pulse: status::Pulse::new(max_download),
             monitor,
             instance: u64::from_le_bytes(signing::random()),
-            waiters: Vec::new(),
+            waiters: Vec::new(), watchers: Vec::new(),
             requests_made: 0,
             requests,
             inboxes: Some(Inboxes { links, notices, requests: asked, reports: None, looks }),
@@ -265,14 +297,14 @@ impl Daemon {
                 Some(incoming) = links.recv() => self.route(incoming).await,
                 Some((broadcast, notice)) = notices.recv() => self.notice(broadcast, notice).await,
                 Some(bytes) = async { reports.as_mut()?.recv().await } => self.tracker.send(&Report::Plugin(bytes)),
-                Some(request) = requests.recv() => self.start_get(request).await,
+                Some(request) = requests.recv() => self.answer(request).await,
                 Some(look) = looks.recv() => drop(look.send(self.status())),
                 Some(Ok(chore)) = self.chores.join_next() => self.end_chore(chore).await,
                 _ = housekeeping.tick() => {
                     self.review_links();
                     self.keep_up().await;
                     self.report_vitals().await;
-                    self.review_gets();
+                    self.review_gets(false).await;
                     for dest in std::mem::take(&mut self.unpruned) {
                         self.prune(dest).await;
                     }
@@ -291,7 +323,7 @@ impl Daemon {
                 self.pulse.forget();
                 self.tell_all(Event::Tracker { connected: true }).await;
                 self.tell_plug(PlugEvent::Joined(self.contact.address));
-                self.review_gets();
+                self.review_gets(true).await;
             }
             News::Order(Order::Hold(hold)) => self.hold(*hold, true).await,
             News::Order(Order::Sources { broadcast, sources, spares }) => {
@@ -299,8 +331,10 @@ impl Daemon {
                     running.handle.tell(Event::Sources { sources, spares }).await;
                 }
             }
-            News::Order(Order::Abandon { broadcast }) => self.abandon(broadcast, true).await,
-            News::Order(Order::Check { broadcast }) => self.suspect(broadcast).await,
+            News::Order(Order::Abandon { broadcast }) if self.is_publishing(broadcast) => {}
+News::Order(Order::Abandon { broadcast }) => self.abandon(broadcast, true).await,
+            News::Order(Order::Examine { ticket, partners }) => self.examine(ticket, partners).await,
+News::Order(Order::Check { broadcast }) => self.suspect(broadcast).await,
             News::Order(Order::Plugin(bytes)) => self.tell_plug(PlugEvent::Message(bytes)),
             News::Order(Order::Remove(dest)) => self.remove(dest).await,
             News::Order(Order::Verify { errand, broadcast, repairs }) => {
@@ -336,7 +370,7 @@ impl Daemon {
             instance: self.instance,
             profile: self.profile.clone(),
             address: self.address,
-            temporary: self.mode == Mode::Temporary,
+            temporary: self.mode.is_temporary(),
             holdings: holdings.into_iter().collect(),
             applied,
         })));
@@ -344,7 +378,7 @@ impl Daemon {
 
     async fn lose_tracker(&mut self, why: String) {
         let (since, said) = self.contact.lost.take().unwrap_or((Instant::now(), String::new()));
-        if said != why && self.mode != Mode::Temporary {
+        if said != why && matches!(self.mode, Mode::Node | Mode::Unlisted) {
             warn!("{why}; still trying");
         }
         self.tell_plug(PlugEvent::Lost(why.clone()));

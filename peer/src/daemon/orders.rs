@@ -12,7 +12,7 @@ use strew_protocol::{
 use tracing::{info, warn};
 
 use super::{Daemon, Fetch, Running, chores::Chore};
-use crate::{
+use crate::{local::Reply,
     content::Content,
     driver::{Handle, Notice},
     kept::{CopyError, Kept, write_manifest},
@@ -79,7 +79,8 @@ impl Daemon {
         };
         self.with_store(move |store| store.deliver(&name, &order, version)).await?;
         info!("delivered version {} of {}, id {}", version.number, hold.dest, version.seal.id.short());
-        self.prune(hold.dest).await;
+        self.watchers.iter().for_each(|replies| drop(replies.send_replace(Reply::Delivered)));
+self.prune(hold.dest).await;
         self.tracker.send(&Report::Delivered { broadcast, serial: version.serial });
         Ok(())
     }
@@ -153,8 +154,8 @@ impl Daemon {
         else {
             return Ok(());
         };
-        let order = hold.clone();
-        self.with_store(move |store| store.finish(&order, seal)).await?;
+        let (order, is_own) = (hold.clone(), hold.dest.publisher() == Some(self.host.signer.public().node()));
+        self.with_store(move |store| store.finish(&order, seal, is_own)).await?;
         self.host.connections.meters.fetch_seconds.observe(started.elapsed().as_secs_f64());
         self.tracker.send(&Report::Stored { broadcast, summary });
         if self.contact.lost.is_some() {
@@ -181,7 +182,7 @@ impl Daemon {
     }
 }
 
-fn make_durable(content: &Content, path: &Path, rereads: bool) -> Result<(), CopyError> {
+pub(super) fn make_durable(content: &Content, path: &Path, rereads: bool) -> Result<(), CopyError> {
     let (spec, seal) = {
         let manifest = content.manifest();
         (manifest.spec().clone(), manifest.seal())

@@ -18,7 +18,7 @@ use tokio::{
     time::Instant,
 };
 
-use super::{Daemon, INBOX, Mode};
+use super::{Daemon, INBOX};
 use crate::{
     blocking,
     meters::Meters,
@@ -134,13 +134,18 @@ impl Daemon {
         }
     }
 
+    pub(super) async fn examine(&mut self, ticket: u64, partners: Vec<strew_protocol::checkup::Partner>) {
+        let (endpoint, disk) = (self.endpoint.clone(), self.with_store(|store| store.disk_bytes()).await);
+        self.chores.spawn(async move { super::Chore::Examined { ticket, checkup: endpoint.examine(partners, disk).await } });
+    }
+
     pub(super) async fn report_vitals(&mut self) {
         let (Pulse { vitals, bytes: before, at, is_known }, bytes) =
             (&self.pulse, self.monitor.meters.bytes());
         let is_idle =
             self.transfers.is_empty() && bytes == *before && vitals.upload_rate + vitals.download_rate == 0;
         let elapsed = at.elapsed();
-        if self.mode == Mode::Temporary
+        if self.mode.is_temporary()
             || *is_known && elapsed < if is_idle { IDLE_INTERVAL } else { BUSY_INTERVAL }
         {
             return;

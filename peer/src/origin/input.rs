@@ -100,6 +100,10 @@ impl Input {
         self.size
     }
 
+    pub fn kind(&self) -> Kind {
+ self.kind
+}
+
     pub fn tree(&self) -> Option<&Tree> {
         self.tree.as_ref()
     }

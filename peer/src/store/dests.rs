@@ -103,7 +103,7 @@ impl Store {
                 self.dests.path().join(dest.as_str()).display()
             )));
         }
-        let versions = self.of(dest).filter(|(_, copy)| copy.record.version.is_some());
+        let versions = self.of(dest).filter(|(_, copy)| copy.record.version.is_some() || dest.is_hidden());
         let versions: Vec<_> =
             versions.map(|(name, copy)| (name.clone(), self.root(copy.place).path_of(name))).collect();
         versions.iter().for_each(|(name, _)| self.remove(name));

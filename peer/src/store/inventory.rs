@@ -18,7 +18,7 @@ pub struct CopyStatus {
     pub dest: Dest,
     pub version: Option<u64>,
     pub seal: Seal,
-    /// `current`, `kept`, `cached` or `damaged`.
+    /// `current`, `kept`, `cached`, `pinned` or `damaged`.
     pub state: &'static str,
 }
 
@@ -37,6 +37,11 @@ impl Store {
         usage
     }
 
+    /// Under the dest root: free, and in all.
+    pub fn disk_bytes(&self) -> Option<(u64, u64)> {
+        Some((self.dests.free().ok()?.0, self.dests.size()?))
+    }
+
     pub fn inventory(&self) -> Vec<CopyStatus> {
         let status = |(name, copy @ Copy { record, .. }): (&String, &Copy)| CopyStatus {
             dest: record.dest.clone(),
@@ -44,7 +49,8 @@ impl Store {
             seal: record.seal,
             state: match copy.place {
                 _ if record.is_damaged => "damaged",
-                Place::Cache => "cached",
+                Place::Cache if copy.is_pinned() => "pinned",
+Place::Cache => "cached",
                 Place::Dest if self.is_at_dest(name, copy) => "current",
                 Place::Dest => "kept",
             },

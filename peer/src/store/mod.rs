@@ -41,6 +41,8 @@ use crate::{
     reuse::Donor,
 };
 
+/// A program that ends without destroying its values must not fill the cache for good.
+const PIN_LIFETIME: Duration = Duration::from_secs(7 * 86_400);
 const CACHE_FOLDER: &str = "cache";
 /// By default, the cache may take one part in this many of its file system.
 const QUOTA_PARTS: u64 = 4;
@@ -88,7 +90,7 @@ struct Record {
     seal: Seal,
     /// From the last change that named it.
     version: Option<Version>,
-    /// It has been ordered to the dest.
+    /// It has been ordered to the dest. In the cache: this node has published it.
     is_wanted: bool,
     /// It is neither served nor delivered. It stays while it is at the dest, and as a donor.
     is_damaged: bool,
@@ -209,7 +211,7 @@ impl Store {
     pub fn lend(&mut self, what: &Wanted) -> Result<Held, Option<BroadcastId>> {
         let broadcast = match what {
             Wanted::Dest(dest) => self.current(dest).ok_or(None)?.1.broadcast(),
-            Wanted::Id(id) => self.best(|copy| copy.record.seal.id == *id).ok_or(None)?.1.broadcast(),
+            Wanted::Id(id) => self.best(|copy| copy.record.seal.id == *id && copy.record.dest.publisher().is_none()).ok_or(None)?.1.broadcast(),
             Wanted::Broadcast(broadcast) => *broadcast,
         };
         let Found { name, path, place, .. } = self.find(broadcast).ok_or(Some(broadcast))?;
@@ -244,13 +246,13 @@ impl Store {
     }
 
     /// Takes in a part, which must be whole and synced, as must its manifest.
-    pub fn finish(&mut self, hold: &Hold, seal: Seal) -> Result<(), Invalid> {
+    pub fn finish(&mut self, hold: &Hold, seal: Seal, pins: bool) -> Result<(), Invalid> {
         let Hold { spec, dest, version, .. } = hold.clone();
         let Some(&Part { ref name, place, .. }) = self.parts.get(&spec.broadcast) else { return Ok(()) };
         // Without a version, it goes when the tracker no longer knows it.
         let version = version.filter(|_| !dest.is_hidden());
         let (name, root, is_wanted) =
-            (name.clone(), self.root(place), place == Place::Dest && version.is_some());
+            (name.clone(), self.root(place), pins || place == Place::Dest && version.is_some());
         let record = Record {
             spec,
             dest,
@@ -376,6 +378,10 @@ impl Store {
 }
 
 impl Copy {
+    fn is_pinned(&self) -> bool {
+        self.place == Place::Cache && self.record.is_wanted && self.used_at.elapsed().unwrap_or_default() < PIN_LIFETIME
+    }
+
     fn broadcast(&self) -> BroadcastId {
         self.record.spec.broadcast
     }

@@ -70,7 +70,7 @@ impl Store {
         let mut used =
             coming.chain(cached.iter().map(|(_, copy)| copy.record.seal.size)).fold(0, u64::saturating_add);
         let (mut evicted, excess) = (Vec::new(), (cached.len() + 1).saturating_sub(CACHED_COPIES_MAX));
-        for (name, copy) in cached.into_iter().filter(|(_, copy)| !in_use.contains(&copy.broadcast())) {
+        for (name, copy) in cached.into_iter().filter(|(_, copy)| !in_use.contains(&copy.broadcast()) && !copy.is_pinned()) {
             if used.saturating_add(size) > self.quota || evicted.len() < excess {
                 used -= copy.record.seal.size;
                 evicted.push(name.clone());
@@ -78,9 +78,12 @@ impl Store {
         }
         if used.saturating_add(size) > self.quota {
             invalid!(
-                "the content needs {size} bytes, and of the cache's {} bytes, {used} are in use; raise the peer's --quota",
+                "the content needs {size} bytes, and of the cache's {} bytes, {used} are in use; raise the peer's --quota, or destroy values",
                 self.quota
             );
+        }
+        if size > 0 && evicted.len() < excess {
+            invalid!("the cache has {CACHED_COPIES_MAX} contents that are in use; destroy values");
         }
         evicted.iter().for_each(|name| self.remove(name));
         Ok(())

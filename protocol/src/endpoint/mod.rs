@@ -3,6 +3,7 @@
 mod bursts;
 mod cipher;
 mod gate;
+mod probe;
 mod socket;
 mod trust;
 

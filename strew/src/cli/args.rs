@@ -8,6 +8,7 @@ use std::{
 
 use anyhow::{Context, Result};
 use clap::{Args, Parser, Subcommand};
+pub use strew_client::internal::parse_selector;
 use strew_peer::origin::Exclude;
 use strew_protocol::{
     control,
@@ -61,6 +62,8 @@ pub enum Command {
     Send(Send),
     /// Fetch a version to a path on this machine
     Get(Get),
+    /// Print the path of each version of a dest as it arrives on this node
+    Watch(super::commands::watch::Args),
     /// List the versions of each dest, and who holds which
     Ls(List),
     /// Show the broadcasts under way, and the nodes that are behind
@@ -79,6 +82,19 @@ pub enum Command {
     Deploy(super::commands::deploy::Command),
     /// Predict a send on a simulated cluster, with the daemons' own decision code
     Sim(Box<super::commands::sim::Args>),
+    /// Check the keys, the network, the clocks and the disks, and say what to mend
+    Doctor(super::commands::doctor::Args),
+    /// Print a shell's completion script
+    Completions {
+        /// The shell
+        shell: clap_complete::Shell },
+    /// Write the manual pages into a folder
+    Man {
+        /// Such as /usr/local/share/man/man1
+        dir: PathBuf },
+    /// What `send --ssh` starts on each host
+    #[command(hide = true)]
+    SshGuest,
 }
 
 #[derive(Args)]
@@ -380,15 +396,8 @@ fn parse_patience(text: &str) -> Result<Duration> {
     Some(units::parse_time(text)?).filter(|time| time.as_secs() > 0).context("it must be at least 1s")
 }
 
-pub fn parse_selector(text: &str) -> Result<Selector> {
-    Ok(match text.strip_prefix('@') {
-        Some(path) => Selector::from_lines(&super::variables::read_text(path.as_ref())?)?,
-        None => text.parse()?,
-    })
-}
-
 /// Port 0 stands for the port that the daemon listens on.
-fn parse_address(text: &str) -> Result<SocketAddr> {
+pub fn parse_address(text: &str) -> Result<SocketAddr> {
     let (host, port) = session::parse_host(text, 0)?;
     let addresses =
         (host.as_str(), port).to_socket_addrs().with_context(|| format!("cannot look up {host}"))?;

@@ -4,7 +4,6 @@ mod args;
 mod commands;
 mod output;
 mod progress;
-mod scratch;
 mod units;
 mod variables;
 mod web;
@@ -53,7 +52,7 @@ pub fn main(started: Box<dyn FnOnce(strew_ui::Ui) + Send>) -> ExitCode {
     if std::env::args_os().next().is_some_and(|name| name == keeper::NAME) {
         return ExitCode::from(u8::from(keeper::main().is_err()));
     }
-    let (cli, settings) = match variables::apply(Cli::command()) {
+    let (cli, settings) = match variables::load().map(|variables| variables::apply(Cli::command(), Some(&variables))) {
         Ok(mut command) => {
             let matches = command.get_matches_mut();
             (
@@ -121,6 +120,11 @@ fn run(Cli { command, json, .. }: Cli, web: Web) -> Result<Outcome> {
             Command::Peers(args) => commands::lists::peers(args, json).await,
             Command::Send(args) => commands::send::run(args, json).await,
             Command::Get(args) => commands::get::run(args, json).await,
+            Command::Watch(args) => commands::watch::run(args, json).await,
+            Command::Doctor(args) => commands::doctor::run(args, json).await,
+            Command::Completions { shell } => commands::manual::completions(shell),
+            Command::Man { dir } => commands::manual::man(&dir),
+            Command::SshGuest => commands::ssh::guest::run().await,
             Command::Ls(args) => commands::lists::ls(args, json).await,
             Command::Switch(args::Switch { errand, version, force }) => {
                 commands::errands::run(errand, Task::Switch { number: version }, force, json).await
@@ -143,7 +147,8 @@ fn fail(error: &anyhow::Error, json: bool) -> ExitCode {
     if json {
         output::json(&serde_json::json!({ "error": format!("{error:#}") }));
     }
-    ExitCode::from(if error.is::<Usage>() { 2 } else { Outcome::Failed as u8 })
+    let is_usage = error.downcast_ref().is_some_and(|error: &strew_client::Error| error.kind() == strew_client::ErrorKind::Usage);
+    ExitCode::from(if is_usage || error.is::<Usage>() { 2 } else { Outcome::Failed as u8 })
 }
 
 /// Ends at Ctrl-C, at SIGTERM or after `timeout`, and says which. Signals count from this call.

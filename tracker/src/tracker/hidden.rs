@@ -1,13 +1,33 @@
-//! Content without a path: it lives in the nodes' caches, and is on record for as long as one holds it.
+//! Content without a path: bundles and values. It lives in the nodes' caches, and is on record for as long as one
+//! holds it.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
-use strew_protocol::{Seconds, control::Wanted, hash::Id};
+use strew_protocol::{
+    Invalid, Seconds,
+    control::{Change, Found, Holding, Order, Wanted},
+    dest::Dest,
+    hash::Id,
+    invalid,
+    manifest::Seal,
+    spec::{BroadcastId, NodeId, Spec},
+};
 
 use super::Tracker;
-use crate::versions::ChangeRecord;
+use crate::{outbox::SessionId, versions::ChangeRecord};
 
 const SWEEP_INTERVAL: Seconds = 60.0;
+/// No value is published beyond this many dests of all kinds.
+const DESTS_MAX: usize = 100_000;
+const RELEASES_MAX: usize = 4096;
+
+#[derive(Default)]
+pub struct Hidden {
+    sweep_at: Seconds,
+    unheld_since: BTreeMap<Dest, Seconds>,
+    /// By who has asked, with the nodes that have yet to drop their copies.
+    releases: BTreeMap<(SessionId, u64), (Dest, BTreeSet<NodeId>)>,
+}
 
 impl Tracker {
     /// Whether a live node holds content with this id.
@@ -16,19 +36,89 @@ impl Tracker {
         versions.iter().any(|hold| self.nodes.live_holders(hold.spec.broadcast).next().is_some())
     }
 
-    /// Holdings are not stored, so the first sweep waits until every node is back or forgotten.
+    pub(super) fn publish(&mut self, id: NodeId, spec: Spec, seal: Seal, now: Seconds) -> Result<Found, Invalid> {
+        let (broadcast, dest) = (spec.broadcast, Dest::value(id, spec.broadcast));
+        spec.plan.check()?;
+        match self.versions.get(broadcast) {
+            Some(known) if known.change.dest == dest => {}
+            None if self.versions.dest_count() >= DESTS_MAX => invalid!("a cluster has at most {DESTS_MAX} values and dests; destroy some"),
+            None if !self.broadcasts.contains_key(&broadcast) => {
+                let change = Change { once: true, ..Change::new(dest, Default::default()) };
+                self.versions.commit(change, spec, seal, now, &mut self.out);
+            }
+            _ => invalid!("the value's number is taken"),
+        }
+        self.nodes.get_mut(id).map(|node| node.holdings.insert(broadcast, Holding::Stored));
+        Ok(self.find(id, &Wanted::Broadcast(broadcast), now))
+    }
+
+    /// `None` means that the answer comes later. An admin may release any value.
+    pub(super) fn release(
+        &mut self,
+        asker: (SessionId, u64),
+        may: impl Fn(NodeId) -> bool,
+        broadcast: BroadcastId,
+        destroys: bool,
+        now: Seconds,
+    ) -> Result<Option<Found>, Invalid> {
+        if self.hidden.releases.contains_key(&asker) {
+            return Ok(None);
+        }
+        let Some(dest) = self.versions.get(broadcast).map(|record| record.change.dest.clone()) else { return Ok(Some(Found::Gone)) };
+        let Some(publisher) = dest.publisher().filter(|&publisher| may(publisher)) else {
+            invalid!("only the node that has published a value, or an admin key, may unpersist or destroy it");
+        };
+        if self.hidden.releases.len() >= RELEASES_MAX {
+            invalid!("{RELEASES_MAX} values are being released already; try again later");
+        }
+        // Nodes that are on their way back must not miss it.
+        if now < self.recovered_at && self.nodes.all().any(|(_, node)| node.session.is_none()) {
+            return Ok(Some(Found::NotYet));
+        }
+        if !destroys && !self.nodes.live_holders(broadcast).any(|(id, _)| id == publisher) {
+            invalid!("its publisher no longer has it, so the other copies stay; destroy it if it is no longer needed");
+        }
+        let mut doomed = BTreeSet::from_iter(self.nodes.live_holders(broadcast).map(|(id, _)| id).filter(|&id| destroys || id != publisher));
+        if destroys {
+            self.versions.erase(&dest, &mut self.out);
+            if let Some(ended) = self.broadcasts.remove(&broadcast) {
+                doomed.extend(ended.members.keys().filter(|&&id| self.nodes.session(id).is_some()));
+                self.history.add(&ended, &self.nodes, now);
+            }
+        }
+        if doomed.is_empty() {
+            return Ok(Some(Found::Released));
+        }
+        doomed.iter().for_each(|&id| self.out.send(self.nodes.session(id), Order::Remove(dest.clone())));
+        self.hidden.releases.insert(asker, (dest, doomed));
+        Ok(None)
+    }
+
+    /// The node has removed that dest, or without one has left.
+    pub(super) fn note_released(&mut self, id: NodeId, removed: Option<&Dest>) {
+        self.hidden.releases.retain(|&(session, request), (dest, awaited)| {
+            if removed.is_none_or(|removed| removed == dest) && awaited.remove(&id) && awaited.is_empty() {
+                self.out.send(session, Order::Found { request, answer: Found::Released });
+            }
+            !awaited.is_empty()
+        });
+    }
+
+    /// Holdings are not stored, so a record stays until every node would be back or forgotten.
     pub(super) fn sweep_hidden(&mut self, now: Seconds) {
-        if now < self.sweep_at {
+        if now < self.hidden.sweep_at.max(self.recovered_at) {
             return;
         }
-        self.sweep_at = now + SWEEP_INTERVAL;
+        self.hidden.sweep_at = now + SWEEP_INTERVAL;
         let held = self.nodes.all().flat_map(|(_, node)| node.holdings.keys());
         let in_use: BTreeSet<_> = held.chain(self.broadcasts.keys()).collect();
         let is_unused = |dest: &&_| {
             !self.versions.of(dest).iter().filter_map(ChangeRecord::broadcast).any(|id| in_use.contains(&id))
         };
-        let unused: Vec<_> =
-            self.versions.dests().filter(|dest| dest.is_hidden()).filter(is_unused).cloned().collect();
-        unused.iter().for_each(|dest| drop(self.versions.erase(dest, &mut self.out)));
+        let since = |dest: &Dest| (dest.clone(), self.hidden.unheld_since.get(dest).copied().unwrap_or(now));
+        self.hidden.unheld_since = self.versions.dests().filter(|dest| dest.is_hidden()).filter(is_unused).map(since).collect();
+        for (dest, _) in self.hidden.unheld_since.extract_if(.., |_, since| *since + self.settings.forget_after < now) {
+            self.versions.erase(&dest, &mut self.out);
+        }
     }
 }

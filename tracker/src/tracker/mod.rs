@@ -1,19 +1,20 @@
 //! The tracker's decisions: reports and `now` go in, actions come out.
 
 mod errands;
+mod exams;
 mod healing;
 mod hidden;
 mod looks;
 mod nodes;
 mod sends;
 
-use std::{collections::BTreeMap, net::SocketAddr};
+use std::{collections::{BTreeMap, BTreeSet}, net::SocketAddr};
 
 use rand::{RngExt, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 use strew_protocol::{
     Invalid, Seconds,
-    control::{Complaint, Order, Profile, Report, TargetState},
+    control::{Complaint, Found, Order, Profile, Report, TargetState},
     invalid,
     keys::Role,
     printable,
@@ -52,7 +53,9 @@ pub struct Tracker {
     watchers: BTreeMap<SessionId, u32>,
     recovered_at: Seconds,
     housekeeping_at: Seconds,
-    sweep_at: Seconds,
+    hidden: hidden::Hidden,
+/// Sessions that run `doctor`, with the nodes that have yet to answer.
+exams: BTreeMap<SessionId, BTreeSet<NodeId>>,
     history: History,
     rng: ChaCha8Rng,
     out: Outbox,
@@ -107,7 +110,7 @@ impl Tracker {
             watchers,
             recovered_at,
             housekeeping_at: now,
-            sweep_at: recovered_at + settings.forget_after,
+            hidden: Default::default(), exams: BTreeMap::new(),
             history: History::default(),
             rng,
             out,
@@ -136,10 +139,10 @@ impl Tracker {
 
     pub fn disconnected(&mut self, session: SessionId, now: Seconds) {
         self.watchers.remove(&session);
-        self.errands.remove(&session);
+        self.errands.remove(&session); self.exams.remove(&session);
         match self.sessions.remove(&session) {
             Some(Party::Node(id)) => {
-                self.nodes.leave(id, now);
+                self.nodes.leave(id, now); self.note_released(id, None);
                 self.tell_errands(id, &Happening::Left, now);
                 self.broadcasts
                     .values_mut()
@@ -211,6 +214,15 @@ impl Tracker {
                     Order::Versions(queries::versions(&self.versions, &self.nodes, under.as_ref())),
                 );
             }
+            (_, Report::Survey) => self.survey(session, false, now),
+            (_, Report::Examine) => self.survey(session, true, now),
+            (party, Report::Release { request, broadcast, destroys }) => {
+                let may = |publisher| role == Role::Admin || matches!(party, Some(Party::Node(id)) if id == publisher);
+                let answer = self.release((session, request), may, broadcast, destroys, now);
+                if let Some(answer) = answer.unwrap_or_else(|Invalid(why)| Some(Found::Failed(why))) {
+                    self.out.send(session, Order::Found { request, answer });
+                }
+            }
             (_, Report::Plugin(_)) => self.out.send(session, Order::Plugin(Vec::new())),
             (_, Report::Status) => {
                 self.out.send(
@@ -269,7 +281,7 @@ impl Tracker {
             }
             Report::Stored { broadcast, summary } => self.stored(node, broadcast, summary, now),
             Report::Delivered { broadcast, serial } => self.delivered(node, broadcast, serial, now),
-            Report::Removed { dest, result } => {
+            Report::Removed { dest, result } => { self.note_released(node, Some(&dest));
                 self.tell_errands(node, &Happening::Removed(dest, result.map_err(printable)), now)
             }
             Report::Verified { errand, problem, was_wanted } => {
@@ -280,6 +292,11 @@ impl Tracker {
                 let answer = self.find(node, &what, now);
                 self.out.send(session, Order::Found { request, answer });
             }
+            Report::Publish { request, spec, seal } => {
+                let answer = self.publish(node, spec, seal, now).unwrap_or_else(|Invalid(why)| Found::Failed(why));
+                self.out.send(session, Order::Found { request, answer });
+            }
+            Report::Examined { ticket, checkup } => self.examined(node, SessionId(ticket), checkup),
             _ => invalid!("this connection is a peer's"),
         }
         Ok(())

@@ -20,7 +20,7 @@ use super::PACKET_BYTES_MAX;
 use crate::{endpoint::Listen, lock};
 
 /// The kernel clamps both buffers to its own limits.
-const BUFFER_BYTES_MAX: usize = 8 << 20;
+pub const BUFFER_BYTES_MAX: usize = 8 << 20;
 /// The queue outlasts a late wake-up, and always holds a whole batch.
 const QUEUE_TIME: Duration = Duration::from_millis(4);
 const QUEUE_BYTES_MIN: usize = 64 << 10;

@@ -22,7 +22,7 @@ use quinn::{
 };
 
 use self::kernel::Kernel;
-pub use self::kernel::packet_bytes_towards;
+pub use self::kernel::{BUFFER_BYTES_MAX, packet_bytes_towards};
 use super::Listen;
 use crate::lock;
 

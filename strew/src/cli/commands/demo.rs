@@ -14,6 +14,7 @@ use strew_deploy::{
     master::MasterPlugin,
     runner::{self, Runner},
 };
+use strew_client::internal::Scratch;
 use strew_peer::{daemon::Mode, origin};
 use strew_protocol::{
     Invalid,
@@ -28,7 +29,7 @@ use tokio::task::JoinSet;
 
 use super::{lists, send};
 use crate::{
-    cli::{Outcome, args, output, scratch::Scratch, stop_signal, units, web::Web},
+    cli::{Outcome, args, output, stop_signal, units, web::Web},
     tabs::Subject,
 };
 

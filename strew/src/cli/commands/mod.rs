@@ -9,3 +9,7 @@ pub mod lists;
 mod report;
 pub mod send;
 pub mod sim;
+pub mod doctor;
+pub mod manual;
+pub mod ssh;
+pub mod watch;

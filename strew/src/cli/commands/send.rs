@@ -124,12 +124,11 @@ fn show(progress: &mut Progress, state: &State, size: Option<u64>, moved: &mut V
     let size = state.seal.map(|seal| seal.size).or(size);
     let named = |wanted: TargetState| state.targets.iter().filter(move |(_, target)| target.state == wanted);
     let (done, working) = (named(TargetState::Delivered).count(), named(TargetState::Fetching).count());
-    let held =
-        named(TargetState::Fetching).chain(named(TargetState::Delivered)).map(|(_, t)| t.summary.held_bytes);
+    
     if state.targets.is_empty() {
         return progress.show_share(0.0, "waiting for the tracker to accept the send".into());
     }
-    let average = held.fold(0, u64::saturating_add) / (done + working).max(1) as u64;
+    let average = state.average_bytes();
     moved.resize(state.targets.len(), (0, Instant::now()));
     let stalled = state.targets.iter().zip(moved).filter_map(|((name, target), moved)| {
         let held = target.summary.held_bytes;

@@ -16,7 +16,7 @@ use rustix::{
 use strew_peer::{local::About, origin};
 use strew_protocol::manifest::Kind;
 
-use crate::cli::scratch::Scratch;
+use crate::scratch::Scratch;
 
 const PREFIX: &str = ".strew-get-";
 

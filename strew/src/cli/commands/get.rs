@@ -1,29 +1,24 @@
 //! `get`: through this node's daemon if it has one, else as a temporary peer.
 
-mod target;
 
 use std::{path::PathBuf, time::Instant};
 
 use anyhow::{Context, Result, bail};
 use serde_json::json;
+use strew_client::internal::{self, Target};
 use strew_peer::{
     daemon::{Config, Daemon, Mode},
     kept::{CopyError, Kept},
-    local::{About, Get, Held, Reply, Request, Socket},
+    local::{About, Ask, Get, Held, Reply, Request, Socket},
 };
-use strew_protocol::{
-    control::{Profile, Wanted},
-    endpoint::Listen,
-    keys::Key,
-};
+use strew_protocol::{control::Wanted, keys::Key};
 use tokio::sync::oneshot;
 
-use self::target::Target;
 use crate::cli::{Outcome, Usage, args, output, progress::Progress, stop_signal, units, variables};
 
 pub async fn run(args: args::Get, json: bool) -> Result<Outcome> {
     let (started, stop) = (Instant::now(), stop_signal(args.timeout)?);
-    let what = args.what.as_str().parse().map_or_else(|_| Wanted::Dest(args.what.clone()), Wanted::Id);
+    let what = internal::parse_wanted(&args.what);
     let mut target = Target::new(&args.path, args.force)?;
     let (fetched, via) = match find_daemon(&args).await? {
         Some(socket) => (
@@ -52,19 +47,12 @@ pub async fn run(args: args::Get, json: bool) -> Result<Outcome> {
 }
 
 async fn find_daemon(args: &args::Get) -> Result<Option<Socket>> {
-    let cluster = args.cluster.key.as_deref().map(Key::load).transpose()?.map(|key| key.cluster);
+    let key = args.cluster.key.as_deref();
     if let Some(folder) = &args.data_dir {
-        return Ok(Some(Socket::find(Some(folder), cluster).await?));
+        return Ok(Some(Socket::find(Some(folder), key.and_then(|key| Some(Key::read(key).ok()?.cluster))).await?));
     }
-    if let Some(folder) = variables::peer_data_dir()
-        && let Ok(socket) = Socket::find(Some(&folder), cluster).await
-    {
-        return Ok(Some(socket));
-    }
-    match Socket::find(None, cluster).await {
-        Err(why) if cluster.is_none() => {
-            Err(Usage(format!("{why}; give --tracker and --key to fetch without one")).into())
-        }
+    match internal::find_daemon(key, variables::peer_data_dir().as_deref()).await {
+        Err(why) if key.is_none() => Err(Usage(format!("{why}; give --tracker and --key to fetch without one")).into()),
         found => Ok(found.ok()),
     }
 }
@@ -73,7 +61,7 @@ async fn find_daemon(args: &args::Get) -> Result<Option<Socket>> {
 async fn through_daemon(mut socket: Socket, what: Wanted, target: &mut Target) -> Result<About> {
     let mut get = Get { what, damaged: None };
     loop {
-        socket.send(&get).await?;
+        socket.send(&Ask::Get(get.clone())).await?;
         let (about, source) = follow(async || socket.reply().await, target).await?;
         let Some(source) = source else { return Ok(about) };
         let (part, seal) = (target.part(usize::from(get.damaged.is_some())), about.seal);
@@ -99,22 +87,8 @@ async fn as_temporary_peer(
     target: &mut Target,
     stop: impl Future<Output = String>,
 ) -> Result<About> {
-    let ((key, trackers), folder) = (cluster.load()?, target.scratch().to_owned());
     let name = format!("get-{}", std::process::id()).parse()?;
-    let daemon = Daemon::open(Config {
-        key,
-        trackers,
-        listen: Listen::default(),
-        advertise: None,
-        profile: Profile { name, zone: cluster.zone.clone(), labels: Default::default() },
-        data_dir: folder.clone(),
-        dest_root: folder,
-        max_upload: None,
-        max_download: None,
-        quota: Some(u64::MAX),
-        upkeep: Default::default(),
-        mode: Mode::Temporary,
-    })?;
+    let daemon = Daemon::open(Config::passing(Mode::Temporary, cluster.load()?, name, cluster.zone.clone(), target.scratch()))?;
     let (request, mut replies) = Request::new(Get { what, damaged: None });
     daemon.requests().send(request).await.ok().context("the temporary peer has stopped")?;
     let (keep_running, done) = oneshot::channel::<()>();
@@ -142,7 +116,8 @@ async fn follow(
     let mut progress = Progress::new();
     loop {
         let (about, path) = match next().await {
-            Reply::Searching => continue,
+            Reply::Searching | Reply::Released | Reply::Delivered => continue,
+ Reply::Gone => bail!("the version is no longer on record"),
             Reply::Failed(why) => bail!(why),
             Reply::Done(Held { about, path }) => (about, Some(path)),
             Reply::Progress { about, held_bytes } => {

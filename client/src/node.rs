@@ -1,0 +1,117 @@
+//! The peer that a program fetches through: the node's daemon, or else one inside the program.
+
+use std::{
+    fs::{self, File},
+    os::unix::fs::MetadataExt,
+    path::{Path, PathBuf},
+    time::Duration,
+};
+
+use strew_peer::{
+    daemon::{self, Daemon, Mode},
+    local::Socket,
+};
+use strew_protocol::{Invalid, keys::Key, session::PATIENCE};
+use tokio::{
+    sync::{oneshot, watch},
+    time::{self, Instant},
+};
+
+use crate::{Config, Error, scratch::Scratch};
+
+const PREFIX: &str = "strew-client-";
+
+pub struct Node {
+    pub(crate) config: Config,
+    embedded: Option<Embedded>,
+}
+
+/// It stops when it is dropped.
+struct Embedded {
+    folder: Scratch,
+    failure: watch::Receiver<Option<String>>,
+    _stop: oneshot::Sender<()>,
+}
+
+/// A program need not be able to read the key that the node's `strew.env` names.
+pub async fn find_daemon(key: Option<&Path>, data_dir: Option<&Path>) -> Result<Socket, Invalid> {
+    let cluster = key.filter(|key| File::open(key).err().is_none_or(|error| error.kind() != std::io::ErrorKind::PermissionDenied));
+    let cluster = cluster.map(Key::read).transpose()?.map(|key| key.cluster);
+    match data_dir {
+        Some(folder) => match Socket::find(Some(folder), cluster).await {
+            Err(why) => Socket::find(None, cluster).await.or(Err(why)),
+            found => found,
+        },
+        None => Socket::find(None, cluster).await,
+    }
+}
+
+impl Node {
+    pub(crate) async fn open(config: Config) -> Result<Self, Error> {
+        let embedded = match find_daemon(config.key.as_deref(), config.data_dir.as_deref()).await {
+            Ok(_) => None,
+            Err(why) if config.key.is_none() => return Err(Error::usage(format!("{why}; set STREW_TRACKER and STREW_KEY to do without one"))),
+            Err(_) => Some(Embedded::start(&config)?),
+        };
+        Ok(Self { config, embedded })
+    }
+
+    /// Of the temporary peer, if there is one. Other processes may use it as their daemon.
+    pub fn own_folder(&self) -> Option<PathBuf> {
+        self.embedded.as_ref().map(|embedded| embedded.folder.path().into())
+    }
+
+    /// Waits for a daemon that is restarting.
+    pub async fn socket(&self) -> Result<Socket, Error> {
+        if let Some(embedded) = &self.embedded {
+            return Socket::find(Some(embedded.folder.path()), None).await.map_err(|why| self.explain(why));
+        }
+        let deadline = Instant::now() + PATIENCE;
+        loop {
+            match find_daemon(self.config.key.as_deref(), self.config.data_dir.as_deref()).await {
+                Err(_) if Instant::now() < deadline => time::sleep(Duration::from_millis(100)).await,
+                found => return found.map_err(Error::failed),
+            }
+        }
+    }
+
+    /// If the temporary peer has stopped, its reason is the better one.
+    pub(crate) fn explain(&self, why: impl ToString) -> Error {
+        Error::failed(self.embedded.as_ref().and_then(|embedded| embedded.failure.borrow().clone()).unwrap_or_else(|| why.to_string()))
+    }
+
+    /// Ends when the temporary peer has given up.
+    pub(crate) async fn failure(&self) -> Error {
+        match &self.embedded {
+            Some(embedded) => drop(embedded.failure.clone().wait_for(Option::is_some).await),
+            None => std::future::pending().await,
+        }
+        self.explain("the temporary peer has stopped")
+    }
+}
+
+impl Embedded {
+    fn start(config: &Config) -> Result<Self, Error> {
+        let (cluster, zone, parent) = (config.cluster()?, config.own_zone()?, std::env::temp_dir());
+        clear_orphans(&parent);
+        let folder = Scratch::new(&parent, PREFIX).map_err(|error| Error::failed(format!("cannot write in {}: {error}; set TMPDIR", parent.display())))?;
+        let name = format!("client-{}", std::process::id()).parse().map_err(Error::failed)?;
+        let quota = rustix::fs::statvfs(folder.path()).ok().map(|disk| disk.f_bavail / 10 * 9 * disk.f_frsize);
+        let daemon = Daemon::open(daemon::Config { quota, ..daemon::Config::passing(Mode::Embedded, cluster, name, zone, folder.path()) });
+        let (daemon, (stop, stopped), (fail, failure)) = (daemon.map_err(Error::failed)?, oneshot::channel(), watch::channel(None));
+        tokio::spawn(async move { fail.send_replace(daemon.run(async { drop(stopped.await) }).await.err().map(|error| error.0)) });
+        Ok(Self { folder, failure, _stop: stop })
+    }
+}
+
+/// A program that is killed leaves its folder behind, with a lock that nobody holds.
+fn clear_orphans(parent: &Path) {
+    for entry in fs::read_dir(parent).into_iter().flatten().flatten() {
+        let is_ours = || entry.metadata().is_ok_and(|found| found.is_dir() && found.uid() == rustix::process::geteuid().as_raw());
+        // The file has its text only once its owner has locked it.
+        let is_free = |lock: File| lock.metadata().is_ok_and(|found| found.len() > 0) && lock.try_lock().is_ok();
+        if entry.file_name().to_string_lossy().starts_with(PREFIX) && is_ours() && File::open(entry.path().join("peer.format")).is_ok_and(is_free) {
+            let _ = strew_peer::delete(&entry.path());
+        }
+    }
+}

@@ -1,0 +1,147 @@
+//! Values as plain bytes, and the handle that names one. Each language puts its own encoding on top.
+
+use std::{
+    fmt,
+    fs::File,
+    io::{self, Seek},
+    os::fd::RawFd,
+    path::PathBuf,
+    str::FromStr,
+    sync::Arc,
+    time::Duration,
+};
+
+use base64::{Engine, engine::general_purpose::URL_SAFE_NO_PAD};
+use strew_peer::local::{Ask, Get, Held, Reply, Socket};
+use strew_protocol::{
+    control::{Found, Order, Report, Wanted},
+    endpoint::Endpoint,
+    hash::Id,
+    keys::{Key, Role},
+    session::{Session, Trackers},
+    spec::BroadcastId,
+};
+
+use crate::{Client, Error, ErrorKind, blocking, get::follow, node::Node};
+
+/// Starts a handle's text, and says which format follows.
+const TAG: &str = "1";
+/// A copy may go between being lent and being opened, or be damaged.
+const ATTEMPTS: usize = 4;
+
+/// The number finds the value, and the id proves its bytes.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub struct Handle {
+    pub(crate) broadcast: BroadcastId,
+    id: Id,
+}
+
+/// A value on its way into the node's cache. Dropping it publishes nothing.
+pub struct Upload {
+    node: Arc<Node>,
+    pub(crate) socket: Socket,
+}
+
+impl Upload {
+    /// Exactly `size` bytes must follow.
+    pub async fn begin(client: &Client, size: u64) -> Result<Self, Error> {
+        let (node, mut socket) = (client.node.clone(), client.node.socket().await?);
+        socket.send(&Ask::Publish { size }).await.map_err(|error| node.explain(error))?;
+        Ok(Self { node, socket })
+    }
+
+    pub fn descriptor(&self) -> RawFd {
+        self.socket.descriptor()
+    }
+
+    pub async fn finish(mut self) -> Result<Handle, Error> {
+        let Held { about, .. } = follow(&self.node, &mut self.socket, &mut |_| ()).await?;
+        Ok(Handle { broadcast: about.broadcast, id: about.seal.id })
+    }
+}
+
+impl Handle {
+    /// The node's copy, checked against the id. Its path exists for as long as the node keeps it.
+    pub async fn open(self, client: &Client) -> Result<(File, PathBuf), Error> {
+        let (mut socket, mut damaged) = (client.node.socket().await?, None);
+        for _ in 0..ATTEMPTS {
+            let get = Ask::Get(Get { what: Wanted::Broadcast(self.broadcast), damaged });
+            socket.send(&get).await.map_err(|error| client.node.explain(error))?;
+            let Held { about, path } = follow(&client.node, &mut socket, &mut |_| ()).await.map_err(|error| self.explain(error))?;
+            if about.seal.id != self.id {
+                return Err(Error::usage("the handle is damaged: its value has another id"));
+            }
+            let check = move || {
+                let mut file = File::open(&path)?;
+                let id = Id(blake3::Hasher::new().update_reader(&file)?.finalize().into());
+                file.rewind().map(|()| (id == self.id).then_some((file, path)))
+            };
+            match blocking(check).await? {
+                Ok(Some(opened)) => return Ok(opened),
+                Err(error) if error.kind() != io::ErrorKind::NotFound => return Err(Error::failed(format!("cannot read the node's copy: {error}"))),
+                _ => damaged = Some(self.broadcast),
+            }
+        }
+        Err(Error::failed("the node's copy does not match its id, also when fetched again; check its disk"))
+    }
+
+    /// An admin asks the tracker itself, since the node's daemon may have less right to.
+    pub async fn release(self, client: &Client, destroys: bool) -> Result<(), Error> {
+        let reply = match client.node.config.cluster() {
+            Ok((key, trackers)) if key.credential.role == Role::Admin => self.ask_tracker(&key, &trackers, destroys).await?,
+            _ => {
+                let mut socket = client.node.socket().await?;
+                socket.send(&Ask::Release { broadcast: self.broadcast, destroys }).await.map_err(|error| client.node.explain(error))?;
+                socket.reply().await
+            }
+        };
+        match reply {
+            Reply::Failed(why) => Err(client.node.explain(why)),
+            Reply::Gone if !destroys => Err(self.destroyed()),
+            _ => Ok(()),
+        }
+    }
+
+    async fn ask_tracker(self, key: &Key, trackers: &Trackers, destroys: bool) -> Result<Reply, Error> {
+        let endpoint = Endpoint::client(key).map_err(Error::failed)?;
+        let mut session = Session::connect(&endpoint, trackers, None).await.map_err(Error::failed)?;
+        let reply = loop {
+            session.send(&Report::Release { request: 0, broadcast: self.broadcast, destroys });
+            match session.next().await.map_err(Error::failed)? {
+                Order::Found { answer: Found::Released, .. } => break Reply::Released,
+                Order::Found { answer: Found::Gone, .. } => break Reply::Gone,
+                Order::Found { answer: Found::Failed(why), .. } | Order::Refused(why) => break Reply::Failed(why),
+                _ => tokio::time::sleep(Duration::from_millis(100)).await,
+            }
+        };
+        endpoint.close().await;
+        Ok(reply)
+    }
+
+    fn explain(self, error: Error) -> Error {
+        if error.kind() == ErrorKind::Destroyed { self.destroyed() } else { error }
+    }
+
+    fn destroyed(self) -> Error {
+        Error::new(ErrorKind::Destroyed, format!("value {} has been destroyed, or no node of this cluster holds it any more; broadcast it again", self.broadcast))
+    }
+}
+
+impl fmt::Display for Handle {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{TAG}{}", URL_SAFE_NO_PAD.encode([&self.broadcast.0.to_be_bytes()[..], &self.id.0].concat()))
+    }
+}
+
+impl FromStr for Handle {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self, Error> {
+        let parse = || {
+            let bytes = URL_SAFE_NO_PAD.decode(text.trim().strip_prefix(TAG)?).ok()?;
+            let (number, id) = bytes.split_first_chunk()?;
+            Some(Self { broadcast: BroadcastId(u64::from_be_bytes(*number)), id: Id(id.try_into().ok()?) })
+        };
+        parse().ok_or_else(|| Error::usage("this is not a strew handle, or is one of a newer strew"))
+    }
+}
