@@ -4,14 +4,14 @@ use std::{
     fs::{self, File},
     os::unix::fs::MetadataExt,
     path::{Path, PathBuf},
-    time::Duration,
+sync::Mutex,     time::Duration,
 };
 
 use strew_peer::{
     daemon::{self, Daemon, Mode},
     local::Socket,
 };
-use strew_protocol::{Invalid, keys::Key, session::PATIENCE};
+use strew_protocol::{Invalid, keys::Key, lock, session::PATIENCE};
 use tokio::{
     sync::{oneshot, watch},
     time::{self, Instant},
@@ -30,7 +30,7 @@ pub struct Node {
 struct Embedded {
     folder: Scratch,
     failure: watch::Receiver<Option<String>>,
-    _stop: oneshot::Sender<()>,
+    stop: Mutex<Option<oneshot::Sender<()>>>,
 }
 
 /// A program need not be able to read the key that the node's `strew.env` names.
@@ -59,6 +59,15 @@ impl Node {
     /// Of the temporary peer, if there is one. Other processes may use it as their daemon.
     pub fn own_folder(&self) -> Option<PathBuf> {
         self.embedded.as_ref().map(|embedded| embedded.folder.path().into())
+    }
+
+    /// For a program that ends without dropping its client.
+    pub async fn close(&self) {
+        if let Some(embedded) = &self.embedded {
+            lock(&embedded.stop).take();
+            self.failure().await;
+            embedded.folder.clear();
+        }
     }
 
     /// Waits for a daemon that is restarting.
@@ -100,7 +109,7 @@ impl Embedded {
         let daemon = Daemon::open(daemon::Config { quota, ..daemon::Config::passing(Mode::Embedded, cluster, name, zone, folder.path()) });
         let (daemon, (stop, stopped), (fail, failure)) = (daemon.map_err(Error::failed)?, oneshot::channel(), watch::channel(None));
         tokio::spawn(async move { fail.send_replace(daemon.run(async { drop(stopped.await) }).await.err().map(|error| error.0)) });
-        Ok(Self { folder, failure, _stop: stop })
+        Ok(Self { folder, failure, stop: Some(stop).into() })
     }
 }
 

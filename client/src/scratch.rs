@@ -3,7 +3,7 @@
 use std::{
     fs::Permissions,
     io,
-    os::unix::fs::PermissionsExt,
+    os::unix::fs::{DirBuilderExt, PermissionsExt},
     path::{Path, PathBuf},
 };
 
@@ -18,12 +18,23 @@ impl Scratch {
         Ok(Self(made.keep()))
     }
 
+    /// Fails if the folder exists.
+    pub fn at(path: PathBuf) -> io::Result<Self> {
+        std::fs::DirBuilder::new().mode(0o700).create(&path).map(|()| Self(path))
+    }
+
     pub fn path(&self) -> &Path {
         &self.0
     }
 
     pub fn clear(&self) {
-        let _ = strew_peer::delete(&self.0);
+        // A peer that is stopping may still be adding files.
+        for _ in 0..50 {
+            if strew_peer::delete(&self.0).is_ok() {
+                return;
+            }
+            std::thread::sleep(std::time::Duration::from_millis(20));
+        }
     }
 }
 

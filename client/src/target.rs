@@ -1,16 +1,16 @@
-//! Where a `get` puts its content. Nothing appears there before it is whole.
+//! Where a `get`, or a host of `send --ssh`, puts its content. Nothing appears there before it is whole.
 
 use std::{
     env,
     fs::{self, File, Permissions},
     io,
-    os::unix::fs::PermissionsExt,
+    os::unix::fs::{MetadataExt, PermissionsExt},
     path::{Path, PathBuf},
 };
 
 use anyhow::{Context, Result, bail};
 use rustix::{
-    fs::{CWD, RenameFlags, renameat_with},
+    fs::{Access, CWD, RenameFlags, renameat_with},
     io::Errno,
 };
 use strew_peer::{local::About, origin};
@@ -25,6 +25,8 @@ pub struct Target {
     /// The path is written as a folder to put the content in: `.`, `..`, or with a slash at its end.
     is_container: bool,
     is_folder: bool,
+    /// The content becomes the path itself, whatever is there.
+    is_exact: bool,
     force: bool,
     is_checked: bool,
     /// On the same file system, so that a rename ends the job.
@@ -39,13 +41,27 @@ impl Target {
         let folder = if is_folder { Path::new(".").join(path) } else { folder_of(path) };
         let scratch = fs::create_dir_all(&folder).and_then(|()| Scratch::new(&folder, PREFIX));
         let scratch = scratch.with_context(|| format!("cannot write {}", path.display()))?;
-        Ok(Self { given: path.into(), is_container, is_folder, force, is_checked: false, scratch })
+        Ok(Self { given: path.into(), is_container, is_folder, is_exact: false, force, is_checked: false, scratch })
+    }
+
+    /// The scratch folder's name comes from `token`. So of several processes with one token and one file system,
+    /// only the first gets a target, and the others get that folder's path.
+    pub fn exact(path: &Path, force: bool, token: u64) -> io::Result<Result<Self, PathBuf>> {
+        let (found, beside) = (path.symlink_metadata().ok().filter(fs::Metadata::is_dir), folder_of(path));
+        fs::create_dir_all(&beside)?;
+        let device = beside.metadata()?.dev();
+        let is_fixed = |found: &fs::Metadata| found.dev() != device || rustix::fs::access(&beside, Access::WRITE_OK).is_err();
+        let folder = if found.as_ref().is_some_and(is_fixed) { path } else { &beside }.join(format!("{PREFIX}{token:016x}"));
+        match Scratch::at(folder.clone()) {
+            Err(error) if error.kind() == io::ErrorKind::AlreadyExists => Ok(Err(folder)),
+            made => Ok(Ok(Self { given: path.into(), is_container: false, is_folder: found.is_some(), is_exact: true, force, is_checked: false, scratch: made? })),
+        }
     }
 
     /// A directory takes the place of the folder that is named, so that a second `get` does not nest.
     pub fn path(&self, about: &About) -> PathBuf {
         let is_inside = if is_tree(about) { self.is_container } else { self.is_folder };
-        if is_inside { self.given.join(about.dest.split().1) } else { self.given.clone() }
+        if is_inside && !self.is_exact { self.given.join(about.dest.split().1) } else { self.given.clone() }
     }
 
     pub fn scratch(&self) -> &Path {
@@ -59,7 +75,7 @@ impl Target {
     /// It is an error if something else is there and must stay.
     pub async fn is_already(&mut self, about: &About) -> Result<bool> {
         let (path, seal) = (self.path(about), about.seal);
-        if std::mem::replace(&mut self.is_checked, true) || self.is_vacant(&path) {
+        if std::mem::replace(&mut self.is_checked, true) || self.is_vacant(&path) && (is_tree(about) || !path.is_dir()) {
             return Ok(false);
         }
         let found = path.symlink_metadata().with_context(|| format!("cannot read {}", path.display()))?;
@@ -71,6 +87,7 @@ impl Target {
         if !(is_same || found.is_file() || found.is_symlink() || found.is_dir() && is_tree(about)) {
             bail!("{} exists and is not a file; name another path", path.display());
         }
+        let or_inside = if self.is_exact { "name a path inside it" } else { "end the path with / to write inside it" };
         let lies_inside =
             |inner: Option<PathBuf>| Some(inner?.canonicalize().ok()?.starts_with(path.canonicalize().ok()?));
         if !is_same
@@ -78,14 +95,13 @@ impl Target {
             && [env::home_dir(), env::current_dir().ok()].map(lies_inside).contains(&Some(true))
         {
             bail!(
-                "{} holds your home or working folder, and is never replaced; end the path with / to write inside it",
+                "{} holds your home or working folder, and is never replaced; {or_inside}",
                 path.display()
             );
         }
         if !is_same && !self.force {
             bail!(
-                "{} exists and is something else; add --force to replace all of it, or end the path with / to write inside it",
-                path.display()
+                "{} exists and is something else; add --force to replace all of it, or {}", path.display(), if found.is_dir() { or_inside } else { "name another path" }
             );
         }
         Ok(is_same)

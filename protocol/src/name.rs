@@ -60,6 +60,16 @@ pub fn parse_label(text: &str) -> Result<(Name, Name), Invalid> {
     }
 }
 
+/// The items of a comma list, without their spaces and quotes. A range may hold commas.
+pub fn split_list(list: &str) -> impl Iterator<Item = &str> {
+    let mut in_range = false;
+    let separates = move |c| {
+        in_range = c == '[' || in_range && c != ']';
+        c == ',' && !in_range
+    };
+    list.split(separates).map(|item| item.trim().trim_matches(['"', '\'']).trim()).filter(|item| !item.is_empty())
+}
+
 /// Expands `gpu[001-064,070]`. A name may hold several ranges.
 pub fn expand(pattern: &str) -> Result<Vec<Name>, Invalid> {
     if pattern.matches('[').count() > BYTES_MAX {

@@ -71,14 +71,8 @@ struct Parser {
 
 impl Parser {
     fn add_list(&mut self, list: &str) -> Result<(), Invalid> {
-        let mut in_range = false;
-        let separates = |c| {
-            in_range = c == '[' || in_range && c != ']';
-            c == ',' && !in_range
-        };
-        for item in list.split(separates) {
-            match item.trim().trim_matches(['"', '\'']) {
-                "" => {}
+        for item in name::split_list(list) {
+ match item {
                 "all" => self.all = true,
                 item if item.contains('=') => {
                     let (key, value) = name::parse_label(item)?;

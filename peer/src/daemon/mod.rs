@@ -9,7 +9,7 @@ mod status;
 mod upkeep;
 mod values;
 
-use std::{
+use std::{path::Path,
     collections::{BTreeSet, HashMap, VecDeque},
     net::{IpAddr, Ipv4Addr, SocketAddr},
     path::{Path, PathBuf},

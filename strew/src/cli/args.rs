@@ -271,15 +271,15 @@ pub struct Send {
     /// A file, a directory, - for standard input, or an http(s)://, s3:// or hf:// URL
     pub source: PathBuf,
     /// `all`, or a comma list of names, ranges (gpu[01-64]) and labels (pool=gpu), or @FILE
-    #[arg(long, value_name = "SELECTOR", value_parser = parse_selector)]
-    pub to: Selector,
-    /// The path under each peer's --dest-root [default: the source's last name]
+    #[arg(long, value_name = "SELECTOR", value_parser = parse_selector, required_unless_present = "ssh")]
+    pub to: Option<Selector>,
+    /// The path under each peer's --dest-root; with --ssh, the exact path on the hosts [default: the source's last name]
     #[arg(long, value_name = "PATH")]
-    pub dest: Option<Dest>,
+    pub dest: Option<PathBuf>,
     /// Nodes that connect later do not catch up
     #[arg(long)]
     pub once: bool,
-    /// Replace a file that strew did not deliver, or a version with empty input
+    /// Replace a file that strew did not deliver, a version with empty input, or with --ssh what is at the dest
     #[arg(long)]
     pub force: bool,
     /// Leave out what matches, as in .gitignore; repeat it for more patterns
@@ -302,6 +302,8 @@ pub struct Send {
     pub timeout: Option<Duration>,
     #[command(flatten)]
     pub tuning: Tuning,
+    #[command(flatten)]
+    pub remote: super::commands::ssh::Flags,
     #[command(flatten)]
     pub cluster: Cluster,
 }

@@ -99,9 +99,7 @@ pub async fn worker(args: args::Worker, web: Web) -> Result<Outcome> {
 
 fn open_peer(args: &args::Peer) -> Result<(strew_peer::daemon::Daemon, Name)> {
     let (key, trackers) = args.cluster.load()?;
-    // Each transfer and each local program takes a descriptor.
-    let maximum = getrlimit(Resource::Nofile).maximum;
-    let _ = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
+    raise_descriptor_limit();
     let name = args.name.clone().or_else(|| key.credential.name.clone()).map_or_else(host_name, Ok)?;
     let daemon = strew_peer::daemon::Daemon::open(strew_peer::daemon::Config {
         key,
@@ -122,6 +120,12 @@ fn open_peer(args: &args::Peer) -> Result<(strew_peer::daemon::Daemon, Name)> {
         mode: Mode::Node,
     })?;
     Ok((daemon, name))
+}
+
+/// Each transfer, each local program and each ssh takes descriptors.
+pub fn raise_descriptor_limit() {
+    let maximum = getrlimit(Resource::Nofile).maximum;
+    let _ = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
 }
 
 pub fn host_name() -> Result<Name> {

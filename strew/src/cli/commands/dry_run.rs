@@ -26,6 +26,11 @@ pub async fn run(
     let dest = change.dest.clone();
     let answers = lists::ask(cluster, &[Report::Preview(change.into())], false, timeout).await?;
     let [Order::Previewed(targets)] = &answers[..] else { return Err(lists::unexpected()) };
+    print(dest.as_str(), targets, input, json)
+}
+
+/// Each target comes with whether it is alive.
+pub fn print(dest: &str, targets: &[(name::Name, bool)], input: &Input, json: bool) -> Result<Outcome> {
     let nodes = input.tree().map_or(&[][..], |tree| &tree.nodes);
     let kind = |node: &Node| match node.kind {
         NodeKind::Folder => "folder",

@@ -4,7 +4,6 @@ use serde_json::{Value, json};
 use strew_peer::origin::State;
 use strew_protocol::{
     control::{Target, TargetState},
-    dest::Dest,
     name::{self, Name},
     spec::{Plan, Strategy},
 };
@@ -16,7 +15,7 @@ const ROWS_MAX: usize = 24;
 const SLOWEST_SHOWN: usize = 3;
 
 pub struct Report {
-    pub dest: Dest,
+    pub dest: String,
     pub plan: Plan,
     pub state: State,
     /// Why the command did not wait for the end.
@@ -121,15 +120,19 @@ impl Report {
 
     fn explain(&self) -> Vec<String> {
         let (state, done) = (&self.state, self.delivered());
-        let (Some(seal), Some(version), Some((_, last))) = (state.seal, state.version, done.first()) else {
+        let (Some(seal), Some((_, last))) = (state.seal, done.first()) else {
             return Vec::new();
         };
         let (size, all) = (seal.size, units::count(state.targets.len(), "node"));
         let nodes = if done.len() == state.targets.len() { all } else { format!("{} of {all}", done.len()) };
+        let version = state.version.map(|number| format!("version {number} of ")).unwrap_or_default();
+        if state.version.is_none() && state.sent_bytes == 0 && size > 0 {
+            return vec![String::new(), format!("{} is already this content on {nodes}.", self.dest)];
+        }
         let mut lines = vec![
             String::new(),
             format!(
-                "Sent {} to {nodes} as version {version} of {}, in {}.",
+                "Sent {} to {nodes} as {version}{}, in {}.",
                 units::size(size),
                 self.dest,
                 units::time(last.seconds)

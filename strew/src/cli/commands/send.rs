@@ -9,7 +9,7 @@ use std::{
 
 use anyhow::{Result, bail};
 use strew_peer::origin::{self, Config, Exclude, Input, State, Url};
-use strew_protocol::{
+use strew_protocol::{Invalid,
     control::{Change, TargetState},
     dest::Dest,
     listing::as_path,
@@ -24,20 +24,40 @@ const SKIPPED_SHOWN: usize = 10;
 const STALLED_AFTER: Duration = Duration::from_secs(8);
 
 pub async fn run(args: args::Send, json: bool) -> Result<Outcome> {
-    let (is_stdin, url) = (args.source == Path::new("-"), args.source.to_str().and_then(Url::recognise));
-    let dest = match (args.dest, &url) {
-        (Some(dest), _) => dest,
-        _ if is_stdin => Err(Usage("standard input has no name; give --dest".into()))?,
-        (_, Some(url)) => {
-            let dest = url.last_name().and_then(|name| name.parse().ok());
-            dest.ok_or_else(|| Usage("the URL ends in no name that will do as a dest; give --dest".into()))?
-        }
-        _ => default_dest(&args.source)?,
+    let Some(selector) = args.to.clone() else { return super::ssh::run(args, json).await };
+    let dest = match &args.dest {
+        Some(path) => path.to_str().ok_or_else(|| Usage("a dest must be UTF-8".into()))?.parse().map_err(|Invalid(why)| Usage(why))?,
+        None => last_name(&args.source)?,
     };
+    let ((key, trackers), started) = (args.cluster.load()?, Instant::now());
+    let (input, plan) = open(&args).await?;
+    let timeout = args.timeout.map(|timeout| timeout.saturating_sub(started.elapsed()));
+    let args::Send { once, force, together, keep, .. } = args;
+    let change = Change { dest, selector, once, force, together, keep };
+    if args.dry_run {
+        return dry_run::run((key, trackers), change, &input, timeout, json).await;
+    }
+    let report = send(Config { key, trackers, zone: args.cluster.zone, change, plan }, input, timeout).await?;
+    report.print(json);
+    Ok(report.outcome())
+}
+
+pub fn last_name(source: &Path) -> Result<Dest, Usage> {
+    match source.to_str().and_then(Url::recognise) {
+        _ if source == Path::new("-") => Err(Usage("standard input has no name; give --dest".into())),
+        Some(url) => {
+            let dest = url.last_name().and_then(|name| name.parse().ok());
+            dest.ok_or_else(|| Usage("the URL ends in no name that will do as a dest; give --dest".into()))
+        }
+        None => default_dest(source),
+    }
+}
+
+pub async fn open(args: &args::Send) -> Result<(Input, Plan)> {
+    let (is_stdin, url) = (args.source == Path::new("-"), args.source.to_str().and_then(Url::recognise));
     if is_stdin && std::io::stdin().is_terminal() {
         Err(Usage("standard input is a terminal; pipe the content in, or name a file".into()))?;
     }
-    let ((key, trackers), started) = (args.cluster.load()?, Instant::now());
     let open = async {
         match url {
             Some(url) => Ok(url.open(&args.exclude, args.expect_size.is_some()).await?),
@@ -53,17 +73,8 @@ pub async fn run(args: args::Send, json: bool) -> Result<Outcome> {
         Err(Usage("the source is a single file, and --exclude is for directories".into()))?;
     }
     args.expect_size.map(|size| input.expect_size(size)).transpose()?;
-    let (plan, timeout) =
-        (args.tuning.plan(&input)?, args.timeout.map(|timeout| timeout.saturating_sub(started.elapsed())));
-    let args::Send { to: selector, once, force, together, keep, .. } = args;
-    let change = Change { dest, selector, once, force, together, keep };
-    if args.dry_run {
-        return dry_run::run((key, trackers), change, &input, timeout, json).await;
-    }
-    let report =
-        send(Config { key, trackers, zone: args.cluster.zone, change, plan }, input, timeout).await?;
-    report.print(json);
-    Ok(report.outcome())
+    let plan = args.tuning.plan(&input)?;
+ Ok((input, plan))
 }
 
 pub async fn open_path(path: &Path, excludes: Vec<Exclude>) -> Result<Input> {
@@ -106,7 +117,7 @@ pub fn default_dest(source: &Path) -> Result<Dest, Usage> {
 
 /// Sends with live progress.
 pub async fn send(config: Config, input: Input, timeout: Option<Duration>) -> Result<Report> {
-    let (dest, plan, trackers) = (config.change.dest.clone(), config.plan, config.trackers.to_string());
+    let (dest, plan, trackers) = (config.change.dest.to_string(), config.plan, config.trackers.to_string());
     let (stop, stopped, mut progress) = (stop_signal(timeout)?, OnceCell::new(), Progress::new());
     let stop = async { drop(stopped.set(stop.await)) };
     let mut moved = Vec::new();
