@@ -16,7 +16,9 @@ async fn main() -> anyhow::Result<()> {
     let mut args = std::env::args().skip(1);
     let (first, cluster) = (args.next().unwrap_or_default(), Client::connect(Config::from_env()?).await?);
     if first == "publish" {
-        let table: Table = args.filter_map(|pair| pair.split_once('=').map(|(key, value)| (key.into(), value.into()))).collect();
+        let table: Table = args
+            .filter_map(|pair| pair.split_once('=').map(|(key, value)| (key.into(), value.into())))
+            .collect();
         println!("{}", cluster.broadcast(&table).await?);
     } else {
         let table = first.parse::<Broadcast<Table>>()?.value(&cluster).await?;

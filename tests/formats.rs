@@ -36,7 +36,9 @@ fn messages() -> Vec<(String, Vec<u8>)> {
         encoded("leecher", samples::leecher_frames()),
         encoded("master", samples_deploy::to_master()),
         encoded("worker", samples_deploy::to_worker()),
-        encoded("answer", samples_deploy::answers()), encoded("program", samples::asks()), encoded("daemon", samples::replies()),
+        encoded("answer", samples_deploy::answers()),
+        encoded("program", samples::asks()),
+        encoded("daemon", samples::replies()),
     ]
     .concat()
 }

@@ -1,8 +1,10 @@
 //! One value of every message.
 
 use strew_peer::local::{About, Ask, Get, Held, Reply};
-use strew_protocol::{checkup::{Checkup, PacketSizes, Survey}, dest::Dest,
+use strew_protocol::{
+    checkup::{Checkup, PacketSizes, Survey},
     control::*,
+    dest::Dest,
     gauges::{BlockMap, Vitals},
     hash::{BlockHash, Id},
     keys::KeyId,
@@ -148,7 +150,14 @@ pub fn orders() -> Vec<Order> {
         Order::Check { broadcast },
         Order::Warning("why".into()),
         Order::Plugin(vec![1, 2]),
-        Order::Survey(Survey { version: "1".into(), unix_seconds: 2.0, asked: vec![name("n1")], alive: 3, dead: Vec::new(), partners: vec![(name("n1"), address)] }),
+        Order::Survey(Survey {
+            version: "1".into(),
+            unix_seconds: 2.0,
+            asked: vec![name("n1")],
+            alive: 3,
+            dead: Vec::new(),
+            partners: vec![(name("n1"), address)],
+        }),
         Order::Examine { ticket: 1, partners: vec![(name("n1"), address)] },
         Order::Examined(name("n1"), checkup()),
         Order::Found { request: 1, answer: Found::Gone },
@@ -158,16 +167,29 @@ pub fn orders() -> Vec<Order> {
 
 fn checkup() -> Checkup {
     let paths = vec![(name("n2"), Some(PacketSizes { expected: 1472, arriving: 1200 }))];
-    Checkup { version: "1".into(), unix_seconds: 2.0, key_seconds_left: 3, buffer_bytes: 4, disk_bytes: Some((5, 6)), paths }
+    Checkup {
+        version: "1".into(),
+        unix_seconds: 2.0,
+        key_seconds_left: 3,
+        buffer_bytes: 4,
+        disk_bytes: Some((5, 6)),
+        paths,
+    }
 }
 
 pub fn asks() -> Vec<Ask> {
     let get = Get { what: Wanted::Broadcast(BROADCAST), damaged: Some(BROADCAST) };
-    vec![Ask::Get(get), Ask::Publish { size: 1 }, Ask::Release { broadcast: BROADCAST, destroys: true }, Ask::Watch]
+    vec![
+        Ask::Get(get),
+        Ask::Publish { size: 1 },
+        Ask::Release { broadcast: BROADCAST, destroys: true },
+        Ask::Watch,
+    ]
 }
 
 pub fn replies() -> Vec<Reply> {
-    let about = About { broadcast: BROADCAST, dest: Dest::value(NodeId(5), BROADCAST), version: Some(1), seal: SEAL };
+    let about =
+        About { broadcast: BROADCAST, dest: Dest::value(NodeId(5), BROADCAST), version: Some(1), seal: SEAL };
     vec![
         Reply::Searching,
         Reply::Progress { about: about.clone(), held_bytes: 1 },

@@ -50,7 +50,9 @@ impl Config {
     }
 
     pub(crate) fn cluster(&self) -> Result<(Key, Trackers), Error> {
-        let (Some(tracker), Some(key)) = (&self.tracker, &self.key) else { return Err(Error::usage("set STREW_TRACKER and STREW_KEY")) };
+        let (Some(tracker), Some(key)) = (&self.tracker, &self.key) else {
+            return Err(Error::usage("set STREW_TRACKER and STREW_KEY"));
+        };
         Ok((Key::load(key).map_err(Error::usage)?, tracker.parse().map_err(Error::usage)?))
     }
 

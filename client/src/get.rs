@@ -1,10 +1,6 @@
 //! A version as a local path.
 
-use std::{
-    fmt,
-    path::Path,
-    sync::Arc,
-};
+use std::{fmt, path::Path, sync::Arc};
 
 use strew_peer::{
     kept::{CopyError, Kept},
@@ -92,7 +88,12 @@ pub fn parse_wanted(text: &Dest) -> Wanted {
 }
 
 /// The node's copy may have been edited, so it is checked, and fetched again if need be.
-pub async fn fetch(node: &Node, socket: &mut Socket, what: Wanted, show: &mut (dyn FnMut(Progress) + Send)) -> Result<Held, Error> {
+pub async fn fetch(
+    node: &Node,
+    socket: &mut Socket,
+    what: Wanted,
+    show: &mut (dyn FnMut(Progress) + Send),
+) -> Result<Held, Error> {
     let mut get = local::Get { what, damaged: None };
     loop {
         socket.send(&Ask::Get(get.clone())).await.map_err(|error| node.explain(error))?;
@@ -104,14 +105,25 @@ pub async fn fetch(node: &Node, socket: &mut Socket, what: Wanted, show: &mut (d
         };
         match blocking(check).await? {
             Ok(()) => return Ok(held),
-            Err(CopyError::Damaged(_)) if get.damaged.is_none() => get = local::Get { what: Wanted::Broadcast(broadcast), damaged: Some(broadcast) },
-            Err(error) => return Err(Error::failed(format!("cannot use the node's copy of {}: {error}", held.about.dest))),
+            Err(CopyError::Damaged(_)) if get.damaged.is_none() => {
+                get = local::Get { what: Wanted::Broadcast(broadcast), damaged: Some(broadcast) }
+            }
+            Err(error) => {
+                return Err(Error::failed(format!(
+                    "cannot use the node's copy of {}: {error}",
+                    held.about.dest
+                )));
+            }
         }
     }
 }
 
 /// Waits for the content that has been asked for.
-pub async fn follow(node: &Node, socket: &mut Socket, show: &mut (dyn FnMut(Progress) + Send)) -> Result<Held, Error> {
+pub async fn follow(
+    node: &Node,
+    socket: &mut Socket,
+    show: &mut (dyn FnMut(Progress) + Send),
+) -> Result<Held, Error> {
     loop {
         let reply = tokio::select! {
             reply = socket.reply() => reply,
@@ -119,9 +131,13 @@ pub async fn follow(node: &Node, socket: &mut Socket, show: &mut (dyn FnMut(Prog
         };
         match reply {
             Reply::Done(held) => return Ok(held),
-            Reply::Progress { about, held_bytes } => show(Progress { bytes: held_bytes, total: Some(about.seal.size) }),
+            Reply::Progress { about, held_bytes } => {
+                show(Progress { bytes: held_bytes, total: Some(about.seal.size) })
+            }
             Reply::Failed(why) => return Err(node.explain(why)),
-            Reply::Gone => return Err(Error::new(ErrorKind::Destroyed, "the version is no longer on record")),
+            Reply::Gone => {
+                return Err(Error::new(ErrorKind::Destroyed, "the version is no longer on record"));
+            }
             _ => {}
         }
     }

@@ -4,7 +4,8 @@ use std::{
     fs::{self, File},
     os::unix::fs::MetadataExt,
     path::{Path, PathBuf},
-sync::Mutex,     time::Duration,
+    sync::Mutex,
+    time::Duration,
 };
 
 use strew_peer::{
@@ -35,7 +36,9 @@ struct Embedded {
 
 /// A program need not be able to read the key that the node's `strew.env` names.
 pub async fn find_daemon(key: Option<&Path>, data_dir: Option<&Path>) -> Result<Socket, Invalid> {
-    let cluster = key.filter(|key| File::open(key).err().is_none_or(|error| error.kind() != std::io::ErrorKind::PermissionDenied));
+    let cluster = key.filter(|key| {
+        File::open(key).err().is_none_or(|error| error.kind() != std::io::ErrorKind::PermissionDenied)
+    });
     let cluster = cluster.map(Key::read).transpose()?.map(|key| key.cluster);
     match data_dir {
         Some(folder) => match Socket::find(Some(folder), cluster).await {
@@ -50,7 +53,11 @@ impl Node {
     pub(crate) async fn open(config: Config) -> Result<Self, Error> {
         let embedded = match find_daemon(config.key.as_deref(), config.data_dir.as_deref()).await {
             Ok(_) => None,
-            Err(why) if config.key.is_none() => return Err(Error::usage(format!("{why}; set STREW_TRACKER and STREW_KEY to do without one"))),
+            Err(why) if config.key.is_none() => {
+                return Err(Error::usage(format!(
+                    "{why}; set STREW_TRACKER and STREW_KEY to do without one"
+                )));
+            }
             Err(_) => Some(Embedded::start(&config)?),
         };
         Ok(Self { config, embedded })
@@ -86,7 +93,12 @@ impl Node {
 
     /// If the temporary peer has stopped, its reason is the better one.
     pub(crate) fn explain(&self, why: impl ToString) -> Error {
-        Error::failed(self.embedded.as_ref().and_then(|embedded| embedded.failure.borrow().clone()).unwrap_or_else(|| why.to_string()))
+        Error::failed(
+            self.embedded
+                .as_ref()
+                .and_then(|embedded| embedded.failure.borrow().clone())
+                .unwrap_or_else(|| why.to_string()),
+        )
     }
 
     /// Ends when the temporary peer has given up.
@@ -103,12 +115,21 @@ impl Embedded {
     fn start(config: &Config) -> Result<Self, Error> {
         let (cluster, zone, parent) = (config.cluster()?, config.own_zone()?, std::env::temp_dir());
         clear_orphans(&parent);
-        let folder = Scratch::new(&parent, PREFIX).map_err(|error| Error::failed(format!("cannot write in {}: {error}; set TMPDIR", parent.display())))?;
+        let folder = Scratch::new(&parent, PREFIX).map_err(|error| {
+            Error::failed(format!("cannot write in {}: {error}; set TMPDIR", parent.display()))
+        })?;
         let name = format!("client-{}", std::process::id()).parse().map_err(Error::failed)?;
-        let quota = rustix::fs::statvfs(folder.path()).ok().map(|disk| disk.f_bavail / 10 * 9 * disk.f_frsize);
-        let daemon = Daemon::open(daemon::Config { quota, ..daemon::Config::passing(Mode::Embedded, cluster, name, zone, folder.path()) });
-        let (daemon, (stop, stopped), (fail, failure)) = (daemon.map_err(Error::failed)?, oneshot::channel(), watch::channel(None));
-        tokio::spawn(async move { fail.send_replace(daemon.run(async { drop(stopped.await) }).await.err().map(|error| error.0)) });
+        let quota =
+            rustix::fs::statvfs(folder.path()).ok().map(|disk| disk.f_bavail / 10 * 9 * disk.f_frsize);
+        let daemon = Daemon::open(daemon::Config {
+            quota,
+            ..daemon::Config::passing(Mode::Embedded, cluster, name, zone, folder.path())
+        });
+        let (daemon, (stop, stopped), (fail, failure)) =
+            (daemon.map_err(Error::failed)?, oneshot::channel(), watch::channel(None));
+        tokio::spawn(async move {
+            fail.send_replace(daemon.run(async { drop(stopped.await) }).await.err().map(|error| error.0))
+        });
         Ok(Self { folder, failure, stop: Some(stop).into() })
     }
 }
@@ -116,10 +137,18 @@ impl Embedded {
 /// A program that is killed leaves its folder behind, with a lock that nobody holds.
 fn clear_orphans(parent: &Path) {
     for entry in fs::read_dir(parent).into_iter().flatten().flatten() {
-        let is_ours = || entry.metadata().is_ok_and(|found| found.is_dir() && found.uid() == rustix::process::geteuid().as_raw());
+        let is_ours = || {
+            entry
+                .metadata()
+                .is_ok_and(|found| found.is_dir() && found.uid() == rustix::process::geteuid().as_raw())
+        };
         // The file has its text only once its owner has locked it.
-        let is_free = |lock: File| lock.metadata().is_ok_and(|found| found.len() > 0) && lock.try_lock().is_ok();
-        if entry.file_name().to_string_lossy().starts_with(PREFIX) && is_ours() && File::open(entry.path().join("peer.format")).is_ok_and(is_free) {
+        let is_free =
+            |lock: File| lock.metadata().is_ok_and(|found| found.len() > 0) && lock.try_lock().is_ok();
+        if entry.file_name().to_string_lossy().starts_with(PREFIX)
+            && is_ours()
+            && File::open(entry.path().join("peer.format")).is_ok_and(is_free)
+        {
             let _ = strew_peer::delete(&entry.path());
         }
     }

@@ -67,7 +67,8 @@ impl Handle {
         for _ in 0..ATTEMPTS {
             let get = Ask::Get(Get { what: Wanted::Broadcast(self.broadcast), damaged });
             socket.send(&get).await.map_err(|error| client.node.explain(error))?;
-            let Held { about, path } = follow(&client.node, &mut socket, &mut |_| ()).await.map_err(|error| self.explain(error))?;
+            let Held { about, path } =
+                follow(&client.node, &mut socket, &mut |_| ()).await.map_err(|error| self.explain(error))?;
             if about.seal.id != self.id {
                 return Err(Error::usage("the handle is damaged: its value has another id"));
             }
@@ -78,7 +79,9 @@ impl Handle {
             };
             match blocking(check).await? {
                 Ok(Some(opened)) => return Ok(opened),
-                Err(error) if error.kind() != io::ErrorKind::NotFound => return Err(Error::failed(format!("cannot read the node's copy: {error}"))),
+                Err(error) if error.kind() != io::ErrorKind::NotFound => {
+                    return Err(Error::failed(format!("cannot read the node's copy: {error}")));
+                }
                 _ => damaged = Some(self.broadcast),
             }
         }
@@ -88,10 +91,15 @@ impl Handle {
     /// An admin asks the tracker itself, since the node's daemon may have less right to.
     pub async fn release(self, client: &Client, destroys: bool) -> Result<(), Error> {
         let reply = match client.node.config.cluster() {
-            Ok((key, trackers)) if key.credential.role == Role::Admin => self.ask_tracker(&key, &trackers, destroys).await?,
+            Ok((key, trackers)) if key.credential.role == Role::Admin => {
+                self.ask_tracker(&key, &trackers, destroys).await?
+            }
             _ => {
                 let mut socket = client.node.socket().await?;
-                socket.send(&Ask::Release { broadcast: self.broadcast, destroys }).await.map_err(|error| client.node.explain(error))?;
+                socket
+                    .send(&Ask::Release { broadcast: self.broadcast, destroys })
+                    .await
+                    .map_err(|error| client.node.explain(error))?;
                 socket.reply().await
             }
         };
@@ -110,7 +118,9 @@ impl Handle {
             match session.next().await.map_err(Error::failed)? {
                 Order::Found { answer: Found::Released, .. } => break Reply::Released,
                 Order::Found { answer: Found::Gone, .. } => break Reply::Gone,
-                Order::Found { answer: Found::Failed(why), .. } | Order::Refused(why) => break Reply::Failed(why),
+                Order::Found { answer: Found::Failed(why), .. } | Order::Refused(why) => {
+                    break Reply::Failed(why);
+                }
                 _ => tokio::time::sleep(Duration::from_millis(100)).await,
             }
         };
@@ -123,13 +133,23 @@ impl Handle {
     }
 
     fn destroyed(self) -> Error {
-        Error::new(ErrorKind::Destroyed, format!("value {} has been destroyed, or no node of this cluster holds it any more; broadcast it again", self.broadcast))
+        Error::new(
+            ErrorKind::Destroyed,
+            format!(
+                "value {} has been destroyed, or no node of this cluster holds it any more; broadcast it again",
+                self.broadcast
+            ),
+        )
     }
 }
 
 impl fmt::Display for Handle {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{TAG}{}", URL_SAFE_NO_PAD.encode([&self.broadcast.0.to_be_bytes()[..], &self.id.0].concat()))
+        write!(
+            f,
+            "{TAG}{}",
+            URL_SAFE_NO_PAD.encode([&self.broadcast.0.to_be_bytes()[..], &self.id.0].concat())
+        )
     }
 }
 

@@ -10,7 +10,9 @@ use strew_protocol::{
 };
 use tokio::sync::oneshot;
 
-use crate::{Client, Error, ErrorKind, Pending, Progress, Show, blocking, node::Node, variables::parse_selector};
+use crate::{
+    Client, Error, ErrorKind, Pending, Progress, Show, blocking, node::Node, variables::parse_selector,
+};
 
 /// From [`Client::send`]. Await it. The options are those of `strew send`.
 #[must_use = "nothing is sent until this is awaited"]
@@ -57,7 +59,12 @@ pub struct Delivery {
 impl Client {
     /// Puts a file or a directory at `dest` on the nodes that the selector `to` names, such as `all` or `pool=gpu`.
     /// It needs a tracker and an admin key.
-    pub fn send(&self, source: impl Into<PathBuf>, dest: impl Into<String>, to: impl Into<String>) -> SendPath {
+    pub fn send(
+        &self,
+        source: impl Into<PathBuf>,
+        dest: impl Into<String>,
+        to: impl Into<String>,
+    ) -> SendPath {
         SendPath {
             node: self.node.clone(),
             source: source.into(),
@@ -112,31 +119,69 @@ impl SendPath {
     }
 
     async fn run(self, stop: impl Future<Output = ()>) -> Result<Sent, Error> {
-        let Self { node, source, dest, to, excludes, keep, force, once, together, allows_partial, mut show } = self;
+        let Self { node, source, dest, to, excludes, keep, force, once, together, allows_partial, mut show } =
+            self;
         let ((key, trackers), zone) = (node.config.cluster()?, node.config.own_zone()?);
-        let change = Change { dest: dest.parse().map_err(Error::usage)?, selector: parse_selector(&to)?, once, force, together, keep };
-        let excludes = excludes.iter().map(|glob| glob.parse()).collect::<Result<Vec<_>, _>>().map_err(Error::usage)?;
+        let change = Change {
+            dest: dest.parse().map_err(Error::usage)?,
+            selector: parse_selector(&to)?,
+            once,
+            force,
+            together,
+            keep,
+        };
+        let excludes =
+            excludes.iter().map(|glob| glob.parse()).collect::<Result<Vec<_>, _>>().map_err(Error::usage)?;
         let input = blocking(move || Input::open(&source, &excludes)).await?.map_err(Error::failed)?;
         let plan = input.plan(Strategy::Swarm);
-        let tell = |state: &State| show(Progress { bytes: state.average_bytes(), total: state.seal.map(|seal| seal.size).or(plan.size) });
-        let state = origin::send(origin::Config { key, trackers, zone, change, plan }, input, tell, stop).await.map_err(Error::failed)?;
+        let tell = |state: &State| {
+            show(Progress {
+                bytes: state.average_bytes(),
+                total: state.seal.map(|seal| seal.size).or(plan.size),
+            })
+        };
+        let state = origin::send(origin::Config { key, trackers, zone, change, plan }, input, tell, stop)
+            .await
+            .map_err(Error::failed)?;
         let error = |state: &TargetState| match state {
             TargetState::Delivered => None,
             TargetState::Failed(why) => Some(why.clone()),
             _ => Some("the node is down".into()),
         };
-        let failed = Vec::from_iter(state.targets.iter().filter_map(|(name, target)| Some((name, error(&target.state)?))));
+        let failed = Vec::from_iter(
+            state.targets.iter().filter_map(|(name, target)| Some((name, error(&target.state)?))),
+        );
         let failure = |kind| {
             let cause = failed.first().map(|(name, why)| format!("; on {name}: {why}")).unwrap_or_default();
-            Error::new(kind, format!("{dest} was not delivered to {}{cause}", name::fold(failed.iter().map(|&(name, _)| name))))
+            Error::new(
+                kind,
+                format!(
+                    "{dest} was not delivered to {}{cause}",
+                    name::fold(failed.iter().map(|&(name, _)| name))
+                ),
+            )
         };
-        let (Some(seal), Some(version), true) = (state.seal, state.version, failed.len() < state.targets.len()) else { return Err(failure(ErrorKind::Other)) };
+        let (Some(seal), Some(version), true) =
+            (state.seal, state.version, failed.len() < state.targets.len())
+        else {
+            return Err(failure(ErrorKind::Other));
+        };
         if !failed.is_empty() && !allows_partial {
             return Err(failure(ErrorKind::Partial));
         }
         show(Progress { bytes: seal.size, total: Some(seal.size) });
-        let targets = state.targets.iter().map(|(name, target)| Delivery { name: name.to_string(), error: error(&target.state) }).collect();
-        Ok(Sent { id: seal.id.to_string(), version, bytes: seal.size, elapsed: Duration::from_secs_f64(state.seconds), targets })
+        let targets = state
+            .targets
+            .iter()
+            .map(|(name, target)| Delivery { name: name.to_string(), error: error(&target.state) })
+            .collect();
+        Ok(Sent {
+            id: seal.id.to_string(),
+            version,
+            bytes: seal.size,
+            elapsed: Duration::from_secs_f64(state.seconds),
+            targets,
+        })
     }
 }
 

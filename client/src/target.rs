@@ -41,7 +41,15 @@ impl Target {
         let folder = if is_folder { Path::new(".").join(path) } else { folder_of(path) };
         let scratch = fs::create_dir_all(&folder).and_then(|()| Scratch::new(&folder, PREFIX));
         let scratch = scratch.with_context(|| format!("cannot write {}", path.display()))?;
-        Ok(Self { given: path.into(), is_container, is_folder, is_exact: false, force, is_checked: false, scratch })
+        Ok(Self {
+            given: path.into(),
+            is_container,
+            is_folder,
+            is_exact: false,
+            force,
+            is_checked: false,
+            scratch,
+        })
     }
 
     /// The scratch folder's name comes from `token`. So of several processes with one token and one file system,
@@ -50,11 +58,22 @@ impl Target {
         let (found, beside) = (path.symlink_metadata().ok().filter(fs::Metadata::is_dir), folder_of(path));
         fs::create_dir_all(&beside)?;
         let device = beside.metadata()?.dev();
-        let is_fixed = |found: &fs::Metadata| found.dev() != device || rustix::fs::access(&beside, Access::WRITE_OK).is_err();
-        let folder = if found.as_ref().is_some_and(is_fixed) { path } else { &beside }.join(format!("{PREFIX}{token:016x}"));
+        let is_fixed = |found: &fs::Metadata| {
+            found.dev() != device || rustix::fs::access(&beside, Access::WRITE_OK).is_err()
+        };
+        let folder = if found.as_ref().is_some_and(is_fixed) { path } else { &beside }
+            .join(format!("{PREFIX}{token:016x}"));
         match Scratch::at(folder.clone()) {
             Err(error) if error.kind() == io::ErrorKind::AlreadyExists => Ok(Err(folder)),
-            made => Ok(Ok(Self { given: path.into(), is_container: false, is_folder: found.is_some(), is_exact: true, force, is_checked: false, scratch: made? })),
+            made => Ok(Ok(Self {
+                given: path.into(),
+                is_container: false,
+                is_folder: found.is_some(),
+                is_exact: true,
+                force,
+                is_checked: false,
+                scratch: made?,
+            })),
         }
     }
 
@@ -75,7 +94,9 @@ impl Target {
     /// It is an error if something else is there and must stay.
     pub async fn is_already(&mut self, about: &About) -> Result<bool> {
         let (path, seal) = (self.path(about), about.seal);
-        if std::mem::replace(&mut self.is_checked, true) || self.is_vacant(&path) && (is_tree(about) || !path.is_dir()) {
+        if std::mem::replace(&mut self.is_checked, true)
+            || self.is_vacant(&path) && (is_tree(about) || !path.is_dir())
+        {
             return Ok(false);
         }
         let found = path.symlink_metadata().with_context(|| format!("cannot read {}", path.display()))?;
@@ -87,21 +108,21 @@ impl Target {
         if !(is_same || found.is_file() || found.is_symlink() || found.is_dir() && is_tree(about)) {
             bail!("{} exists and is not a file; name another path", path.display());
         }
-        let or_inside = if self.is_exact { "name a path inside it" } else { "end the path with / to write inside it" };
+        let or_inside =
+            if self.is_exact { "name a path inside it" } else { "end the path with / to write inside it" };
         let lies_inside =
             |inner: Option<PathBuf>| Some(inner?.canonicalize().ok()?.starts_with(path.canonicalize().ok()?));
         if !is_same
             && found.is_dir()
             && [env::home_dir(), env::current_dir().ok()].map(lies_inside).contains(&Some(true))
         {
-            bail!(
-                "{} holds your home or working folder, and is never replaced; {or_inside}",
-                path.display()
-            );
+            bail!("{} holds your home or working folder, and is never replaced; {or_inside}", path.display());
         }
         if !is_same && !self.force {
             bail!(
-                "{} exists and is something else; add --force to replace all of it, or {}", path.display(), if found.is_dir() { or_inside } else { "name another path" }
+                "{} exists and is something else; add --force to replace all of it, or {}",
+                path.display(),
+                if found.is_dir() { or_inside } else { "name another path" }
             );
         }
         Ok(is_same)

@@ -45,9 +45,14 @@ impl Client {
     /// Values are stored as MessagePack. As in JSON, `Some(None)` comes back as `None`.
     pub async fn broadcast<T: Serialize>(&self, value: &T) -> Result<Broadcast<T>, Error> {
         let mut bytes = MAGIC.to_vec();
-        rmp_serde::encode::write_named(&mut bytes, value).map_err(|error| Error::usage(format!("cannot encode the value: {error}")))?;
+        rmp_serde::encode::write_named(&mut bytes, value)
+            .map_err(|error| Error::usage(format!("cannot encode the value: {error}")))?;
         let mut upload = Upload::begin(self, bytes.len() as u64).await?;
-        upload.socket.send_raw(&bytes).await.map_err(|error| self.node.explain(format!("lost this node's daemon: {error}")))?;
+        upload
+            .socket
+            .send_raw(&bytes)
+            .await
+            .map_err(|error| self.node.explain(format!("lost this node's daemon: {error}")))?;
         Ok(Broadcast { handle: upload.finish().await?, value: PhantomData })
     }
 }
@@ -55,7 +60,8 @@ impl Client {
 impl Cache {
     fn slot(&self, key: (Handle, TypeId)) -> Slot {
         let mut slots = lock(&self.0);
-        let is_stale = |slot: &Slot| slot.get().map_or(Arc::strong_count(slot) == 1, |(_, path)| !path.exists());
+        let is_stale =
+            |slot: &Slot| slot.get().map_or(Arc::strong_count(slot) == 1, |(_, path)| !path.exists());
         if slots.get(&key).is_none_or(is_stale) {
             slots.retain(|_, slot| !is_stale(slot));
             let excess = (slots.len() + 1).saturating_sub(CACHED_MAX);
@@ -77,13 +83,23 @@ impl<T> Broadcast<T> {
             let decode = move || {
                 let mut bytes = Vec::new();
                 file.read_to_end(&mut bytes).map_err(Error::failed)?;
-                let body = bytes.strip_prefix(MAGIC).ok_or_else(|| Error::usage("the value was not made by this Rust library"))?;
-                rmp_serde::from_slice::<T>(body).map_err(|error| Error::usage(format!("the value is not a {}: {error}", std::any::type_name::<T>())))
+                let body = bytes
+                    .strip_prefix(MAGIC)
+                    .ok_or_else(|| Error::usage("the value was not made by this Rust library"))?;
+                rmp_serde::from_slice::<T>(body).map_err(|error| {
+                    Error::usage(format!("the value is not a {}: {error}", std::any::type_name::<T>()))
+                })
             };
             Ok::<_, Error>((Arc::new(blocking(decode).await??) as Arc<dyn Any + Send + Sync>, path))
         };
         let slot = client.values.slot((self.handle, TypeId::of::<T>()));
-        Ok(slot.get_or_try_init(load).await?.0.clone().downcast().expect("the type is part of the slot's key"))
+        Ok(slot
+            .get_or_try_init(load)
+            .await?
+            .0
+            .clone()
+            .downcast()
+            .expect("the type is part of the slot's key"))
     }
 
     /// Drops every copy but the publisher's. The handle stays usable. It takes the publishing node, or an admin key.

@@ -19,16 +19,23 @@ pub struct Variables {
 
 impl Variables {
     pub fn load(named: Option<PathBuf>) -> Result<Self, Error> {
-        let config = env::var_os("XDG_CONFIG_HOME").map(PathBuf::from).or_else(|| Some(env::home_dir()?.join(".config")));
-        let folders = config.into_iter().flat_map(|config| [config.join("strew"), config]).chain(["/etc/strew".into()]);
-        let usual = || folders.map(|folder| folder.join("strew.env")).find(|path| std::fs::File::open(path).is_ok());
+        let config = env::var_os("XDG_CONFIG_HOME")
+            .map(PathBuf::from)
+            .or_else(|| Some(env::home_dir()?.join(".config")));
+        let folders =
+            config.into_iter().flat_map(|config| [config.join("strew"), config]).chain(["/etc/strew".into()]);
+        let usual =
+            || folders.map(|folder| folder.join("strew.env")).find(|path| std::fs::File::open(path).is_ok());
         let Some(path) = named.or_else(usual) else { return Ok(Self::default()) };
         let mut file = BTreeMap::new();
         // Line by line, so that an error names its line and never quotes a secret.
-        for (number, line) in (1..).zip(read_text(&path)?.lines()).filter(|(_, line)| line.contains("STREW_")) {
+        for (number, line) in (1..).zip(read_text(&path)?.lines()).filter(|(_, line)| line.contains("STREW_"))
+        {
             for pair in dotenvy::from_read_iter(line.trim().as_bytes()) {
                 let advice = "write NAME=VALUE, with quotes around a value that holds spaces";
-                file.extend([pair.map_err(|_| Error::usage(format!("{}, line {number}: {advice}", path.display())))?]);
+                file.extend([
+                    pair.map_err(|_| Error::usage(format!("{}, line {number}: {advice}", path.display())))?
+                ]);
             }
         }
         Ok(Self { file })
@@ -54,7 +61,8 @@ impl Variables {
 
 /// Reads a file that a person has written: UTF-8, or whatever its byte-order mark says, with any kind of line end.
 pub fn read_text(path: &Path) -> Result<String, Error> {
-    let bytes = std::fs::read(path).map_err(|error| Error::usage(format!("cannot read {}: {error}", path.display())))?;
+    let bytes = std::fs::read(path)
+        .map_err(|error| Error::usage(format!("cannot read {}: {error}", path.display())))?;
     match encoding_rs::UTF_8.decode(&bytes) {
         (text, _, false) if !text.contains('\0') => Ok(text.replace("\r\n", "\n").replace('\r', "\n")),
         _ => Err(Error::usage(format!("{} is not UTF-8 text", path.display()))),

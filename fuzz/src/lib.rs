@@ -37,7 +37,9 @@ pub fn wire(bytes: &[u8]) -> bool {
         decodes::<LeecherFrame>,
         decodes::<ToMaster>,
         decodes::<ToWorker>,
-        decodes::<Answer>, decodes::<Ask>, decodes::<Reply>,
+        decodes::<Answer>,
+        decodes::<Ask>,
+        decodes::<Reply>,
     ];
     let stream = [&frame::greeting(), bytes].concat();
     for stream in [bytes, &stream] {

@@ -16,13 +16,14 @@ use std::{
 
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
-use strew_protocol::{spec::BlockSize,
+use strew_protocol::{
     Invalid,
     control::Wanted,
     dest::Dest,
     endpoint::IDLE_TIMEOUT,
     frame::{self, FrameError, FrameReader},
     manifest::Seal,
+    spec::BlockSize,
     spec::BroadcastId,
 };
 use tokio::{
@@ -48,8 +49,13 @@ const BLOCKS_QUEUED: usize = 4;
 pub enum Ask {
     Get(Get),
     /// That many raw bytes follow.
-    Publish { size: u64 },
-    Release { broadcast: BroadcastId, destroys: bool },
+    Publish {
+        size: u64,
+    },
+    Release {
+        broadcast: BroadcastId,
+        destroys: bool,
+    },
     /// `Delivered` answers each time that a dest on this node changes.
     Watch,
 }
@@ -70,7 +76,10 @@ pub struct Get {
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub enum Reply {
     Searching,
-    Progress { about: About, held_bytes: u64 },
+    Progress {
+        about: About,
+        held_bytes: u64,
+    },
     Done(Held),
     Failed(String),
     /// The tracker has no such broadcast on record.
@@ -98,9 +107,9 @@ pub struct Held {
 /// A request on its way to the daemon. It ends when nobody watches the replies.
 pub struct Request {
     pub(crate) ask: Ask,
- pub(crate) replies: watch::Sender<Reply>,
- /// Of a value that is being published.
- pub(crate) blocks: Option<mpsc::Receiver<Bytes>>,
+    pub(crate) replies: watch::Sender<Reply>,
+    /// Of a value that is being published.
+    pub(crate) blocks: Option<mpsc::Receiver<Bytes>>,
 }
 
 impl Request {

@@ -6,7 +6,8 @@ use std::{collections::BTreeMap, net::SocketAddr};
 
 use serde::{Deserialize, Serialize};
 
-use crate::{checkup::{Checkup, Partner, Survey},
+use crate::{
+    checkup::{Checkup, Partner, Survey},
     dest::Dest,
     gauges::{BlockMap, Vitals},
     hash::Id,
@@ -103,15 +104,26 @@ pub enum Report {
     },
     Vitals(Vitals),
     /// The node holds a value of its own making. `Found` answers.
-    Publish { request: u64, spec: Spec, seal: Seal },
+    Publish {
+        request: u64,
+        spec: Spec,
+        seal: Seal,
+    },
     /// Drops every copy of a value but its publisher's, or with `destroys` all of them. It is for the
     /// publisher and for admins. `Found` answers once the live nodes have done so.
-    Release { request: u64, broadcast: BroadcastId, destroys: bool },
+    Release {
+        request: u64,
+        broadcast: BroadcastId,
+        destroys: bool,
+    },
     /// `Survey` answers.
     Survey,
     /// As `Survey`, and every live node is examined.
     Examine,
-    Examined { ticket: u64, checkup: Checkup },
+    Examined {
+        ticket: u64,
+        checkup: Checkup,
+    },
 }
 
 impl Report {
@@ -123,7 +135,8 @@ impl Report {
             | Self::Unregister
             | Self::Preview(_)
             | Self::Errand(..)
-            | Self::Examine | Self::Revoke(_) => role == Role::Admin,
+            | Self::Examine
+            | Self::Revoke(_) => role == Role::Admin,
             Self::Join(_)
             | Self::Progress { .. }
             | Self::Stored { .. }
@@ -134,8 +147,13 @@ impl Report {
             | Self::Complain { .. }
             | Self::Blocks { .. }
             | Self::Vitals(_)
-            | Self::Publish { .. } | Self::Release { .. } | Self::Examined { .. } | Self::Find { .. } => role != Role::Tracker,
-            Self::Peers { .. } | Self::Versions { .. } | Self::Survey | Self::Status | Self::Plugin(_) => true,
+            | Self::Publish { .. }
+            | Self::Release { .. }
+            | Self::Examined { .. }
+            | Self::Find { .. } => role != Role::Tracker,
+            Self::Peers { .. } | Self::Versions { .. } | Self::Survey | Self::Status | Self::Plugin(_) => {
+                true
+            }
         }
     }
 
@@ -152,7 +170,10 @@ impl Report {
                 | Self::Verified { .. }
                 | Self::Blocks { .. }
                 | Self::Vitals(_)
-                | Self::Publish { .. } | Self::Release { .. } | Self::Examined { .. } | Self::Find { .. }
+                | Self::Publish { .. }
+                | Self::Release { .. }
+                | Self::Examined { .. }
+                | Self::Find { .. }
         )
     }
 
@@ -249,7 +270,10 @@ pub enum Order {
     Plugin(Vec<u8>),
     Survey(Survey),
     /// Examine this node, and dial these.
-    Examine { ticket: u64, partners: Vec<Partner> },
+    Examine {
+        ticket: u64,
+        partners: Vec<Partner>,
+    },
     Examined(Name, Checkup),
 }
 

@@ -4,7 +4,12 @@ use std::{fmt, str::FromStr};
 
 use serde::{Deserialize, Serialize};
 
-use crate::{spec::{BroadcastId, NodeId},Invalid, hash::Id, invalid};
+use crate::{
+    Invalid,
+    hash::Id,
+    invalid,
+    spec::{BroadcastId, NodeId},
+};
 
 /// The folder in a dest root that holds the versions.
 pub const STORE_FOLDER: &str = ".strew";
@@ -87,7 +92,8 @@ impl TryFrom<String> for Dest {
     type Error = Invalid;
 
     fn try_from(text: String) -> Result<Self, Invalid> {
-        if let Some(both) = text.strip_prefix(VALUES).and_then(|digits| u128::from_str_radix(digits, 16).ok()) {
+        if let Some(both) = text.strip_prefix(VALUES).and_then(|digits| u128::from_str_radix(digits, 16).ok())
+        {
             return Ok(Self::value(NodeId(both as u64), BroadcastId((both >> 64) as u64)));
         }
         match text.strip_prefix(BUNDLES) {

@@ -67,7 +67,9 @@ pub fn split_list(list: &str) -> impl Iterator<Item = &str> {
         in_range = c == '[' || in_range && c != ']';
         c == ',' && !in_range
     };
-    list.split(separates).map(|item| item.trim().trim_matches(['"', '\'']).trim()).filter(|item| !item.is_empty())
+    list.split(separates)
+        .map(|item| item.trim().trim_matches(['"', '\'']).trim())
+        .filter(|item| !item.is_empty())
 }
 
 /// Expands `gpu[001-064,070]`. A name may hold several ranges.

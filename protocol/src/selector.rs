@@ -72,7 +72,7 @@ struct Parser {
 impl Parser {
     fn add_list(&mut self, list: &str) -> Result<(), Invalid> {
         for item in name::split_list(list) {
- match item {
+            match item {
                 "all" => self.all = true,
                 item if item.contains('=') => {
                     let (key, value) = name::parse_label(item)?;

@@ -13,8 +13,9 @@ use tokio::{
     time::{self, Instant},
 };
 
-use crate::{checkup::Survey,
+use crate::{
     Invalid,
+    checkup::Survey,
     control::{ORDER_BYTES_MAX, Order, PORT, Report, Term, Welcome},
     endpoint::{DISTRUSTED, Endpoint, Service},
     frame::{self, FrameError, FrameReader},
@@ -123,9 +124,15 @@ impl Session {
     fn localise(&self, mut order: Order) -> Order {
         let tracker = canonical(self.connection.remote_address()).ip();
         let addresses: Vec<_> = match &mut order {
-            Order::Sources { sources, spares, .. } => sources.iter_mut().chain(spares).map(|contact| &mut contact.address).collect(),
-            Order::Leechers { leechers, .. } => leechers.iter_mut().map(|contact| &mut contact.address).collect(),
-            Order::Examine { partners, .. } | Order::Survey(Survey { partners, .. }) => partners.iter_mut().map(|(_, address)| address).collect(),
+            Order::Sources { sources, spares, .. } => {
+                sources.iter_mut().chain(spares).map(|contact| &mut contact.address).collect()
+            }
+            Order::Leechers { leechers, .. } => {
+                leechers.iter_mut().map(|contact| &mut contact.address).collect()
+            }
+            Order::Examine { partners, .. } | Order::Survey(Survey { partners, .. }) => {
+                partners.iter_mut().map(|(_, address)| address).collect()
+            }
             _ => return order,
         };
         for address in addresses {

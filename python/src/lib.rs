@@ -90,7 +90,8 @@ impl Client {
     fn new(py: Python, data_dir: Option<PathBuf>) -> PyResult<Self> {
         let config = data_dir.into_iter().fold(Config::from_env().map_err(raise)?, Config::data_dir);
         let threads = std::thread::available_parallelism().map_or(1, usize::from).div_ceil(2).min(4);
-        let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(threads).enable_all().build()?;
+        let runtime =
+            tokio::runtime::Builder::new_multi_thread().worker_threads(threads).enable_all().build()?;
         match run(py, &runtime, strew_client::Client::connect(config), None, None) {
             // Other threads may be inside it until the very end.
             Ok(client) => Ok(Self { client, runtime: Box::leak(runtime.into()) }),
@@ -117,15 +118,28 @@ impl Client {
 
     /// The caller closes the descriptor.
     fn open(&self, py: Python, handle: &str) -> PyResult<(RawFd, PathBuf)> {
-        let (file, path) = run(py, self.runtime, handle.parse::<Handle>().map_err(raise)?.open(&self.client), None, None)?;
+        let (file, path) =
+            run(py, self.runtime, handle.parse::<Handle>().map_err(raise)?.open(&self.client), None, None)?;
         Ok((std::os::fd::IntoRawFd::into_raw_fd(file), path))
     }
 
     fn release(&self, py: Python, handle: &str, destroys: bool) -> PyResult<()> {
-        run(py, self.runtime, handle.parse::<Handle>().map_err(raise)?.release(&self.client, destroys), None, None)
+        run(
+            py,
+            self.runtime,
+            handle.parse::<Handle>().map_err(raise)?.release(&self.client, destroys),
+            None,
+            None,
+        )
     }
 
-    fn get(&self, py: Python, what: String, timeout: Option<f64>, callback: Option<&Bound<PyAny>>) -> PyResult<(PathBuf, Pin)> {
+    fn get(
+        &self,
+        py: Python,
+        what: String,
+        timeout: Option<f64>,
+        callback: Option<&Bound<PyAny>>,
+    ) -> PyResult<(PathBuf, Pin)> {
         let (tell, news) = watch::channel(None);
         let get = self.client.get(what).progress(move |progress| _ = tell.send(Some(progress)));
         let fetched = run(py, self.runtime, get.into_future(), timeout, callback.zip(Some(news)))?;
@@ -141,8 +155,11 @@ impl Client {
         callback: Option<&Bound<PyAny>>,
     ) -> PyResult<Sent> {
         let (tell, news) = watch::channel(None);
-        let send = self.client.send(source, dest, to).force(force).once(once).together(together).allow_partial(true);
-        let send = excludes.into_iter().fold(keep.into_iter().fold(send, |send, keep| send.keep(keep)), |send, glob| send.exclude(glob));
+        let send =
+            self.client.send(source, dest, to).force(force).once(once).together(together).allow_partial(true);
+        let send = excludes
+            .into_iter()
+            .fold(keep.into_iter().fold(send, |send, keep| send.keep(keep)), |send, glob| send.exclude(glob));
         let send = send.progress(move |progress| _ = tell.send(Some(progress)));
         let sent = run(py, self.runtime, send.into_future(), timeout, callback.zip(Some(news)))?;
         let targets = sent.targets.into_iter().map(|target| (target.name, target.error)).collect();

@@ -35,7 +35,9 @@
 mod cli;
 mod tabs;
 
-pub use strew_client::{Broadcast, Client, Config, Delivery, Error, ErrorKind, Fetched, Get, Progress, SendPath, Sent};
+pub use strew_client::{
+    Broadcast, Client, Config, Delivery, Error, ErrorKind, Fetched, Get, Progress, SendPath, Sent,
+};
 
 /// Tabs of your own in a daemon's web UI. [`main_with_ui`] gives you the [`Ui`](ui::Ui).
 pub mod ui {

@@ -167,8 +167,8 @@ impl Versions {
     }
 
     pub fn dest_count(&self) -> usize {
- self.dests.len()
-}
+        self.dests.len()
+    }
 
     pub fn dests(&self) -> impl Iterator<Item = &Dest> {
         self.dests.keys()
@@ -214,7 +214,12 @@ impl Versions {
             }
             Wanted::Id(id) => {
                 // A value may be destroyed at any time.
-                let records = self.dests.values().flatten().rev().filter(|record| record.change.dest.publisher().is_none());
+                let records = self
+                    .dests
+                    .values()
+                    .flatten()
+                    .rev()
+                    .filter(|record| record.change.dest.publisher().is_none());
                 records
                     .filter(|record| seal(record).is_some_and(|seal| seal.id == *id))
                     .filter_map(ChangeRecord::hold)

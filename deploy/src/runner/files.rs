@@ -61,13 +61,14 @@ impl WorkDir {
             let mut source = None;
             if let (Some(request), Some(replies)) = (request, &mut replies) {
                 let _ = self.requests.send(request).await;
-                let reply =
-                    replies.wait_for(|reply| matches!(reply, Reply::Done(_) | Reply::Failed(_) | Reply::Gone)).await;
+                let reply = replies
+                    .wait_for(|reply| matches!(reply, Reply::Done(_) | Reply::Failed(_) | Reply::Gone))
+                    .await;
                 source = match reply.map(|reply| reply.clone()) {
                     Ok(Reply::Done(held)) => Some((held, bundle.and_then(|bundle| bundle.file.clone()))),
                     Ok(Reply::Failed(why)) => return Err(format!("cannot fetch the bundle: {why}")),
                     Ok(Reply::Gone) => return Err("the bundle is gone; submit it again".into()),
-_ => return Err("the peer has stopped".into()),
+                    _ => return Err("the peer has stopped".into()),
                 };
             }
             let (broadcast, owner, folder, turn) = (

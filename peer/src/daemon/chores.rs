@@ -3,19 +3,22 @@
 use std::path::PathBuf;
 
 use std::time::Instant;
-use strew_protocol::{checkup::Checkup, manifest::Seal,
+use strew_protocol::{
     Invalid,
+    checkup::Checkup,
     control::{Hold, Report, Summary},
     dest::Dest,
+    manifest::Seal,
     spec::BroadcastId,
 };
 use tokio::sync::{oneshot, watch};
 use tracing::{info, warn};
 
 use super::{Daemon, Fetch};
-use crate::{local::Reply,
+use crate::{
     blocking,
     kept::{CopyError, Kept, write_manifest},
+    local::Reply,
     store::{Found, Place, delete},
 };
 
@@ -42,8 +45,15 @@ pub enum Chore {
         result: Result<(), CopyError>,
     },
     Removed(Dest, Result<bool, String>),
-    Published { hold: Box<Hold>, result: Result<Seal, CopyError>, replies: watch::Sender<Reply> },
-    Examined { ticket: u64, checkup: Checkup },
+    Published {
+        hold: Box<Hold>,
+        result: Result<Seal, CopyError>,
+        replies: watch::Sender<Reply>,
+    },
+    Examined {
+        ticket: u64,
+        checkup: Checkup,
+    },
     /// A copy's manifest has been read, for the links that wait.
     Opened {
         broadcast: BroadcastId,
@@ -158,8 +168,12 @@ impl Daemon {
             Chore::Opened { broadcast, name, result } => {
                 return self.end_opening(broadcast, name, result).await;
             }
-            Chore::Published { hold, result, replies } => return self.end_publishing(*hold, result, replies).await,
-            Chore::Examined { ticket, checkup } => return self.tracker.send(&Report::Examined { ticket, checkup }),
+            Chore::Published { hold, result, replies } => {
+                return self.end_publishing(*hold, result, replies).await;
+            }
+            Chore::Examined { ticket, checkup } => {
+                return self.tracker.send(&Report::Examined { ticket, checkup });
+            }
             Chore::Scrubbed { name, result } => return self.end_scrub(name, result).await,
             Chore::Removed(dest, result) => {
                 result.iter().for_each(|_| info!("removed {dest}"));

@@ -4,8 +4,9 @@ use std::time::Instant;
 
 use strew_protocol::{
     control::{Found, Report, Summary, Wanted},
+    manifest::Seal,
     session::PATIENCE,
-    manifest::Seal, spec::{BroadcastId, Spec},
+    spec::{BroadcastId, Spec},
 };
 use tokio::sync::watch;
 
@@ -26,7 +27,10 @@ pub enum Question {
     /// Becomes a broadcast as soon as the tracker names one.
     Find(Wanted),
     Publish(Spec, Seal),
-    Release { broadcast: BroadcastId, destroys: bool },
+    Release {
+        broadcast: BroadcastId,
+        destroys: bool,
+    },
 }
 
 impl Waiter {
@@ -54,7 +58,9 @@ impl Daemon {
             (Ask::Get(get), _) => self.start_get(get, replies).await,
             (Ask::Publish { size }, Some(blocks)) => self.start_publishing(size, blocks, replies).await,
             (Ask::Publish { .. }, None) => {}
-            (Ask::Release { broadcast, destroys }, _) => self.wait(Question::Release { broadcast, destroys }, replies),
+            (Ask::Release { broadcast, destroys }, _) => {
+                self.wait(Question::Release { broadcast, destroys }, replies)
+            }
             (Ask::Watch, _) => self.watchers.push(replies),
         }
     }
@@ -62,7 +68,10 @@ impl Daemon {
     async fn start_get(&mut self, Get { what, damaged }: Get, replies: watch::Sender<Reply>) {
         let wanted = what.clone();
         let lent = self.with_store(move |store| {
-            damaged.and_then(|broadcast| store.find(broadcast)).into_iter().for_each(|found| store.withdraw(&found.name));
+            damaged
+                .and_then(|broadcast| store.find(broadcast))
+                .into_iter()
+                .for_each(|found| store.withdraw(&found.name));
             store.lend(&wanted)
         });
         match lent.await {
@@ -73,7 +82,8 @@ impl Daemon {
 
     pub(super) fn wait(&mut self, question: Question, replies: watch::Sender<Reply>) {
         self.requests_made += 1;
-        let waiter = Waiter { request: self.requests_made, question, since: Instant::now(), is_asked: true, replies };
+        let waiter =
+            Waiter { request: self.requests_made, question, since: Instant::now(), is_asked: true, replies };
         self.tracker.send(&waiter.report());
         self.waiters.push(waiter);
     }
@@ -120,7 +130,12 @@ impl Daemon {
                     let waiter = &mut self.waiters[index];
                     waiter.question = Question::Find(Wanted::Broadcast(broadcast));
                     if matches!(*waiter.replies.borrow(), Reply::Searching) {
-                        let about = About { broadcast, dest: hold.dest.clone(), version: Some(version.number), seal: version.seal };
+                        let about = About {
+                            broadcast,
+                            dest: hold.dest.clone(),
+                            version: Some(version.number),
+                            seal: version.seal,
+                        };
                         waiter.replies.send_replace(Reply::Progress { about, held_bytes: 0 });
                     }
                 } else if hold.dest.publisher() == Some(self.host.signer.public().node()) {

@@ -9,7 +9,7 @@ mod status;
 mod upkeep;
 mod values;
 
-use std::{path::Path,
+use std::{
     collections::{BTreeSet, HashMap, VecDeque},
     net::{IpAddr, Ipv4Addr, SocketAddr},
     path::{Path, PathBuf},
@@ -23,7 +23,8 @@ use strew_protocol::{
     database,
     dest::Dest,
     endpoint::{Endpoint, Listen, Service},
-    keys::{Key, Role}, name::Name,
+    keys::{Key, Role},
+    name::Name,
     session::{News, SessionError, Standing, Trackers},
     signing::{self, Signer},
     spec::BroadcastId,
@@ -97,7 +98,13 @@ impl Mode {
 
 impl Config {
     /// For a peer that lasts as long as one command or program, and keeps everything in one folder.
-    pub fn passing(mode: Mode, (key, trackers): (Key, Trackers), name: Name, zone: Option<Name>, folder: &Path) -> Self {
+    pub fn passing(
+        mode: Mode,
+        (key, trackers): (Key, Trackers),
+        name: Name,
+        zone: Option<Name>,
+        folder: &Path,
+    ) -> Self {
         Self {
             key,
             trackers,
@@ -139,7 +146,7 @@ pub struct Daemon {
     monitor: Monitor,
     instance: u64,
     waiters: Vec<Waiter>,
- watchers: Vec<watch::Sender<Reply>>,
+    watchers: Vec<watch::Sender<Reply>>,
     requests_made: u64,
     requests: mpsc::Sender<Request>,
     inboxes: Option<Inboxes>,
@@ -250,7 +257,8 @@ impl Daemon {
             pulse: status::Pulse::new(max_download),
             monitor,
             instance: u64::from_le_bytes(signing::random()),
-            waiters: Vec::new(), watchers: Vec::new(),
+            waiters: Vec::new(),
+            watchers: Vec::new(),
             requests_made: 0,
             requests,
             inboxes: Some(Inboxes { links, notices, requests: asked, reports: None, looks }),
@@ -332,9 +340,9 @@ impl Daemon {
                 }
             }
             News::Order(Order::Abandon { broadcast }) if self.is_publishing(broadcast) => {}
-News::Order(Order::Abandon { broadcast }) => self.abandon(broadcast, true).await,
+            News::Order(Order::Abandon { broadcast }) => self.abandon(broadcast, true).await,
             News::Order(Order::Examine { ticket, partners }) => self.examine(ticket, partners).await,
-News::Order(Order::Check { broadcast }) => self.suspect(broadcast).await,
+            News::Order(Order::Check { broadcast }) => self.suspect(broadcast).await,
             News::Order(Order::Plugin(bytes)) => self.tell_plug(PlugEvent::Message(bytes)),
             News::Order(Order::Remove(dest)) => self.remove(dest).await,
             News::Order(Order::Verify { errand, broadcast, repairs }) => {

@@ -12,10 +12,11 @@ use strew_protocol::{
 use tracing::{info, warn};
 
 use super::{Daemon, Fetch, Running, chores::Chore};
-use crate::{local::Reply,
+use crate::{
     content::Content,
     driver::{Handle, Notice},
     kept::{CopyError, Kept, write_manifest},
+    local::Reply,
     store::Place,
 };
 
@@ -80,7 +81,7 @@ impl Daemon {
         self.with_store(move |store| store.deliver(&name, &order, version)).await?;
         info!("delivered version {} of {}, id {}", version.number, hold.dest, version.seal.id.short());
         self.watchers.iter().for_each(|replies| drop(replies.send_replace(Reply::Delivered)));
-self.prune(hold.dest).await;
+        self.prune(hold.dest).await;
         self.tracker.send(&Report::Delivered { broadcast, serial: version.serial });
         Ok(())
     }

@@ -136,7 +136,9 @@ impl Daemon {
 
     pub(super) async fn examine(&mut self, ticket: u64, partners: Vec<strew_protocol::checkup::Partner>) {
         let (endpoint, disk) = (self.endpoint.clone(), self.with_store(|store| store.disk_bytes()).await);
-        self.chores.spawn(async move { super::Chore::Examined { ticket, checkup: endpoint.examine(partners, disk).await } });
+        self.chores.spawn(async move {
+            super::Chore::Examined { ticket, checkup: endpoint.examine(partners, disk).await }
+        });
     }
 
     pub(super) async fn report_vitals(&mut self) {

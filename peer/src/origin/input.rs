@@ -101,8 +101,8 @@ impl Input {
     }
 
     pub fn kind(&self) -> Kind {
- self.kind
-}
+        self.kind
+    }
 
     pub fn tree(&self) -> Option<&Tree> {
         self.tree.as_ref()

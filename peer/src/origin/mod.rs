@@ -81,8 +81,13 @@ pub struct State {
 impl State {
     /// What the targets that are not out of the race hold, on average.
     pub fn average_bytes(&self) -> u64 {
-        let running = || self.targets.iter().filter(|(_, target)| matches!(target.state, TargetState::Fetching | TargetState::Delivered));
-        running().map(|(_, target)| target.summary.held_bytes).fold(0, u64::saturating_add) / running().count().max(1) as u64
+        let running = || {
+            self.targets
+                .iter()
+                .filter(|(_, target)| matches!(target.state, TargetState::Fetching | TargetState::Delivered))
+        };
+        running().map(|(_, target)| target.summary.held_bytes).fold(0, u64::saturating_add)
+            / running().count().max(1) as u64
     }
 }
 

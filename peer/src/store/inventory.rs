@@ -50,7 +50,7 @@ impl Store {
             state: match copy.place {
                 _ if record.is_damaged => "damaged",
                 Place::Cache if copy.is_pinned() => "pinned",
-Place::Cache => "cached",
+                Place::Cache => "cached",
                 Place::Dest if self.is_at_dest(name, copy) => "current",
                 Place::Dest => "kept",
             },

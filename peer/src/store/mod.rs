@@ -211,7 +211,11 @@ impl Store {
     pub fn lend(&mut self, what: &Wanted) -> Result<Held, Option<BroadcastId>> {
         let broadcast = match what {
             Wanted::Dest(dest) => self.current(dest).ok_or(None)?.1.broadcast(),
-            Wanted::Id(id) => self.best(|copy| copy.record.seal.id == *id && copy.record.dest.publisher().is_none()).ok_or(None)?.1.broadcast(),
+            Wanted::Id(id) => self
+                .best(|copy| copy.record.seal.id == *id && copy.record.dest.publisher().is_none())
+                .ok_or(None)?
+                .1
+                .broadcast(),
             Wanted::Broadcast(broadcast) => *broadcast,
         };
         let Found { name, path, place, .. } = self.find(broadcast).ok_or(Some(broadcast))?;
@@ -379,7 +383,9 @@ impl Store {
 
 impl Copy {
     fn is_pinned(&self) -> bool {
-        self.place == Place::Cache && self.record.is_wanted && self.used_at.elapsed().unwrap_or_default() < PIN_LIFETIME
+        self.place == Place::Cache
+            && self.record.is_wanted
+            && self.used_at.elapsed().unwrap_or_default() < PIN_LIFETIME
     }
 
     fn broadcast(&self) -> BroadcastId {

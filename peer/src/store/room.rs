@@ -70,7 +70,9 @@ impl Store {
         let mut used =
             coming.chain(cached.iter().map(|(_, copy)| copy.record.seal.size)).fold(0, u64::saturating_add);
         let (mut evicted, excess) = (Vec::new(), (cached.len() + 1).saturating_sub(CACHED_COPIES_MAX));
-        for (name, copy) in cached.into_iter().filter(|(_, copy)| !in_use.contains(&copy.broadcast()) && !copy.is_pinned()) {
+        for (name, copy) in
+            cached.into_iter().filter(|(_, copy)| !in_use.contains(&copy.broadcast()) && !copy.is_pinned())
+        {
             if used.saturating_add(size) > self.quota || evicted.len() < excess {
                 used -= copy.record.seal.size;
                 evicted.push(name.clone());

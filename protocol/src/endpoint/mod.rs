@@ -196,7 +196,7 @@ impl Endpoint {
 
 /// Returns the listeners and the diallers. A single socket is both.
 fn bind(
-    mut listen: Listen,
+    listen: Listen,
     server: Option<&ServerConfig>,
     secret: &[u8],
 ) -> io::Result<(Vec<quinn::Endpoint>, Vec<quinn::Endpoint>)> {
@@ -221,14 +221,25 @@ fn bind(
         let sole = open(sole, 0, server)?;
         return Ok((vec![sole.clone()], vec![sole]));
     }
-    // Only a socket that shares nothing shows that the port is free.
-    listen.port = sole.local_addr()?.port();
-    drop(sole);
-    let listeners = (0..if server.is_some() { count } else { 1 })
-        .map(|number| open(Socket::bind(listen, true)?, number, server));
+    let sockets = if server.is_some() { share_port(sole, listen, count)? } else { vec![sole] };
+    let listeners = sockets.into_iter().enumerate().map(|(number, socket)| open(socket, number, server));
     let diallers = (count..2 * count)
         .map(|number| open(Socket::bind(Listen { port: 0, ..listen }, false)?, number, None));
     Ok((listeners.collect::<io::Result<_>>()?, diallers.collect::<io::Result<_>>()?))
+}
+
+/// Only a socket that shares nothing shows that a port is free. When any port will do and another process is quicker
+/// to take it, or has just forked with that socket, the next is tried.
+fn share_port(mut sole: Arc<Socket>, listen: Listen, count: usize) -> io::Result<Vec<Arc<Socket>>> {
+    let mut retries = if listen.port == 0 { 16 } else { 0 };
+    loop {
+        let port = sole.local_addr()?.port();
+        drop(sole);
+        match (0..count).map(|_| Socket::bind(Listen { port, ..listen }, true)).collect() {
+            Err(_) if retries > 0 => (sole, retries) = (Socket::bind(listen, false)?, retries - 1),
+            shared => return shared,
+        }
+    }
 }
 
 fn transport(service: Service, remote: SocketAddr) -> TransportConfig {

@@ -32,8 +32,10 @@ impl Endpoint {
     }
 
     async fn probe(&self, address: SocketAddr) -> Option<PacketSizes> {
-        let connection = time::timeout(HANDSHAKE_PATIENCE, self.dial(address, Service::Peer).ok()?).await.ok()?.ok()?;
-        let (expected, arriving) = (socket::packet_bytes_towards(canonical(address)), || connection.stats().path.current_mtu);
+        let connection =
+            time::timeout(HANDSHAKE_PATIENCE, self.dial(address, Service::Peer).ok()?).await.ok()?.ok()?;
+        let (expected, arriving) =
+            (socket::packet_bytes_towards(canonical(address)), || connection.stats().path.current_mtu);
         let discovered = async {
             while arriving() < expected {
                 time::sleep(Duration::from_millis(10)).await;

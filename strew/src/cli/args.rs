@@ -87,11 +87,13 @@ pub enum Command {
     /// Print a shell's completion script
     Completions {
         /// The shell
-        shell: clap_complete::Shell },
+        shell: clap_complete::Shell,
+    },
     /// Write the manual pages into a folder
     Man {
         /// Such as /usr/local/share/man/man1
-        dir: PathBuf },
+        dir: PathBuf,
+    },
     /// What `send --ssh` starts on each host
     #[command(hide = true)]
     SshGuest,

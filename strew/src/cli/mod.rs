@@ -52,16 +52,17 @@ pub fn main(started: Box<dyn FnOnce(strew_ui::Ui) + Send>) -> ExitCode {
     if std::env::args_os().next().is_some_and(|name| name == keeper::NAME) {
         return ExitCode::from(u8::from(keeper::main().is_err()));
     }
-    let (cli, settings) = match variables::load().map(|variables| variables::apply(Cli::command(), Some(&variables))) {
-        Ok(mut command) => {
-            let matches = command.get_matches_mut();
-            (
-                Cli::from_arg_matches(&matches).unwrap_or_else(|error| error.exit()),
-                web::settings(&command, &matches),
-            )
-        }
-        Err(error) => return fail(&error, false),
-    };
+    let (cli, settings) =
+        match variables::load().map(|variables| variables::apply(Cli::command(), Some(&variables))) {
+            Ok(mut command) => {
+                let matches = command.get_matches_mut();
+                (
+                    Cli::from_arg_matches(&matches).unwrap_or_else(|error| error.exit()),
+                    web::settings(&command, &matches),
+                )
+            }
+            Err(error) => return fail(&error, false),
+        };
     let log = start_logging(&cli);
     let json = cli.json;
     match run(cli, Web { started, settings, log }) {
@@ -147,7 +148,9 @@ fn fail(error: &anyhow::Error, json: bool) -> ExitCode {
     if json {
         output::json(&serde_json::json!({ "error": format!("{error:#}") }));
     }
-    let is_usage = error.downcast_ref().is_some_and(|error: &strew_client::Error| error.kind() == strew_client::ErrorKind::Usage);
+    let is_usage = error
+        .downcast_ref()
+        .is_some_and(|error: &strew_client::Error| error.kind() == strew_client::ErrorKind::Usage);
     ExitCode::from(if is_usage || error.is::<Usage>() { 2 } else { Outcome::Failed as u8 })
 }
 

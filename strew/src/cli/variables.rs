@@ -55,4 +55,3 @@ fn named_file() -> Option<PathBuf> {
     }
     None
 }
-

@@ -7,8 +7,9 @@ mod storage;
 
 use std::{collections::BTreeMap, net::SocketAddr, path::PathBuf, time::Duration};
 
-use strew_protocol::{checkup::{self, Survey},
+use strew_protocol::{
     Clock, Invalid, Seconds,
+    checkup::{self, Survey},
     control::{Order, Report, Term},
     database::{self, Database},
     endpoint::{Endpoint, Listen, Service},
@@ -219,9 +220,10 @@ impl Leader<'_> {
                     updates.push((key, Some(frame::encode(&record))));
                 }
                 Action::Erase(key) => updates.push((key, None)),
-                Action::Send(session, Order::Survey(survey)) => {
-                    messages.push((session, Some(Order::Survey(Survey { unix_seconds: checkup::unix_seconds(), ..survey }))))
-                }
+                Action::Send(session, Order::Survey(survey)) => messages.push((
+                    session,
+                    Some(Order::Survey(Survey { unix_seconds: checkup::unix_seconds(), ..survey })),
+                )),
                 Action::Send(session, order) => messages.push((session, Some(order))),
                 Action::Close(session) => messages.push((session, None)),
                 Action::Warn(text) => warn!("{text}"),

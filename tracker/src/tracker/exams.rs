@@ -19,7 +19,8 @@ const PARTNERS: usize = 3;
 
 impl Tracker {
     pub(super) fn survey(&mut self, session: SessionId, examines: bool, now: Seconds) {
-        let (mut ring, dead): (Vec<_>, Vec<_>) = self.nodes.named().partition(|(_, node)| node.session.is_some());
+        let (mut ring, dead): (Vec<_>, Vec<_>) =
+            self.nodes.named().partition(|(_, node)| node.session.is_some());
         ring.shuffle(&mut self.rng);
         let partners = |first: usize, count: usize| {
             let next = (first..first + count).map(|index| ring[index % ring.len()].1);
@@ -36,7 +37,13 @@ impl Tracker {
         };
         self.out.send(session, Order::Survey(survey));
         for (index, (_, node)) in asked.iter().enumerate() {
-            self.out.send(node.session, Order::Examine { ticket: session.0, partners: partners(index + 1, PARTNERS.min(ring.len() - 1)) });
+            self.out.send(
+                node.session,
+                Order::Examine {
+                    ticket: session.0,
+                    partners: partners(index + 1, PARTNERS.min(ring.len() - 1)),
+                },
+            );
         }
         self.exams.insert(session, BTreeSet::from_iter(asked.iter().map(|&(id, _)| id)));
     }

@@ -36,12 +36,20 @@ impl Tracker {
         versions.iter().any(|hold| self.nodes.live_holders(hold.spec.broadcast).next().is_some())
     }
 
-    pub(super) fn publish(&mut self, id: NodeId, spec: Spec, seal: Seal, now: Seconds) -> Result<Found, Invalid> {
+    pub(super) fn publish(
+        &mut self,
+        id: NodeId,
+        spec: Spec,
+        seal: Seal,
+        now: Seconds,
+    ) -> Result<Found, Invalid> {
         let (broadcast, dest) = (spec.broadcast, Dest::value(id, spec.broadcast));
         spec.plan.check()?;
         match self.versions.get(broadcast) {
             Some(known) if known.change.dest == dest => {}
-            None if self.versions.dest_count() >= DESTS_MAX => invalid!("a cluster has at most {DESTS_MAX} values and dests; destroy some"),
+            None if self.versions.dest_count() >= DESTS_MAX => {
+                invalid!("a cluster has at most {DESTS_MAX} values and dests; destroy some")
+            }
             None if !self.broadcasts.contains_key(&broadcast) => {
                 let change = Change { once: true, ..Change::new(dest, Default::default()) };
                 self.versions.commit(change, spec, seal, now, &mut self.out);
@@ -64,9 +72,13 @@ impl Tracker {
         if self.hidden.releases.contains_key(&asker) {
             return Ok(None);
         }
-        let Some(dest) = self.versions.get(broadcast).map(|record| record.change.dest.clone()) else { return Ok(Some(Found::Gone)) };
+        let Some(dest) = self.versions.get(broadcast).map(|record| record.change.dest.clone()) else {
+            return Ok(Some(Found::Gone));
+        };
         let Some(publisher) = dest.publisher().filter(|&publisher| may(publisher)) else {
-            invalid!("only the node that has published a value, or an admin key, may unpersist or destroy it");
+            invalid!(
+                "only the node that has published a value, or an admin key, may unpersist or destroy it"
+            );
         };
         if self.hidden.releases.len() >= RELEASES_MAX {
             invalid!("{RELEASES_MAX} values are being released already; try again later");
@@ -76,9 +88,13 @@ impl Tracker {
             return Ok(Some(Found::NotYet));
         }
         if !destroys && !self.nodes.live_holders(broadcast).any(|(id, _)| id == publisher) {
-            invalid!("its publisher no longer has it, so the other copies stay; destroy it if it is no longer needed");
+            invalid!(
+                "its publisher no longer has it, so the other copies stay; destroy it if it is no longer needed"
+            );
         }
-        let mut doomed = BTreeSet::from_iter(self.nodes.live_holders(broadcast).map(|(id, _)| id).filter(|&id| destroys || id != publisher));
+        let mut doomed = BTreeSet::from_iter(
+            self.nodes.live_holders(broadcast).map(|(id, _)| id).filter(|&id| destroys || id != publisher),
+        );
         if destroys {
             self.versions.erase(&dest, &mut self.out);
             if let Some(ended) = self.broadcasts.remove(&broadcast) {
@@ -116,8 +132,11 @@ impl Tracker {
             !self.versions.of(dest).iter().filter_map(ChangeRecord::broadcast).any(|id| in_use.contains(&id))
         };
         let since = |dest: &Dest| (dest.clone(), self.hidden.unheld_since.get(dest).copied().unwrap_or(now));
-        self.hidden.unheld_since = self.versions.dests().filter(|dest| dest.is_hidden()).filter(is_unused).map(since).collect();
-        for (dest, _) in self.hidden.unheld_since.extract_if(.., |_, since| *since + self.settings.forget_after < now) {
+        self.hidden.unheld_since =
+            self.versions.dests().filter(|dest| dest.is_hidden()).filter(is_unused).map(since).collect();
+        for (dest, _) in
+            self.hidden.unheld_since.extract_if(.., |_, since| *since + self.settings.forget_after < now)
+        {
             self.versions.erase(&dest, &mut self.out);
         }
     }

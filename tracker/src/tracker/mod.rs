@@ -8,7 +8,10 @@ mod looks;
 mod nodes;
 mod sends;
 
-use std::{collections::{BTreeMap, BTreeSet}, net::SocketAddr};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    net::SocketAddr,
+};
 
 use rand::{RngExt, SeedableRng};
 use rand_chacha::ChaCha8Rng;
@@ -54,8 +57,8 @@ pub struct Tracker {
     recovered_at: Seconds,
     housekeeping_at: Seconds,
     hidden: hidden::Hidden,
-/// Sessions that run `doctor`, with the nodes that have yet to answer.
-exams: BTreeMap<SessionId, BTreeSet<NodeId>>,
+    /// Sessions that run `doctor`, with the nodes that have yet to answer.
+    exams: BTreeMap<SessionId, BTreeSet<NodeId>>,
     history: History,
     rng: ChaCha8Rng,
     out: Outbox,
@@ -110,7 +113,8 @@ impl Tracker {
             watchers,
             recovered_at,
             housekeeping_at: now,
-            hidden: Default::default(), exams: BTreeMap::new(),
+            hidden: Default::default(),
+            exams: BTreeMap::new(),
             history: History::default(),
             rng,
             out,
@@ -139,10 +143,12 @@ impl Tracker {
 
     pub fn disconnected(&mut self, session: SessionId, now: Seconds) {
         self.watchers.remove(&session);
-        self.errands.remove(&session); self.exams.remove(&session);
+        self.errands.remove(&session);
+        self.exams.remove(&session);
         match self.sessions.remove(&session) {
             Some(Party::Node(id)) => {
-                self.nodes.leave(id, now); self.note_released(id, None);
+                self.nodes.leave(id, now);
+                self.note_released(id, None);
                 self.tell_errands(id, &Happening::Left, now);
                 self.broadcasts
                     .values_mut()
@@ -217,7 +223,9 @@ impl Tracker {
             (_, Report::Survey) => self.survey(session, false, now),
             (_, Report::Examine) => self.survey(session, true, now),
             (party, Report::Release { request, broadcast, destroys }) => {
-                let may = |publisher| role == Role::Admin || matches!(party, Some(Party::Node(id)) if id == publisher);
+                let may = |publisher| {
+                    role == Role::Admin || matches!(party, Some(Party::Node(id)) if id == publisher)
+                };
                 let answer = self.release((session, request), may, broadcast, destroys, now);
                 if let Some(answer) = answer.unwrap_or_else(|Invalid(why)| Some(Found::Failed(why))) {
                     self.out.send(session, Order::Found { request, answer });
@@ -281,7 +289,8 @@ impl Tracker {
             }
             Report::Stored { broadcast, summary } => self.stored(node, broadcast, summary, now),
             Report::Delivered { broadcast, serial } => self.delivered(node, broadcast, serial, now),
-            Report::Removed { dest, result } => { self.note_released(node, Some(&dest));
+            Report::Removed { dest, result } => {
+                self.note_released(node, Some(&dest));
                 self.tell_errands(node, &Happening::Removed(dest, result.map_err(printable)), now)
             }
             Report::Verified { errand, problem, was_wanted } => {
@@ -293,7 +302,8 @@ impl Tracker {
                 self.out.send(session, Order::Found { request, answer });
             }
             Report::Publish { request, spec, seal } => {
-                let answer = self.publish(node, spec, seal, now).unwrap_or_else(|Invalid(why)| Found::Failed(why));
+                let answer =
+                    self.publish(node, spec, seal, now).unwrap_or_else(|Invalid(why)| Found::Failed(why));
                 self.out.send(session, Order::Found { request, answer });
             }
             Report::Examined { ticket, checkup } => self.examined(node, SessionId(ticket), checkup),

@@ -114,7 +114,9 @@ impl Tracker {
         }
         Found::Failed(match (versions.first(), what) {
             (None, Wanted::Broadcast(_)) => return Found::Gone,
-            (Some(hold), _) if hold.dest.publisher().is_some() => format!("no live node holds {}: its publisher has ended, or is down", hold.dest),
+            (Some(hold), _) if hold.dest.publisher().is_some() => {
+                format!("no live node holds {}: its publisher has ended, or is down", hold.dest)
+            }
             (Some(hold), _) => format!(
                 "no live node holds version {} of {}; start one that does, or send it again",
                 hold.version.map_or(0, |version| version.number),

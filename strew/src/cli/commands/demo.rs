@@ -10,11 +10,11 @@ use std::{
 };
 
 use anyhow::{Context, Result, ensure};
+use strew_client::internal::Scratch;
 use strew_deploy::{
     master::MasterPlugin,
     runner::{self, Runner},
 };
-use strew_client::internal::Scratch;
 use strew_peer::{daemon::Mode, origin};
 use strew_protocol::{
     Invalid,

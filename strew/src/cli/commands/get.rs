@@ -1,6 +1,5 @@
 //! `get`: through this node's daemon if it has one, else as a temporary peer.
 
-
 use std::{path::PathBuf, time::Instant};
 
 use anyhow::{Context, Result, bail};
@@ -49,10 +48,14 @@ pub async fn run(args: args::Get, json: bool) -> Result<Outcome> {
 async fn find_daemon(args: &args::Get) -> Result<Option<Socket>> {
     let key = args.cluster.key.as_deref();
     if let Some(folder) = &args.data_dir {
-        return Ok(Some(Socket::find(Some(folder), key.and_then(|key| Some(Key::read(key).ok()?.cluster))).await?));
+        return Ok(Some(
+            Socket::find(Some(folder), key.and_then(|key| Some(Key::read(key).ok()?.cluster))).await?,
+        ));
     }
     match internal::find_daemon(key, variables::peer_data_dir().as_deref()).await {
-        Err(why) if key.is_none() => Err(Usage(format!("{why}; give --tracker and --key to fetch without one")).into()),
+        Err(why) if key.is_none() => {
+            Err(Usage(format!("{why}; give --tracker and --key to fetch without one")).into())
+        }
         found => Ok(found.ok()),
     }
 }
@@ -88,7 +91,13 @@ async fn as_temporary_peer(
     stop: impl Future<Output = String>,
 ) -> Result<About> {
     let name = format!("get-{}", std::process::id()).parse()?;
-    let daemon = Daemon::open(Config::passing(Mode::Temporary, cluster.load()?, name, cluster.zone.clone(), target.scratch()))?;
+    let daemon = Daemon::open(Config::passing(
+        Mode::Temporary,
+        cluster.load()?,
+        name,
+        cluster.zone.clone(),
+        target.scratch(),
+    ))?;
     let (request, mut replies) = Request::new(Get { what, damaged: None });
     daemon.requests().send(request).await.ok().context("the temporary peer has stopped")?;
     let (keep_running, done) = oneshot::channel::<()>();
@@ -117,7 +126,7 @@ async fn follow(
     loop {
         let (about, path) = match next().await {
             Reply::Searching | Reply::Released | Reply::Delivered => continue,
- Reply::Gone => bail!("the version is no longer on record"),
+            Reply::Gone => bail!("the version is no longer on record"),
             Reply::Failed(why) => bail!(why),
             Reply::Done(Held { about, path }) => (about, Some(path)),
             Reply::Progress { about, held_bytes } => {

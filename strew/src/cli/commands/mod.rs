@@ -1,15 +1,15 @@
 pub mod daemons;
 pub mod demo;
 pub mod deploy;
+pub mod doctor;
 mod dry_run;
 pub mod errands;
 pub mod get;
 pub mod keys;
 pub mod lists;
+pub mod manual;
 mod report;
 pub mod send;
 pub mod sim;
-pub mod doctor;
-pub mod manual;
 pub mod ssh;
 pub mod watch;

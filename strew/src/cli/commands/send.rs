@@ -9,7 +9,8 @@ use std::{
 
 use anyhow::{Result, bail};
 use strew_peer::origin::{self, Config, Exclude, Input, State, Url};
-use strew_protocol::{Invalid,
+use strew_protocol::{
+    Invalid,
     control::{Change, TargetState},
     dest::Dest,
     listing::as_path,
@@ -26,7 +27,11 @@ const STALLED_AFTER: Duration = Duration::from_secs(8);
 pub async fn run(args: args::Send, json: bool) -> Result<Outcome> {
     let Some(selector) = args.to.clone() else { return super::ssh::run(args, json).await };
     let dest = match &args.dest {
-        Some(path) => path.to_str().ok_or_else(|| Usage("a dest must be UTF-8".into()))?.parse().map_err(|Invalid(why)| Usage(why))?,
+        Some(path) => path
+            .to_str()
+            .ok_or_else(|| Usage("a dest must be UTF-8".into()))?
+            .parse()
+            .map_err(|Invalid(why)| Usage(why))?,
         None => last_name(&args.source)?,
     };
     let ((key, trackers), started) = (args.cluster.load()?, Instant::now());
@@ -37,7 +42,8 @@ pub async fn run(args: args::Send, json: bool) -> Result<Outcome> {
     if args.dry_run {
         return dry_run::run((key, trackers), change, &input, timeout, json).await;
     }
-    let report = send(Config { key, trackers, zone: args.cluster.zone, change, plan }, input, timeout).await?;
+    let report =
+        send(Config { key, trackers, zone: args.cluster.zone, change, plan }, input, timeout).await?;
     report.print(json);
     Ok(report.outcome())
 }
@@ -74,7 +80,7 @@ pub async fn open(args: &args::Send) -> Result<(Input, Plan)> {
     }
     args.expect_size.map(|size| input.expect_size(size)).transpose()?;
     let plan = args.tuning.plan(&input)?;
- Ok((input, plan))
+    Ok((input, plan))
 }
 
 pub async fn open_path(path: &Path, excludes: Vec<Exclude>) -> Result<Input> {
@@ -135,7 +141,7 @@ fn show(progress: &mut Progress, state: &State, size: Option<u64>, moved: &mut V
     let size = state.seal.map(|seal| seal.size).or(size);
     let named = |wanted: TargetState| state.targets.iter().filter(move |(_, target)| target.state == wanted);
     let (done, working) = (named(TargetState::Delivered).count(), named(TargetState::Fetching).count());
-    
+
     if state.targets.is_empty() {
         return progress.show_share(0.0, "waiting for the tracker to accept the send".into());
     }

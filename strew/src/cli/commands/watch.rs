@@ -1,6 +1,11 @@
 //! `watch`: a line for each version of a dest, so that a server can reload.
 
-use std::{io::{self, Write}, os::unix::ffi::OsStrExt, path::PathBuf, time::Duration};
+use std::{
+    io::{self, Write},
+    os::unix::ffi::OsStrExt,
+    path::PathBuf,
+    time::Duration,
+};
 
 use anyhow::{Result, bail};
 use serde_json::json;
@@ -35,9 +40,14 @@ pub struct Args {
 
 pub async fn run(args: Args, json: bool) -> Result<Outcome> {
     let (stop, args::Cluster { tracker, key, zone }) = (stop_signal(None)?, args.cluster);
-    let config = tracker.iter().fold(Config::default(), |config, tracker| config.tracker(tracker.to_string()));
-    let config = zone.iter().fold(key.iter().fold(config, Config::key), |config, zone| config.zone(zone.as_str()));
-    let client = Client::connect(args.data_dir.or_else(variables::peer_data_dir).iter().fold(config, Config::data_dir)).await?;
+    let config =
+        tracker.iter().fold(Config::default(), |config, tracker| config.tracker(tracker.to_string()));
+    let config =
+        zone.iter().fold(key.iter().fold(config, Config::key), |config, zone| config.zone(zone.as_str()));
+    let client = Client::connect(
+        args.data_dir.or_else(variables::peer_data_dir).iter().fold(config, Config::data_dir),
+    )
+    .await?;
     tokio::select! {
         () = watch(internal::node(&client), &args.dest, args.count, json) => {}
         _ = stop => {}
@@ -100,5 +110,6 @@ async fn look(node: &Node, dest: &Dest, checks: bool) -> Result<(Held, Socket)> 
 
 fn print(Held { about, path }: &Held, json: bool) -> io::Result<()> {
     let object = json!({ "dest": about.dest, "version": about.version, "id": about.seal.id.to_string(), "bytes": about.seal.size, "path": path.to_string_lossy() }).to_string();
-    io::stdout().write_all(&[if json { object.as_bytes() } else { path.as_os_str().as_bytes() }, b"\n"].concat())
+    io::stdout()
+        .write_all(&[if json { object.as_bytes() } else { path.as_os_str().as_bytes() }, b"\n"].concat())
 }

@@ -1,6 +1,9 @@
 //! Turns facts into findings, each with its remedy.
 
-use std::{collections::{BTreeMap, BTreeSet}, os::unix::fs::PermissionsExt};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    os::unix::fs::PermissionsExt,
+};
 
 use strew_protocol::{
     Invalid,
@@ -77,7 +80,10 @@ impl Machine {
 }
 
 pub fn key(key: &Key) -> Vec<Finding> {
-    let mut found = vec![Finding::ok("key", format!("it has the {} role, and expires on {}", key.credential.role, key.credential.expiry()))];
+    let mut found = vec![Finding::ok(
+        "key",
+        format!("it has the {} role, and expires on {}", key.credential.role, key.credential.expiry()),
+    )];
     if key.path.iter().flat_map(|path| path.metadata()).any(|file| file.permissions().mode() & 0o004 != 0) {
         found.push(Finding::warning("key", "every user of this machine can read it", "chmod 600 the file"));
     }
@@ -85,19 +91,44 @@ pub fn key(key: &Key) -> Vec<Finding> {
 }
 
 pub fn tracker(survey: &Survey, session: &Session, unix_seconds: f64) -> Vec<Finding> {
-    let (address, trip) = (canonical(session.connection.remote_address()), session.connection.rtt().as_secs_f64() * 1e3);
-    let mut found = vec![Finding::ok("tracker", format!("{address} answers in {trip:.1} ms, and has {}", units::count(survey.alive as usize, "live peer")))];
+    let (address, trip) =
+        (canonical(session.connection.remote_address()), session.connection.rtt().as_secs_f64() * 1e3);
+    let mut found = vec![Finding::ok(
+        "tracker",
+        format!(
+            "{address} answers in {trip:.1} ms, and has {}",
+            units::count(survey.alive as usize, "live peer")
+        ),
+    )];
     if survey.version != VERSION {
-        found.push(Finding::warning("versions", format!("the tracker runs {}, and this is {VERSION}", printable(&survey.version)), UPGRADE));
+        found.push(Finding::warning(
+            "versions",
+            format!("the tracker runs {}, and this is {VERSION}", printable(&survey.version)),
+            UPGRADE,
+        ));
     }
-    found.extend(skew(survey.unix_seconds - unix_seconds).map(|skew| Finding::warning("clock", format!("the tracker: {skew}"), SET_CLOCK)));
+    found.extend(
+        skew(survey.unix_seconds - unix_seconds)
+            .map(|skew| Finding::warning("clock", format!("the tracker: {skew}"), SET_CLOCK)),
+    );
     if !survey.dead.is_empty() {
-        found.push(Finding::failed("nodes", format!("{}: down", name::fold(&survey.dead)), "start `strew peer` there, and run `strew doctor` there if it does not join"));
+        found.push(Finding::failed(
+            "nodes",
+            format!("{}: down", name::fold(&survey.dead)),
+            "start `strew peer` there, and run `strew doctor` there if it does not join",
+        ));
     }
     if survey.alive == 0 {
         found.push(Finding::warning("nodes", "no peer is alive", "start `strew peer` on each node"));
     } else if survey.asked.is_empty() {
-        found.push(Finding { level: Level::Skipped, ..Finding::failed("nodes", "only this machine is examined", "give an admin key to examine every node") });
+        found.push(Finding {
+            level: Level::Skipped,
+            ..Finding::failed(
+                "nodes",
+                "only this machine is examined",
+                "give an admin key to examine every node",
+            )
+        });
     }
     found
 }
@@ -105,25 +136,35 @@ pub fn tracker(survey: &Survey, session: &Session, unix_seconds: f64) -> Vec<Fin
 pub fn silent(survey: &Survey, machines: &[Machine]) -> Option<Finding> {
     let answered = BTreeSet::from_iter(machines.iter().flat_map(|machine| &machine.name));
     let names = name::fold(survey.asked.iter().filter(|name| !answered.contains(name)));
-    (!names.is_empty()).then(|| Finding::failed("nodes", format!("{names}: no answer"), "read the peer's log there; it may be frozen, or its disk may hang"))
+    (!names.is_empty()).then(|| {
+        Finding::failed(
+            "nodes",
+            format!("{names}: no answer"),
+            "read the peer's log there; it may be frozen, or its disk may hang",
+        )
+    })
 }
 
 pub fn daemon(found: Result<(), Invalid>) -> Finding {
     match found {
         Ok(()) => Finding::ok("daemon", "programs here share this node's daemon"),
-        Err(Invalid(why)) if why.contains("denied") => Finding::warning("daemon", why, "join the daemon's group, or each program fetches for itself"),
+        Err(Invalid(why)) if why.contains("denied") => {
+            Finding::warning("daemon", why, "join the daemon's group, or each program fetches for itself")
+        }
         Err(Invalid(why)) => Finding { level: Level::Skipped, ..Finding::ok("daemon", why) },
     }
 }
 
 fn skew(seconds: f64) -> Option<String> {
     let way = if seconds > 0.0 { "ahead of" } else { "behind" };
-    (seconds.abs() > CLOCK_SECONDS_MAX).then(|| format!("the clock is {} minutes {way} this machine's", (seconds.abs() / 60.0).round()))
+    (seconds.abs() > CLOCK_SECONDS_MAX)
+        .then(|| format!("the clock is {} minutes {way} this machine's", (seconds.abs() / 60.0).round()))
 }
 
 fn list<'a>(names: impl IntoIterator<Item = &'a Option<Name>>) -> String {
     let names = Vec::from_iter(names);
-    let (own, nodes) = (names.contains(&&None).then(|| "this machine".into()), name::fold(names.into_iter().flatten()));
+    let (own, nodes) =
+        (names.contains(&&None).then(|| "this machine".into()), name::fold(names.into_iter().flatten()));
     Vec::from_iter(own.into_iter().chain([nodes]).filter(|part| !part.is_empty())).join(" and ")
 }
 
@@ -131,56 +172,111 @@ pub fn machines(machines: &[Machine]) -> Vec<Finding> {
     let mut found = paths(machines);
     let mut check = |check, well: Option<String>, remedy, problem: &dyn Fn(&Machine) -> Option<String>| {
         let mut problems = BTreeMap::<_, Vec<_>>::new();
-        machines.iter().for_each(|machine| problem(machine).into_iter().for_each(|text| problems.entry(text).or_default().push(&machine.name)));
+        machines.iter().for_each(|machine| {
+            problem(machine)
+                .into_iter()
+                .for_each(|text| problems.entry(text).or_default().push(&machine.name))
+        });
         found.extend(well.filter(|_| problems.is_empty()).map(|text| Finding::ok(check, text)));
-        found.extend(problems.into_iter().map(|(text, names)| Finding::warning(check, format!("{}: {text}", list(names)), remedy)));
+        found.extend(
+            problems
+                .into_iter()
+                .map(|(text, names)| Finding::warning(check, format!("{}: {text}", list(names)), remedy)),
+        );
     };
-    let least = |figure: &dyn Fn(&Checkup) -> Option<u64>| machines.iter().filter_map(|machine| figure(&machine.checkup)).min();
+    let least = |figure: &dyn Fn(&Checkup) -> Option<u64>| {
+        machines.iter().filter_map(|machine| figure(&machine.checkup)).min()
+    };
     let sizes = |checkup: &Checkup| Vec::from_iter(checkup.paths.iter().filter_map(|&(_, sizes)| sizes));
     let for_nodes = |text: String| (machines.len() > 1).then_some(text);
 
     let well = least(&|checkup| sizes(checkup).iter().map(|sizes| sizes.arriving.into()).min());
-    check("mtu", well.map(|bytes| format!("packets of {bytes} bytes arrive")), "give the interfaces the MTU that the switches and tunnels really carry", &|machine| {
-        let short = sizes(&machine.checkup).into_iter().find(|sizes| sizes.arriving < sizes.expected)?;
-        Some(format!("the route promises packets of {} bytes, and some path drops them", short.expected))
-    });
-    let well = least(&|checkup| Some(checkup.buffer_bytes)).map(|bytes| format!("UDP sockets get {} or more", units::size(bytes)));
-    check("buffers", well, "sysctl -w net.core.rmem_max=8388608 net.core.wmem_max=8388608, and restart the daemon", &|machine| {
-        let bytes = machine.checkup.buffer_bytes;
-        (bytes < BUFFER_BYTES_MIN).then(|| format!("UDP sockets get only {}, which can slow a fast link", units::size(bytes)))
-    });
-    check("clock", for_nodes("the nodes are within a minute of this machine".into()), SET_CLOCK, &|machine| skew(machine.clock_ahead));
+    check(
+        "mtu",
+        well.map(|bytes| format!("packets of {bytes} bytes arrive")),
+        "give the interfaces the MTU that the switches and tunnels really carry",
+        &|machine| {
+            let short = sizes(&machine.checkup).into_iter().find(|sizes| sizes.arriving < sizes.expected)?;
+            Some(format!("the route promises packets of {} bytes, and some path drops them", short.expected))
+        },
+    );
+    let well = least(&|checkup| Some(checkup.buffer_bytes))
+        .map(|bytes| format!("UDP sockets get {} or more", units::size(bytes)));
+    check(
+        "buffers",
+        well,
+        "sysctl -w net.core.rmem_max=8388608 net.core.wmem_max=8388608, and restart the daemon",
+        &|machine| {
+            let bytes = machine.checkup.buffer_bytes;
+            (bytes < BUFFER_BYTES_MIN)
+                .then(|| format!("UDP sockets get only {}, which can slow a fast link", units::size(bytes)))
+        },
+    );
+    check(
+        "clock",
+        for_nodes("the nodes are within a minute of this machine".into()),
+        SET_CLOCK,
+        &|machine| skew(machine.clock_ahead),
+    );
     check("versions", for_nodes(format!("the nodes run {VERSION}")), UPGRADE, &|machine| {
-        (machine.checkup.version != VERSION).then(|| format!("strew {}, and this is {VERSION}", printable(&machine.checkup.version)))
+        (machine.checkup.version != VERSION)
+            .then(|| format!("strew {}, and this is {VERSION}", printable(&machine.checkup.version)))
     });
     check("key", None, RENEW, &|machine| {
         let left = machine.checkup.key_seconds_left;
-        (left < KEY_SECONDS_MIN).then(|| format!("the key expires within {}", units::count(left.div_ceil(86_400) as usize, "day")))
+        (left < KEY_SECONDS_MIN).then(|| {
+            format!("the key expires within {}", units::count(left.div_ceil(86_400) as usize, "day"))
+        })
     });
-    let well = least(&|checkup| Some(checkup.disk_bytes?.0)).map(|bytes| format!("each node has {} free, or more", units::size(bytes)));
+    let well = least(&|checkup| Some(checkup.disk_bytes?.0))
+        .map(|bytes| format!("each node has {} free, or more", units::size(bytes)));
     check("disk", well, "make room there, with `strew rm` or a lower --keep", &|machine| {
         let (free, all) = machine.checkup.disk_bytes?;
-        (free < (all / DISK_PARTS).min(DISK_BYTES_AMPLE)).then(|| format!("only {} of {} is free", units::size(free), units::size(all)))
+        (free < (all / DISK_PARTS).min(DISK_BYTES_AMPLE))
+            .then(|| format!("only {} of {} is free", units::size(free), units::size(all)))
     });
     found
 }
 
 /// A node that nobody reaches is at fault itself. Otherwise the path is.
 fn paths(machines: &[Machine]) -> Vec<Finding> {
-    let tried = || machines.iter().flat_map(|machine| machine.checkup.paths.iter().map(|(to, sizes)| (&machine.name, to, sizes.is_some())));
+    let tried = || {
+        machines.iter().flat_map(|machine| {
+            machine.checkup.paths.iter().map(|(to, sizes)| (&machine.name, to, sizes.is_some()))
+        })
+    };
     let reached = BTreeSet::from_iter(tried().filter(|&(.., works)| works).map(|(_, to, _)| to));
-    let (odd, closed): (Vec<_>, Vec<_>) = tried().filter(|&(.., works)| !works).partition(|(_, to, _)| reached.contains(to));
+    let (odd, closed): (Vec<_>, Vec<_>) =
+        tried().filter(|&(.., works)| !works).partition(|(_, to, _)| reached.contains(to));
     let mut found = Vec::new();
     if !closed.is_empty() {
-        let text = format!("{}: not reached by any machine that tried", name::fold(closed.iter().map(|&(_, to, _)| to)));
-        found.push(Finding::failed("udp", text, "open the peer's UDP port (7441) there, from any port; behind NAT, give it --advertise"));
+        let text = format!(
+            "{}: not reached by any machine that tried",
+            name::fold(closed.iter().map(|&(_, to, _)| to))
+        );
+        found.push(Finding::failed(
+            "udp",
+            text,
+            "open the peer's UDP port (7441) there, from any port; behind NAT, give it --advertise",
+        ));
     }
     if !odd.is_empty() {
-        let text = format!("some paths from {} to {} are closed", list(odd.iter().map(|&(from, ..)| from)), name::fold(odd.iter().map(|&(_, to, _)| to)));
-        found.push(Finding::failed("udp", text, "let UDP through between all nodes and from each sender, from any port to the peer's"));
+        let text = format!(
+            "some paths from {} to {} are closed",
+            list(odd.iter().map(|&(from, ..)| from)),
+            name::fold(odd.iter().map(|&(_, to, _)| to))
+        );
+        found.push(Finding::failed(
+            "udp",
+            text,
+            "let UDP through between all nodes and from each sender, from any port to the peer's",
+        ));
     }
     if found.is_empty() && !reached.is_empty() {
-        found.push(Finding::ok("udp", format!("{} tried, and all work", units::count(tried().count(), "path"))));
+        found.push(Finding::ok(
+            "udp",
+            format!("{} tried, and all work", units::count(tried().count(), "path")),
+        ));
     }
     found
 }

@@ -52,8 +52,20 @@ pub async fn run(args: Args, json: bool) -> Result<Outcome> {
 async fn examine(cluster: &args::Cluster) -> Result<Vec<Finding>> {
     let key = match cluster.key.as_deref().map(Key::load) {
         Some(Ok(key)) => key,
-        Some(Err(why)) => return Ok(vec![Finding::failed("key", why.0, "give --key a valid file from `strew init` or `strew key issue`")]),
-        None => return Ok(vec![Finding::failed("key", "no key is given", "give --key FILE, or set STREW_KEY; `strew init DIR` makes keys")]),
+        Some(Err(why)) => {
+            return Ok(vec![Finding::failed(
+                "key",
+                why.0,
+                "give --key a valid file from `strew init` or `strew key issue`",
+            )]);
+        }
+        None => {
+            return Ok(vec![Finding::failed(
+                "key",
+                "no key is given",
+                "give --key FILE, or set STREW_KEY; `strew init DIR` makes keys",
+            )]);
+        }
     };
     let (endpoint, mut found) = (Endpoint::client(&key)?, findings::key(&key));
     let asked = match &cluster.tracker {
@@ -64,17 +76,24 @@ async fn examine(cluster: &args::Cluster) -> Result<Vec<Finding>> {
     match asked {
         Ok((mut session, survey)) => {
             found.extend(findings::tracker(&survey, &session, checkup::unix_seconds()));
-            let (own, nodes) = tokio::join!(endpoint.examine(survey.partners.clone(), None), collect(&mut session, &survey));
+            let (own, nodes) =
+                tokio::join!(endpoint.examine(survey.partners.clone(), None), collect(&mut session, &survey));
             machines.extend([Machine::own(own)].into_iter().chain(nodes));
             found.extend(findings::silent(&survey, &machines));
         }
         Err(why) => {
-            found.push(Finding::failed("tracker", why, "check --tracker or STREW_TRACKER, and open UDP port 7440 there"));
+            found.push(Finding::failed(
+                "tracker",
+                why,
+                "check --tracker or STREW_TRACKER, and open UDP port 7440 there",
+            ));
             machines.push(Machine::own(endpoint.examine(Vec::new(), None).await));
         }
     }
     found.extend(findings::machines(&machines));
-    found.push(findings::daemon(find_daemon(cluster.key.as_deref(), variables::peer_data_dir().as_deref()).await.map(drop)));
+    found.push(findings::daemon(
+        find_daemon(cluster.key.as_deref(), variables::peer_data_dir().as_deref()).await.map(drop),
+    ));
     endpoint.close().await;
     Ok(found)
 }
@@ -92,9 +111,14 @@ async fn ask(endpoint: &Endpoint, trackers: &Trackers, role: Role) -> Result<(Se
 async fn collect(session: &mut Session, survey: &Survey) -> Vec<Machine> {
     let (mut nodes, deadline) = (Vec::new(), Instant::now() + PATIENCE);
     while nodes.len() < survey.asked.len()
-        && let Ok(Ok(Order::Examined(name, checkup @ Checkup { unix_seconds, .. }))) = timeout_at(deadline, session.next()).await
+        && let Ok(Ok(Order::Examined(name, checkup @ Checkup { unix_seconds, .. }))) =
+            timeout_at(deadline, session.next()).await
     {
-        nodes.push(Machine { name: Some(name), clock_ahead: unix_seconds - checkup::unix_seconds(), checkup });
+        nodes.push(Machine {
+            name: Some(name),
+            clock_ahead: unix_seconds - checkup::unix_seconds(),
+            checkup,
+        });
     }
     nodes
 }

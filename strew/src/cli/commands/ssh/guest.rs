@@ -42,7 +42,8 @@ pub async fn run() -> Result<Outcome> {
     });
     let (stop, mut hangup) = (stop_signal(None)?, signal(SignalKind::hangup())?);
     let Some(ToGuest::Job(job)) = orders.recv().await else { bail!("only `strew send --ssh` runs this") };
-    let missing = Path::new(&job.path).ancestors().skip(1).take_while(|above| !Path::new(".").join(above).exists());
+    let missing =
+        Path::new(&job.path).ancestors().skip(1).take_while(|above| !Path::new(".").join(above).exists());
     let missing: Vec<PathBuf> = missing.map(PathBuf::from).collect();
     let result = tokio::select! {
         result = host(job, &mut orders) => result,
@@ -69,7 +70,9 @@ async fn host(job: Job, orders: &mut Inbox) -> Result<FromGuest> {
     if path.symlink_metadata().is_ok() {
         say(&FromGuest::Occupied);
         if let Some(ToGuest::Seal(Some(seal))) = orders.recv().await
-            && target.is_already(&About { broadcast: BroadcastId(0), dest: DEST.parse()?, version: None, seal }).await?
+            && target
+                .is_already(&About { broadcast: BroadcastId(0), dest: DEST.parse()?, version: None, seal })
+                .await?
         {
             return Ok(FromGuest::Same);
         }
@@ -112,13 +115,18 @@ async fn claim(job: &Job) -> io::Result<Result<Target, usize>> {
     let deadline = Instant::now() + ORPHAN_PATIENCE;
     while Instant::now() < deadline {
         let taken = match Target::exact(job.path.as_ref(), job.force, job.token) {
-            Ok(Ok(target)) => return fs::write(target.scratch().join(format!("{OWNER}{}", job.position)), "").map(|()| Ok(target)),
+            Ok(Ok(target)) => {
+                return fs::write(target.scratch().join(format!("{OWNER}{}", job.position)), "")
+                    .map(|()| Ok(target));
+            }
             Ok(Err(taken)) => taken,
             Err(error) => return Err(error),
         };
         // NFS remembers that a name was missing, but lists a folder afresh.
         let mut names = fs::read_dir(taken).into_iter().flatten().flatten();
-        if let Some(owner) = names.find_map(|entry| entry.file_name().to_str()?.strip_prefix(OWNER)?.parse().ok()) {
+        if let Some(owner) =
+            names.find_map(|entry| entry.file_name().to_str()?.strip_prefix(OWNER)?.parse().ok())
+        {
             return Ok(Err(owner));
         }
         time::sleep(Duration::from_millis(20)).await;
@@ -128,7 +136,8 @@ async fn claim(job: &Job) -> io::Result<Result<Target, usize>> {
 
 fn tracker(Job { tracker: (host, port), .. }: &Job) -> Result<Trackers> {
     let seen = || Some(std::env::var("SSH_CONNECTION").ok()?.split(' ').next()?.to_owned());
-    let host = host.clone().or_else(seen).context("ssh does not say where the sender is; give --advertise")?;
+    let host =
+        host.clone().or_else(seen).context("ssh does not say where the sender is; give --advertise")?;
     format!("[{host}]:{port}").parse().context("give --advertise")
 }
 

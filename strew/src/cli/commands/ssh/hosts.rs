@@ -15,19 +15,27 @@ const HOSTS_MAX: usize = 4096;
 pub struct Hosts(pub BTreeMap<Name, Option<Name>>);
 
 pub fn parse(text: &str) -> Result<Hosts> {
-    let (text, mut hosts) = (text.strip_prefix('@').map_or(Ok(text.into()), |path| read_text(path.as_ref()))?, BTreeMap::new());
+    let (text, mut hosts) =
+        (text.strip_prefix('@').map_or(Ok(text.into()), |path| read_text(path.as_ref()))?, BTreeMap::new());
     for line in text.lines().map(|line| line.split('#').next().unwrap_or_default()) {
         for item in name::split_list(line) {
-            let (user, pattern) = item.split_once('@').map_or((None, item), |(user, pattern)| (Some(user), pattern));
+            let (user, pattern) =
+                item.split_once('@').map_or((None, item), |(user, pattern)| (Some(user), pattern));
             let user = user.map(str::parse::<Name>).transpose()?;
             for host in name::expand(pattern)? {
                 // A ProxyCommand in the user's configuration would hand these to a shell.
-                let is_plain = |name: &Name| !name.as_str().starts_with('-') && name.as_str().chars().all(|c| c.is_alphanumeric() || "-_.:".contains(c));
+                let is_plain = |name: &Name| {
+                    !name.as_str().starts_with('-')
+                        && name.as_str().chars().all(|c| c.is_alphanumeric() || "-_.:".contains(c))
+                };
                 ensure!(user.iter().chain([&host]).all(is_plain), "{item:?} is not [USER@]HOST");
                 if hosts.insert(host.clone(), user.clone()).is_some_and(|before| before != user) {
                     bail!("{host} is listed with two users");
                 }
-                ensure!(hosts.len() <= HOSTS_MAX, "there are more than {HOSTS_MAX} hosts; run a cluster for that many");
+                ensure!(
+                    hosts.len() <= HOSTS_MAX,
+                    "there are more than {HOSTS_MAX} hosts; run a cluster for that many"
+                );
             }
         }
     }

@@ -18,7 +18,8 @@ use tokio::{
 use super::messages::{FromGuest, MARK, ToGuest};
 
 /// Options in `--ssh-command` come first, and so win. Compression is for the binary.
-const OPTIONS: &str = "-T -C -o BatchMode=yes -o ConnectTimeout=10 -o ServerAliveInterval=5 -o ServerAliveCountMax=3";
+const OPTIONS: &str =
+    "-T -C -o BatchMode=yes -o ConnectTimeout=10 -o ServerAliveInterval=5 -o ServerAliveCountMax=3";
 const LOGIN_PATIENCE: Duration = Duration::from_secs(60);
 const LINE_BYTES_MAX: u64 = 64 << 10;
 const COMPLAINT_BYTES_KEPT: usize = 600;
@@ -34,11 +35,19 @@ pub struct Link {
 impl Link {
     pub fn spawn(command: &[String], user: Option<&Name>, host: &Name) -> Result<Self> {
         let mut ssh = Command::new(&command[0]);
-        ssh.args(&command[1..]).args(OPTIONS.split(' ')).args(user.iter().flat_map(|user| ["-l", user.as_str()])).args([host.as_str(), "sh"]);
+        ssh.args(&command[1..])
+            .args(OPTIONS.split(' '))
+            .args(user.iter().flat_map(|user| ["-l", user.as_str()]))
+            .args([host.as_str(), "sh"]);
         // Ctrl-C is for us alone, so that we can see the hosts clean up.
-        ssh.process_group(0).kill_on_drop(true).stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
+        ssh.process_group(0)
+            .kill_on_drop(true)
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped())
+            .stderr(Stdio::piped());
         let mut child = ssh.spawn().with_context(|| format!("cannot run {}", command[0]))?;
-        let (answers, mut errors) = child.stdout.take().zip(child.stderr.take()).context("it has no pipes")?;
+        let (answers, mut errors) =
+            child.stdout.take().zip(child.stderr.take()).context("it has no pipes")?;
         let complaint = Arc::new(Mutex::new(Vec::new()));
         let (kept, mut chunk) = (complaint.clone(), [0; 512]);
         let reader = tokio::spawn(async move {
@@ -48,13 +57,19 @@ impl Link {
                 kept.drain(..kept.len().saturating_sub(COMPLAINT_BYTES_KEPT));
             }
         });
-        Ok(Self { orders: child.stdin.take(), child, answers: BufReader::new(answers), complaint: (complaint, reader) })
+        Ok(Self {
+            orders: child.stdin.take(),
+            child,
+            answers: BufReader::new(answers),
+            complaint: (complaint, reader),
+        })
     }
 
     /// Returns whether the host needs the binary.
     pub async fn log_in(&mut self) -> Result<bool> {
         let size = std::fs::metadata("/proc/self/exe").context("cannot read this program")?.len();
-        self.write(format!("version='strew {VERSION}' size={size}\n{}", include_str!("start.sh")).as_bytes()).await;
+        self.write(format!("version='strew {VERSION}' size={size}\n{}", include_str!("start.sh")).as_bytes())
+            .await;
         let line = timeout(LOGIN_PATIENCE, self.line()).await.ok().context("the login does not finish")??;
         let Some(system) = line.strip_prefix("missing ") else { return Ok(false) };
         let own = format!("Linux {}", rustix::system::uname().machine().to_string_lossy());
@@ -95,7 +110,12 @@ impl Link {
 
     async fn line(&mut self) -> Result<String> {
         let mut line = Vec::new();
-        while (&mut self.answers).take(LINE_BYTES_MAX).read_until(b'\n', &mut line).await.is_ok_and(|count| count > 0) {
+        while (&mut self.answers)
+            .take(LINE_BYTES_MAX)
+            .read_until(b'\n', &mut line)
+            .await
+            .is_ok_and(|count| count > 0)
+        {
             if let Some((_, text)) = String::from_utf8_lossy(&std::mem::take(&mut line)).split_once(MARK) {
                 return Ok(text.trim_end().into());
             }
@@ -104,7 +124,10 @@ impl Link {
         if !self.complaint.1.is_finished() {
             let _ = timeout(Duration::from_millis(500), &mut self.complaint.1).await;
         }
-        match Vec::from_iter(String::from_utf8_lossy(&lock(&self.complaint.0)).lines().map(printable)).join(" ").trim() {
+        match Vec::from_iter(String::from_utf8_lossy(&lock(&self.complaint.0)).lines().map(printable))
+            .join(" ")
+            .trim()
+        {
             "" => bail!("ssh has ended; check that `ssh HOST sh` works without a prompt"),
             said => bail!("{said}"),
         }

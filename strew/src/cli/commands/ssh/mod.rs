@@ -75,23 +75,36 @@ struct Briefing {
 
 pub async fn run(args: args::Send, json: bool) -> Result<Outcome> {
     let (started, stop) = (Instant::now(), stop_signal(args.timeout)?);
-    let command = shlex::split(args.remote.ssh_command.as_deref().unwrap_or("ssh")).filter(|words| !words.is_empty());
-    let command = command.ok_or_else(|| Usage("--ssh-command is empty, or has a quote that is not closed".into()))?;
-    let given = args.dest.clone().map_or_else(|| send::last_name(&args.source).map(|name| name.as_str().into()), Ok)?;
+    let command =
+        shlex::split(args.remote.ssh_command.as_deref().unwrap_or("ssh")).filter(|words| !words.is_empty());
+    let command =
+        command.ok_or_else(|| Usage("--ssh-command is empty, or has a quote that is not closed".into()))?;
+    let given = args
+        .dest
+        .clone()
+        .map_or_else(|| send::last_name(&args.source).map(|name| name.as_str().into()), Ok)?;
     let (input, plan) = send::open(&args).await?;
     let path = remote_path(&given, &input)?;
     let listed = args.remote.ssh.clone().into_iter().flat_map(|Hosts(hosts)| hosts);
     let mut hosts = Vec::from_iter(listed.map(|(name, user)| Host { name, user, link: None, state: None }));
-    let mut report = Report { dest: given.display().to_string(), plan, state: State::default(), stopped: None };
+    let mut report =
+        Report { dest: given.display().to_string(), plan, state: State::default(), stopped: None };
     if args.dry_run {
-        return dry_run::print(&report.dest, &Vec::from_iter(hosts.into_iter().map(|host| (host.name, true))), &input, json);
+        return dry_run::print(
+            &report.dest,
+            &Vec::from_iter(hosts.into_iter().map(|host| (host.name, true))),
+            &input,
+            json,
+        );
     }
 
     daemons::raise_descriptor_limit();
     let (authority, (advertised, port)) = (Authority::generate()?, args.remote.advertise.clone().unzip());
-    let key = |role| Key::parse(authority.issue(role, None, KEY_LIFETIME)?.as_bytes()).context("cannot make a key");
+    let key =
+        |role| Key::parse(authority.issue(role, None, KEY_LIFETIME)?.as_bytes()).context("cannot make a key");
     let port = start_tracker(key(Role::Tracker)?, port.unwrap_or(0))?;
-    let seal = Seal { id: strew_protocol::hash::Id([0; 32]), size: input.size().unwrap_or(0), kind: input.kind() };
+    let seal =
+        Seal { id: strew_protocol::hash::Id([0; 32]), size: input.size().unwrap_or(0), kind: input.kind() };
     let shared = Briefing {
         command,
         job: Job {
@@ -114,11 +127,27 @@ pub async fn run(args: args::Send, json: bool) -> Result<Outcome> {
             () = prepare(&mut hosts, &shared) => {}
             why = &mut stop => bail!("{why} while the hosts were being prepared; nothing has changed"),
         }
-        let names = hosts.iter().filter(|host| host.state == Some(FromGuest::Joined)).map(|host| host.name.clone()).collect();
-        let change = Change { once: true, ..Change::new(DEST.parse()?, Selector { names, ..Default::default() }) };
+        let names = hosts
+            .iter()
+            .filter(|host| host.state == Some(FromGuest::Joined))
+            .map(|host| host.name.clone())
+            .collect();
+        let change =
+            Change { once: true, ..Change::new(DEST.parse()?, Selector { names, ..Default::default() }) };
         if !change.selector.names.is_empty() {
-            let config = origin::Config { key: key(Role::Admin)?, trackers: format!("127.0.0.1:{port}").parse()?, zone: None, change, plan };
-            let sent = send::send(config, input, args.timeout.map(|timeout| timeout.saturating_sub(started.elapsed()))).await?;
+            let config = origin::Config {
+                key: key(Role::Admin)?,
+                trackers: format!("127.0.0.1:{port}").parse()?,
+                zone: None,
+                change,
+                plan,
+            };
+            let sent = send::send(
+                config,
+                input,
+                args.timeout.map(|timeout| timeout.saturating_sub(started.elapsed())),
+            )
+            .await?;
             (report.state, report.stopped) = (sent.state, sent.stopped);
             tokio::select! {
                 _ = join_all(hosts.iter_mut().map(|host| host.commit(&report))) => {}
@@ -147,7 +176,10 @@ fn remote_path(given: &Path, input: &Input) -> Result<PathBuf, Usage> {
     let path = PathBuf::from_iter(given.strip_prefix("~").unwrap_or(given).components());
     let is_folder_for_file = input.tree().is_none() && given.as_os_str().as_bytes().ends_with(b"/");
     match path.file_name().is_none() || is_folder_for_file {
-        true => Err(Usage(format!("with --ssh, the dest is the exact path, so add a name to {}", given.display()))),
+        true => Err(Usage(format!(
+            "with --ssh, the dest is the exact path, so add a name to {}",
+            given.display()
+        ))),
         false => Ok(path),
     }
 }
@@ -155,7 +187,8 @@ fn remote_path(given: &Path, input: &Input) -> Result<PathBuf, Usage> {
 /// Returns its port.
 fn start_tracker(key: Key, port: u16) -> Result<u16> {
     // Its files work on without their names, so even SIGKILL leaves none.
-    let folder = Scratch::new(&std::env::temp_dir(), "strew-ssh-").context("cannot make a temporary folder")?;
+    let folder =
+        Scratch::new(&std::env::temp_dir(), "strew-ssh-").context("cannot make a temporary folder")?;
     let tracker = strew_tracker::daemon::Daemon::open(strew_tracker::daemon::Config {
         key,
         listen: Listen { host: None, port },
@@ -170,17 +203,32 @@ fn start_tracker(key: Key, port: u16) -> Result<u16> {
 }
 
 async fn prepare(hosts: &mut [Host], briefing: &Briefing) {
-    let (all, waiting) = (hosts.len(), std::cell::RefCell::new(std::collections::BTreeSet::from_iter(hosts.iter().map(|host| host.name.clone()))));
+    let (all, waiting) = (
+        hosts.len(),
+        std::cell::RefCell::new(std::collections::BTreeSet::from_iter(
+            hosts.iter().map(|host| host.name.clone()),
+        )),
+    );
     let each = hosts.iter_mut().enumerate().map(async |(position, host)| {
-        host.state = Some(host.prepare(position, briefing).await.unwrap_or_else(|error| FromGuest::Failed(format!("{error:#}"))));
+        host.state = Some(
+            host.prepare(position, briefing)
+                .await
+                .unwrap_or_else(|error| FromGuest::Failed(format!("{error:#}"))),
+        );
         waiting.borrow_mut().remove(&host.name);
     });
     let show = async {
         let mut progress = Progress::new();
         loop {
             tokio::time::sleep(Duration::from_millis(200)).await;
-            let (waiting, copying) = (waiting.borrow(), if briefing.binary.initialized() { ", which may need a copy of strew" } else { "" });
-            progress.show_share(1.0 - waiting.len() as f64 / all as f64, format!("preparing {}{copying}", name::fold(&*waiting)));
+            let (waiting, copying) = (
+                waiting.borrow(),
+                if briefing.binary.initialized() { ", which may need a copy of strew" } else { "" },
+            );
+            progress.show_share(
+                1.0 - waiting.len() as f64 / all as f64,
+                format!("preparing {}{copying}", name::fold(&*waiting)),
+            );
         }
     };
     tokio::select! {
@@ -193,7 +241,12 @@ impl Briefing {
     /// The source is read for this only if some host has something at the dest.
     async fn seal(&self) -> Result<Option<Seal>> {
         let Some((path, excludes, seal)) = self.source.clone() else { return Ok(None) };
-        let hash = async || anyhow::Ok(Seal { id: tokio::task::spawn_blocking(move || origin::id_of(&path, &excludes)).await??, ..seal });
+        let hash = async || {
+            anyhow::Ok(Seal {
+                id: tokio::task::spawn_blocking(move || origin::id_of(&path, &excludes)).await??,
+                ..seal
+            })
+        };
         Ok(Some(*self.seal.get_or_try_init(hash).await?))
     }
 }
@@ -203,7 +256,8 @@ impl Host {
         let turn = briefing.logins.acquire().await?;
         let link = self.link.insert(Link::spawn(&briefing.command, self.user.as_ref(), &self.name)?);
         if link.log_in().await? {
-            link.install(briefing.binary.get_or_try_init(async || std::fs::read("/proc/self/exe")).await?).await?;
+            link.install(briefing.binary.get_or_try_init(async || std::fs::read("/proc/self/exe")).await?)
+                .await?;
         }
         drop(turn);
         link.tell(&ToGuest::Job(Job { name: self.name.clone(), position, ..briefing.job.clone() })).await;
@@ -216,14 +270,19 @@ impl Host {
     }
 
     async fn commit(&mut self, report: &Report) {
-        let (Some(link), Some(target)) = (&mut self.link, target_of(&report.state, &self.name)) else { return };
+        let (Some(link), Some(target)) = (&mut self.link, target_of(&report.state, &self.name)) else {
+            return;
+        };
         self.state = Some(match &target.state {
             TargetState::Delivered => {
                 link.tell(&ToGuest::Commit).await;
                 link.hear().await.unwrap_or_else(|error| FromGuest::Failed(error.to_string()))
             }
             TargetState::Failed(why) => FromGuest::Failed(why.clone()),
-            TargetState::Fetching => FromGuest::Failed(format!("{}; nothing has changed", report.stopped.as_deref().unwrap_or("unfinished"))),
+            TargetState::Fetching => FromGuest::Failed(format!(
+                "{}; nothing has changed",
+                report.stopped.as_deref().unwrap_or("unfinished")
+            )),
             TargetState::Away | TargetState::Down => {
                 self.link = None;
                 FromGuest::Failed("the host has stopped answering".into())
@@ -244,8 +303,12 @@ fn conclude(report: &mut Report, hosts: &[Host], compared: Option<Seal>) {
         for _ in hosts {
             match hosts.get(position).and_then(|host| host.state.as_ref()) {
                 Some(&FromGuest::Shares(owner)) => position = owner,
-                Some(FromGuest::Same) if state.seal.is_some_and(|seal| Some(seal.id) != compared.map(|seal| seal.id)) => {
-                    return TargetState::Failed("the source has changed since it was compared; send it again".into());
+                Some(FromGuest::Same)
+                    if state.seal.is_some_and(|seal| Some(seal.id) != compared.map(|seal| seal.id)) =>
+                {
+                    return TargetState::Failed(
+                        "the source has changed since it was compared; send it again".into(),
+                    );
                 }
                 Some(FromGuest::Same | FromGuest::Done) => return TargetState::Delivered,
                 Some(FromGuest::Failed(why)) => return TargetState::Failed(why.clone()),
@@ -255,8 +318,12 @@ fn conclude(report: &mut Report, hosts: &[Host], compared: Option<Seal>) {
         TargetState::Failed("the host gave no result".into())
     };
     let target = |(position, host): (usize, &Host)| {
-        let reused_bytes = compared.filter(|_| host.state == Some(FromGuest::Same)).map_or(0, |seal| seal.size);
-        let (seconds, summary) = target_of(state, &host.name).map_or((0.0, Summary { reused_bytes, ..Summary::default() }), |target| (target.seconds, target.summary));
+        let reused_bytes =
+            compared.filter(|_| host.state == Some(FromGuest::Same)).map_or(0, |seal| seal.size);
+        let (seconds, summary) = target_of(state, &host.name)
+            .map_or((0.0, Summary { reused_bytes, ..Summary::default() }), |target| {
+                (target.seconds, target.summary)
+            });
         (host.name.clone(), Target { state: result(position), seconds, summary })
     };
     let seal = state.seal.or(compared);
