@@ -145,4 +145,80 @@ def resubmit(net: Network, payload: Path) -> Iterator[list[subprocess.Popen] | N
     return submit(net, payload, is_second=True)
 
 
-CONTENDERS = {way.__name__: way for way in (strew, submit, resubmit, libtorrent, pipe, http)}
+def watched(net: Network, payload: Path) -> Iterator[list[subprocess.Popen] | None]:
+    """As `strew`, while the broadcast's page and the metrics are loaded once a second."""
+    steps = strew(net, payload)
+    next(steps)
+    net.spawn(0, sys.executable, HERE / "viewer.py")
+    yield None
+    yield from steps
+
+
+def ssh(net: Network, payload: Path) -> Iterator[list[subprocess.Popen] | None]:
+    """`send --ssh`, with sshd and the binary on each host."""
+    binary, key = find_strew(), net.work / "key"
+    subprocess.run(["ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", key], check=True)
+    (net.work / "out").mkdir()
+    for host in net.receivers:
+        (net.home(host) / "sshd_config").write_text(
+            f"HostKey {key}\nAuthorizedKeysFile {key}.pub\nStrictModes no\nPidFile none\nUsePAM yes\n"
+            f"SetEnv PATH={os.path.dirname(binary)}:/usr/bin:/bin HOME={net.home(host)}\n"
+        )
+        # One path must be another folder on each host.
+        own = f"mount --bind out {net.work}/out && mount -t tmpfs none /run && mkdir /run/sshd"
+        net.spawn(host, "sh", "-c", f"{own} && exec /usr/sbin/sshd -D -e -f $PWD/sshd_config")
+    time.sleep(2)
+    command = f"ssh -F none -i {key} -o StrictHostKeyChecking=no -o UserKnownHostsFile=/dev/null"
+    hosts = ["--ssh", ",".join(map(net.address, net.receivers)), "--ssh-command", command]
+    yield None
+    yield [net.spawn(0, binary, "send", payload, *hosts, "--dest", net.work / "out/payload")]
+
+
+def talk(net: Network, host: int, *argv: object) -> Any:
+    """Starts python_host.py, which gets ready and says so before it waits for a line."""
+    pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "bufsize": 1}
+    return net.spawn(host, sys.executable, "-u", HERE / "python_host.py", *argv, **pipes)
+
+
+def handle(net: Network, payload: Path) -> Iterator[None]:
+    """`strew.broadcast` on the source, and `handle.value` in a Python process on each host."""
+    next(strew(net, payload))
+    driver = talk(net, 0, "publish", payload, net.address(0), net.work / "keys/peer.pem")
+    tasks = [talk(net, host, "read") for host in net.receivers]
+    if not all(process.stdout.readline() for process in [driver, *tasks]):
+        raise RuntimeError("a host did not start: pip install ./python")
+    yield
+    print(file=driver.stdin)
+    text = driver.stdout.readline()
+    for task in tasks:
+        task.stdin.write(text)
+
+
+def spark(net: Network, payload: Path, way: str = "spark") -> Iterator[None]:
+    """`sc.broadcast`, read by a task on each host. Each has a Spark worker, and a first job has warmed them up."""
+    import pyspark
+
+    java = ["java", "-Xmx256m", "-XX:TieredStopAtLevel=1", "-cp", f"{os.path.dirname(pyspark.__file__)}/jars/*"]
+    url = f"spark://{net.address(0)}:7077"
+    for host in net.hosts:
+        own = {"SPARK_LOCAL_IP": net.address(host), "SPARK_LOCAL_HOSTNAME": net.address(host)}
+        own |= {"SPARK_HOME": os.path.dirname(pyspark.__file__), "SPARK_SCALA_VERSION": "2.13"}
+        own |= {"SPARK_LOCAL_DIRS": str(net.home(host)), "HOST_HOME": str(net.home(host))}
+        own |= {"STREW_PEER_DATA_DIR": str(net.home(host) / "data")}
+        role = ["worker.Worker", "-c", 1, "-m", "1g", "-d", "work", url] if host else ["master.Master"]
+        net.spawn(host, *java, f"org.apache.spark.deploy.{role[0]}", *role[1:], env=os.environ | own)
+    driver = talk(net, 0, way, payload, net.address(0), net.work / "keys/peer.pem", len(net.receivers))
+    if not driver.stdout.readline():
+        raise RuntimeError(f"Spark did not start: {(net.home(0) / 'log').read_text()[-2000:]}")
+    yield
+    print(file=driver.stdin)
+
+
+def spark_handle(net: Network, payload: Path) -> Iterator[None]:
+    """The same Spark job, with `strew.broadcast` in place of `sc.broadcast`."""
+    next(strew(net, payload))
+    yield from spark(net, payload, "spark_handle")
+
+
+WAYS = (strew, watched, ssh, handle, submit, resubmit, spark, spark_handle, libtorrent, pipe, http)
+CONTENDERS = {way.__name__: way for way in WAYS}
