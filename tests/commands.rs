@@ -53,9 +53,14 @@ fn completions_and_manual_pages_cover_the_commands() {
     let cluster = Cluster::empty();
     for shell in ["bash", "zsh", "fish"] {
         let script = cluster.run(&format!("completions {shell}")).ok().stdout;
-        assert!(script.contains("dest-root") && script.contains("doctor") && !script.contains("ssh-guest"), "{shell}");
+        assert!(
+            script.contains("dest-root") && script.contains("doctor") && !script.contains("ssh-guest"),
+            "{shell}"
+        );
     }
     cluster.run("man pages").ok();
     let page = fs::read_to_string(cluster.path("pages/strew-send.1")).unwrap();
-    assert!(page.contains("STREW_KEY") && !page.contains("admin.pem]") && cluster.path("pages/strew.1").exists());
+    assert!(
+        page.contains("STREW_KEY") && !page.contains("admin.pem]") && cluster.path("pages/strew.1").exists()
+    );
 }

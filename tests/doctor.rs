@@ -11,7 +11,10 @@ use crate::{
 fn doctor(cluster: &Cluster, flags: &str) -> (i32, String) {
     let ended = cluster.run(&format!("doctor --json {flags}"));
     let line = |found: &Value| {
-        assert!(found["remedy"].is_string() || found["result"] == "ok" || found["result"] == "skipped", "{found}");
+        assert!(
+            found["remedy"].is_string() || found["result"] == "ok" || found["result"] == "skipped",
+            "{found}"
+        );
         format!("{} {}: {}\n", found["result"], found["check"], found["text"]).replace('"', "")
     };
     (ended.code.unwrap(), ended.json()["checks"].as_array().unwrap().iter().map(line).collect())
@@ -25,7 +28,20 @@ fn says((code, found): (i32, String), wanted_code: i32, wanted: &[&str]) {
 #[test]
 fn keys_trackers_and_nodes_are_checked() {
     let mut cluster = Cluster::new(3);
-    says(doctor(&cluster, ""), 0, &["ok key", "ok tracker", "ok udp: 9 paths", "ok mtu", " buffers", "ok clock", "ok versions", " disk"]);
+    says(
+        doctor(&cluster, ""),
+        0,
+        &[
+            "ok key",
+            "ok tracker",
+            "ok udp: 9 paths",
+            "ok mtu",
+            " buffers",
+            "ok clock",
+            "ok versions",
+            " disk",
+        ],
+    );
     says(doctor(&cluster, "--key keys/peer.pem"), 0, &["skipped nodes", "ok udp: 3 paths"]);
     says(doctor(&cluster, "--key missing.pem"), 1, &["failed key: cannot read"]);
     cluster.run("init other").ok();
@@ -35,7 +51,11 @@ fn keys_trackers_and_nodes_are_checked() {
     cluster.start_node("n4", &Cluster::peer_line("n4").replace("peer.pem", "short.pem"));
     cluster.await_peers(4);
     cluster.stop("n1");
-    says(doctor(&cluster, ""), 1, &["failed nodes: n1: down", "warning key: n4: the key expires within 3 days"]);
+    says(
+        doctor(&cluster, ""),
+        1,
+        &["failed nodes: n1: down", "warning key: n4: the key expires within 3 days"],
+    );
 }
 
 #[test]
@@ -47,12 +67,30 @@ fn a_closed_port_a_narrow_path_and_a_wrong_clock_are_named() {
     for name in ["n1", "n2"] {
         network.start_node(&mut cluster, name, &Cluster::peer_line(name).replace("--port 0", "--port 7441"));
     }
-    let preload = std::process::Command::new(faketime).args(["-m", "-f", "+0", "printenv", "LD_PRELOAD"]).output().unwrap().stdout;
-    let wrapper = format!("{} env LD_PRELOAD={} FAKETIME=+2h FAKETIME_DONT_FAKE_MONOTONIC=1", network.wrapper("hub"), String::from_utf8(preload).unwrap());
+    let preload = std::process::Command::new(faketime)
+        .args(["-m", "-f", "+0", "printenv", "LD_PRELOAD"])
+        .output()
+        .unwrap()
+        .stdout;
+    let wrapper = format!(
+        "{} env LD_PRELOAD={} FAKETIME=+2h FAKETIME_DONT_FAKE_MONOTONIC=1",
+        network.wrapper("hub"),
+        String::from_utf8(preload).unwrap()
+    );
     cluster.through(&wrapper, |cluster| cluster.start_peer("ahead", ""));
     cluster.await_peers(3);
-    let filter = |host, rule| network.run(host, &format!("echo 'table inet t {{ chain c {{ type filter hook input priority 0; {rule} drop; }}; }}' | nft -f -"));
+    let filter = |host, rule| {
+        network.run(host, &format!("echo 'table inet t {{ chain c {{ type filter hook input priority 0; {rule} drop; }}; }}' | nft -f -"))
+    };
     filter("n1", "udp dport 7441 udp sport != 7440");
     network.run("hub", "ip link set n2 mtu 1300 && ip link set eth0 mtu 1500");
-    says(doctor(&cluster, ""), 1, &["failed udp: n1: not reached", "warning mtu", "warning clock: ahead: the clock is 120 minutes ahead"]);
+    says(
+        doctor(&cluster, ""),
+        1,
+        &[
+            "failed udp: n1: not reached",
+            "warning mtu",
+            "warning clock: ahead: the clock is 120 minutes ahead",
+        ],
+    );
 }

@@ -46,14 +46,21 @@ fn text(seed: &str, size: usize) -> String {
 fn a_value_is_fetched_once_for_each_node_and_then_released() {
     let (cluster, words) = (Cluster::new(3), text("words", 3 << 20));
     Runtime::new().unwrap().block_on(async {
-        let [n1, n2, n3] = [connect(on(&cluster, "n1")).await, connect(on(&cluster, "n2")).await, connect(on(&cluster, "n3")).await];
+        let [n1, n2, n3] = [
+            connect(on(&cluster, "n1")).await,
+            connect(on(&cluster, "n2")).await,
+            connect(on(&cluster, "n3")).await,
+        ];
         let (handle, twin) = (n1.broadcast(&words).await.unwrap(), n1.broadcast(&words).await.unwrap());
         let passed = serde_json::to_string(&handle).unwrap();
         assert_eq!((passed.len(), cached(&cluster, "n2").len()), (57, 0));
 
         let mut tasks = tokio::task::JoinSet::new();
         for _ in 0..8 {
-            let (client, handle) = (connect(on(&cluster, "n2")).await, serde_json::from_str::<Broadcast<String>>(&passed).unwrap());
+            let (client, handle) = (
+                connect(on(&cluster, "n2")).await,
+                serde_json::from_str::<Broadcast<String>>(&passed).unwrap(),
+            );
             tasks.spawn(async move { handle.value(&client).await.unwrap() });
         }
         assert!(tasks.join_all().await.iter().all(|value| **value == words));
@@ -61,7 +68,9 @@ fn a_value_is_fetched_once_for_each_node_and_then_released() {
         assert!(Arc::ptr_eq(&first.unwrap(), &second.unwrap()));
         assert_eq!((fetches(&cluster, "n2"), cluster.json("ls")), (1, json!([])));
 
-        assert!(handle.destroy(&n2).await.unwrap_err().to_string().contains("only the node that has published"));
+        assert!(
+            handle.destroy(&n2).await.unwrap_err().to_string().contains("only the node that has published")
+        );
         handle.unpersist(&n1).await.unwrap();
         assert_eq!(["n1", "n2"].map(|node| cached(&cluster, node).len()), [2, 0]);
         assert!(*handle.value(&n2).await.unwrap() == words && fetches(&cluster, "n2") == 2);
@@ -134,7 +143,11 @@ fn wrong_bytes_and_wrong_types_are_never_a_value() {
 
         let mistaken: Broadcast<BTreeMap<u8, u8>> = handle.to_string().parse().unwrap();
         assert_eq!(mistaken.value(&client).await.unwrap_err().kind(), ErrorKind::Usage);
-        assert!(["", "1abc", &handle.to_string().replacen('1', "2", 1)].iter().all(|text| text.parse::<Broadcast<Value>>().is_err()));
+        assert!(
+            ["", "1abc", &handle.to_string().replacen('1', "2", 1)]
+                .iter()
+                .all(|text| text.parse::<Broadcast<Value>>().is_err())
+        );
     });
 }
 
@@ -155,12 +168,23 @@ fn a_program_without_a_daemon_publishes_sends_and_gets() {
         };
         let error = laptop.send(cluster.path("tree"), "first", "all").await.unwrap_err();
         assert!(error.kind() == ErrorKind::Partial && error.to_string().contains("n2"), "{error}");
-        let sent = laptop.send(cluster.path("tree"), "llm/tree", "n1").exclude("*.log").progress(note()).await.unwrap();
-        assert_eq!((sent.version, sent.bytes, seen.lock().unwrap().pop()), (1, 100_000, Some((100_000, Some(100_000)))));
+        let sent = laptop
+            .send(cluster.path("tree"), "llm/tree", "n1")
+            .exclude("*.log")
+            .progress(note())
+            .await
+            .unwrap();
+        assert_eq!(
+            (sent.version, sent.bytes, seen.lock().unwrap().pop()),
+            (1, 100_000, Some((100_000, Some(100_000))))
+        );
         fs::remove_file(cluster.path("tree/skipped.log")).unwrap();
         for (client, what) in [(&laptop, "llm/tree"), (&node, &sent.id)] {
             let fetched = client.get(what).progress(note()).await.unwrap();
-            assert_eq!((snapshot(fetched.path()), fetched.id()), (snapshot(&cluster.path("tree")), sent.id.clone()));
+            assert_eq!(
+                (snapshot(fetched.path()), fetched.id()),
+                (snapshot(&cluster.path("tree")), sent.id.clone())
+            );
             assert_eq!(seen.lock().unwrap().pop(), Some((100_000, Some(100_000))));
         }
         assert!(node.get("nothing").await.unwrap_err().to_string().contains("nothing has been sent"));
@@ -180,16 +204,24 @@ fn a_program_without_a_daemon_publishes_sends_and_gets() {
 #[test]
 fn executors_use_handles_through_their_workers() {
     let (cluster, lookup) = (with_workers(Cluster::empty(), 2), example("lookup"));
-    let run = |line: &str| cluster.run(&format!("submit {}", line.replace("lookup", lookup.to_str().unwrap()))).ok().stdout;
+    let run = |line: &str| {
+        cluster.run(&format!("submit {}", line.replace("lookup", lookup.to_str().unwrap()))).ok().stdout
+    };
     let published = run("--to w1 -- lookup publish one=1 two=zwei");
-    assert_eq!(run(&format!("--executors 4 -- lookup {} two", published.split_whitespace().last().unwrap())).matches("zwei").count(), 4);
+    assert_eq!(
+        run(&format!("--executors 4 -- lookup {} two", published.split_whitespace().last().unwrap()))
+            .matches("zwei")
+            .count(),
+        4
+    );
     assert_eq!(["w1", "w2"].map(|worker| fetches(&cluster, worker)), [0, 1]);
 }
 
 #[test]
 fn watch_prints_each_versions_own_path() {
     let mut cluster = Cluster::new(1);
-    let watchers = ["watch model --count 3 --data-dir n1/data", "watch model --count 3"].map(|line| cluster.spawn(line));
+    let watchers =
+        ["watch model --count 3 --data-dir n1/data", "watch model --count 3"].map(|line| cluster.spawn(line));
     watchers.iter().for_each(|watcher| drop(watcher.await_log("nothing has been sent")));
     let await_line = |number: usize, text: &str| {
         for watcher in &watchers {

@@ -27,46 +27,81 @@ impl Site {
         };
         let top = cluster.path("").display().to_string();
         for key in ["host", "user"] {
-            cluster.start(Command::new("ssh-keygen").args(["-q", "-t", "ed25519", "-N", "", "-f"]).arg(cluster.path(key))).wait().ok();
+            cluster
+                .start(
+                    Command::new("ssh-keygen")
+                        .args(["-q", "-t", "ed25519", "-N", "", "-f"])
+                        .arg(cluster.path(key)),
+                )
+                .wait()
+                .ok();
         }
         let (mut servers, mut config) = (Vec::new(), String::new());
         for (number, &has_strew) in (1..).zip(installed) {
             let (host, address) = (format!("cn{number}"), network.add(&cluster, &format!("cn{number}")));
-            ["disk", "shared", &format!("{host}/disk"), &format!("{host}/tmp")].iter().for_each(|folder| fs::create_dir_all(cluster.path(folder)).unwrap());
-            let bin = if has_strew { env!("CARGO_BIN_EXE_strew").trim_end_matches("/strew") } else { "/nowhere" };
+            ["disk", "shared", &format!("{host}/disk"), &format!("{host}/tmp")]
+                .iter()
+                .for_each(|folder| fs::create_dir_all(cluster.path(folder)).unwrap());
+            let bin =
+                if has_strew { env!("CARGO_BIN_EXE_strew").trim_end_matches("/strew") } else { "/nowhere" };
             let settings = format!(
                 "HostKey {top}/host\nAuthorizedKeysFile {top}/user.pub\nStrictModes no\nPidFile none\nUsePAM yes\n\
                  SetEnv PATH={bin}:/usr/bin:/bin HOME={top}/{host}/tmp TMPDIR={top}/{host}/tmp\n"
             );
             fs::write(cluster.path(&host).join("sshd_config"), settings).unwrap();
-            let start = format!("mount -t tmpfs none /run && mkdir /run/sshd && mount --bind {top}/{host}/disk {top}/disk && exec {} -D -e -f {top}/{host}/sshd_config", sshd.display());
+            let start = format!(
+                "mount -t tmpfs none /run && mkdir /run/sshd && mount --bind {top}/{host}/disk {top}/disk && exec {} -D -e -f {top}/{host}/sshd_config",
+                sshd.display()
+            );
             let wrapper = network.wrapper(&host);
-            servers.push(cluster.start(Command::new("nsenter").args(wrapper.split(' ').skip(1)).args(["unshare", "-m", "sh", "-c", &start])));
+            servers.push(
+                cluster.start(
+                    Command::new("nsenter")
+                        .args(wrapper.split(' ').skip(1))
+                        .args(["unshare", "-m", "sh", "-c", &start]),
+                ),
+            );
             config += &format!("Host {host}\nHostName {address}\n");
         }
         servers.iter().for_each(|server| drop(server.await_log("Server listening")));
-        config += &format!("Host refusing\nHostName 127.0.0.1\nHost *\nIdentityFile {top}/user\nStrictHostKeyChecking no\nUserKnownHostsFile /dev/null\nLogLevel ERROR\n");
+        config += &format!(
+            "Host refusing\nHostName 127.0.0.1\nHost *\nIdentityFile {top}/user\nStrictHostKeyChecking no\nUserKnownHostsFile /dev/null\nLogLevel ERROR\n"
+        );
         fs::write(cluster.path("ssh_config"), config).unwrap();
         Some(Self { _servers: servers, network, cluster })
     }
 
     fn send(&self, line: &str, dest: &str) -> Process {
         let mut command = self.cluster.command(&format!("send {line} --json"));
-        command.env_remove("STREW_KEY").env("PATH", "/usr/bin:/bin").args(["--ssh-command", "ssh -F ssh_config", "--dest"]);
+        command.env_remove("STREW_KEY").env("PATH", "/usr/bin:/bin").args([
+            "--ssh-command",
+            "ssh -F ssh_config",
+            "--dest",
+        ]);
         self.cluster.start(command.arg(self.cluster.path(dest)))
     }
 
     /// All that is on a host's own disk, and in its temporary folder.
     fn left(&self, host: &str) -> Vec<String> {
-        let entries = ["disk", "tmp"].into_iter().flat_map(|folder| fs::read_dir(self.cluster.path(host).join(folder)).unwrap());
+        let entries = ["disk", "tmp"]
+            .into_iter()
+            .flat_map(|folder| fs::read_dir(self.cluster.path(host).join(folder)).unwrap());
         entries.map(|entry| entry.unwrap().file_name().into_string().unwrap()).collect()
     }
 
     /// The command lines of the guests that run on a host.
     fn guests(&self, host: &str) -> Vec<String> {
-        let own = fs::read_link(format!("/proc/{}/ns/net", self.network.wrapper(host).split(' ').nth(2).unwrap())).unwrap();
-        let there = fs::read_dir("/proc").unwrap().flatten().filter(|entry| fs::read_link(entry.path().join("ns/net")).is_ok_and(|net| net == own));
-        there.filter_map(|entry| fs::read_to_string(entry.path().join("cmdline")).ok()).filter(|line| line.contains("ssh-guest")).collect()
+        let own =
+            fs::read_link(format!("/proc/{}/ns/net", self.network.wrapper(host).split(' ').nth(2).unwrap()))
+                .unwrap();
+        let there = fs::read_dir("/proc")
+            .unwrap()
+            .flatten()
+            .filter(|entry| fs::read_link(entry.path().join("ns/net")).is_ok_and(|net| net == own));
+        there
+            .filter_map(|entry| fs::read_to_string(entry.path().join("cmdline")).ok())
+            .filter(|line| line.contains("ssh-guest"))
+            .collect()
     }
 }
 
@@ -77,8 +112,16 @@ fn hosts_without_strew_get_the_content_and_nothing_else() {
     let dest = format!("disk/{name}");
     cluster.file("tree/large", 2 << 20);
     cluster.file("tree/sub/small", 100);
-    fs::write(cluster.path("hosts"), "\u{feff}# the rack\r\n cn[1-2] \r\n\r\n\"root@cn3\"\r\nrefusing # retired\r\n").unwrap();
-    let sent = site.send("tree --ssh @hosts", &dest).wait().fails(3, "not delivered to refusing: ssh: connect to host").json();
+    fs::write(
+        cluster.path("hosts"),
+        "\u{feff}# the rack\r\n cn[1-2] \r\n\r\n\"root@cn3\"\r\nrefusing # retired\r\n",
+    )
+    .unwrap();
+    let sent = site
+        .send("tree --ssh @hosts", &dest)
+        .wait()
+        .fails(3, "not delivered to refusing: ssh: connect to host")
+        .json();
     assert_eq!(column(&sent["targets"], "ok"), json!([true, true, true, false]));
     let all_hold_it = || {
         for host in ["cn1", "cn2", "cn3"] {
@@ -105,9 +148,21 @@ fn hosts_that_share_a_file_system_write_once() {
     let Some(site) = Site::new(&[true; 3]) else { return };
     for (source, flags) in [("first", ""), ("second", "--force")] {
         let bytes = site.cluster.file(source, 1 << 20);
-        let sent = site.send(&format!("{source} --ssh cn[1-3] {flags}"), "shared/new/data").wait().ok().json();
-        assert_eq!(column(&sent["targets"], "fetched_bytes").as_array().unwrap().iter().filter(|bytes| **bytes != 0).count(), 1);
-        assert!(site.cluster.read("shared/new/data") == Some(bytes) && snapshot(&site.cluster.path("shared/new")).len() == 2);
+        let sent =
+            site.send(&format!("{source} --ssh cn[1-3] {flags}"), "shared/new/data").wait().ok().json();
+        assert_eq!(
+            column(&sent["targets"], "fetched_bytes")
+                .as_array()
+                .unwrap()
+                .iter()
+                .filter(|bytes| **bytes != 0)
+                .count(),
+            1
+        );
+        assert!(
+            site.cluster.read("shared/new/data") == Some(bytes)
+                && snapshot(&site.cluster.path("shared/new")).len() == 2
+        );
     }
     site.send("first --ssh cn[1-3]", "shared/new/data").wait().fails(1, "not delivered to cn[1-3]");
 }
@@ -119,8 +174,10 @@ fn an_interrupted_send_leaves_nothing() {
     for signal in [Signal::INT, Signal::KILL] {
         let send = site.send("data --ssh cn[1-2] --max-rate 100KB/s", "disk/deep/er/data");
         let has_blocks = |host: &str| {
-            let scratch = fs::read_dir(site.cluster.path(host).join("disk/deep/er")).into_iter().flatten().flatten();
-            let mut stored = scratch.flat_map(|entry| fs::read_dir(entry.path().join(".strew"))).flatten().flatten();
+            let scratch =
+                fs::read_dir(site.cluster.path(host).join("disk/deep/er")).into_iter().flatten().flatten();
+            let mut stored =
+                scratch.flat_map(|entry| fs::read_dir(entry.path().join(".strew"))).flatten().flatten();
             stored.any(|entry| entry.metadata().is_ok_and(|found| found.len() > 10_000))
         };
         wait_until("blocks have arrived", || has_blocks("cn1") && has_blocks("cn2"));
@@ -130,10 +187,18 @@ fn an_interrupted_send_leaves_nothing() {
         if signal == Signal::INT {
             ended.fails(1, "interrupted");
         } else {
-            wait_until("the guests have left", || site.guests("cn1").is_empty() && site.guests("cn2").is_empty());
+            wait_until("the guests have left", || {
+                site.guests("cn1").is_empty() && site.guests("cn2").is_empty()
+            });
         }
         assert!(site.left("cn1").is_empty() && site.left("cn2").is_empty());
-        assert!(!fs::read_dir(site.cluster.path("")).unwrap().any(|entry| entry.unwrap().file_name().to_string_lossy().starts_with("strew-ssh")));
+        assert!(
+            !fs::read_dir(site.cluster.path("")).unwrap().any(|entry| entry
+                .unwrap()
+                .file_name()
+                .to_string_lossy()
+                .starts_with("strew-ssh"))
+        );
     }
 }
 

@@ -57,7 +57,9 @@ class Cluster:
             own = {"STREW_PEER_DATA_DIR": str(self.folder / node)}
         source = "import os, pickle, numpy, pytest, strew\n" + textwrap.dedent(code)
         pipes = dict.fromkeys(["stdin", "stdout"], subprocess.PIPE)
-        return subprocess.Popen([sys.executable, "-uc", source], cwd=self.folder, env=self.env | own, text=True, **pipes)
+        return subprocess.Popen(
+            [sys.executable, "-uc", source], cwd=self.folder, env=self.env | own, text=True, **pipes
+        )
 
     def run(self, node, code):
         with self.spawn(node, code) as program:

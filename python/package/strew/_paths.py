@@ -34,7 +34,9 @@ def send(
     id, version, size, seconds, targets = _process.current.client().send((source, dest, to), options, timeout, progress)
     sent = Sent(id, version, size, seconds, dict(targets))
     if failures := [f"{name}: {error}" for name, error in targets if error is not None]:
-        raise PartialError(f"{dest} is missing on {len(failures)} of {len(targets)} nodes; {'; '.join(failures[:3])}", sent)
+        raise PartialError(
+            f"{dest} is missing on {len(failures)} of {len(targets)} nodes; {'; '.join(failures[:3])}", sent
+        )
     return sent
 
 
