@@ -149,11 +149,12 @@ impl Client {
     fn send(
         &self,
         py: Python,
-        (source, dest, to): (PathBuf, String, String),
-        (excludes, keep, force, once, together): (Vec<String>, Option<u32>, bool, bool, bool),
+        what: (PathBuf, String, String),
+        options: (Vec<String>, Option<u32>, bool, bool, bool),
         timeout: Option<f64>,
         callback: Option<&Bound<PyAny>>,
     ) -> PyResult<Sent> {
+        let ((source, dest, to), (excludes, keep, force, once, together)) = (what, options);
         let (tell, news) = watch::channel(None);
         let send =
             self.client.send(source, dest, to).force(force).once(once).together(together).allow_partial(true);

@@ -49,7 +49,7 @@ class Broadcast(Generic[T]):
         self._release(destroys=False)
 
     def destroy(self) -> None:
-        """Drops every copy, after which `value` raises `DestroyedError`. It takes the publishing node, or an admin key."""
+        """Drops every copy, after which `value` raises `DestroyedError`. It takes the publisher, or an admin key."""
         self._release(destroys=True)
 
     def _release(self, destroys: bool) -> None:
