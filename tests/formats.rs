@@ -4,15 +4,18 @@ use std::{fmt::Debug, fs, path::Path, process::Command};
 
 use serde::Serialize;
 use serde_json::json;
+use strew::{Broadcast, Client, Config};
 use strew_protocol::{
     control::{Term, Welcome},
     frame,
     keys::KeyId,
     link::BlockHeader,
 };
+use tokio::runtime::Runtime;
 
 use crate::{
     cluster::{Cluster, column, noise, snapshot},
+    deploy::with_workers,
     samples, samples_deploy,
 };
 
@@ -71,13 +74,21 @@ fn with_released_folders() -> Cluster {
 #[test]
 fn released_data_folders_open_whole() {
     let mut cluster = with_released_folders();
-    cluster.start_tracker("");
+    cluster.address = cluster.start_leader("master", "tracker", "", "");
     cluster.start_peer("n1", "");
-    cluster.await_peers(1);
+    let cluster = with_workers(cluster, 1);
+    cluster.await_peers(2);
     assert_eq!(column(&cluster.json("ls"), "dest"), json!(["file", "file", "llm/tree"]));
     cluster.run("verify llm/tree").ok();
-    assert_eq!(cluster.json("switch file 1 --to all")["targets"][0]["fetched_bytes"], 0);
+    assert_eq!(cluster.json("switch file 1 --to n1")["targets"][0]["fetched_bytes"], 0);
     assert_eq!(cluster.read("n1/out/file").unwrap(), b"one\n");
+
+    assert_eq!(column(&cluster.json("apps"), "state"), json!(["FINISHED"]));
+    assert!(cluster.run("submit --json -- true").ok().json()["id"].as_str().unwrap().ends_with("-0002"));
+    let handle: Broadcast<Vec<String>> = fs::read_to_string(cluster.path("handle")).unwrap().parse().unwrap();
+    let on_the_worker = Client::connect(Config::default().data_dir(cluster.path("w1/data")));
+    let value = Runtime::new().unwrap().block_on(async { handle.value(&on_the_worker.await?).await });
+    assert_eq!(*value.unwrap(), ["kept"]);
 }
 
 #[test]
