@@ -266,7 +266,7 @@ impl Broadcast {
             self.throughput
                 .add(now - self.started, self.members.values().map(|member| member.rate(now)).sum());
         }
-        if self.graph.help_laggards(|id| Some(self.members.get(&id)?.target.summary)) {
+        if self.graph.review(|id| Some(self.members.get(&id)?.target.summary)) {
             self.settle.ask(now);
         }
         let is_late = |target: &Target| {

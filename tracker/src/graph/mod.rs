@@ -146,9 +146,9 @@ impl Graph {
     }
 
     /// Returns whether any link has changed.
-    pub fn help_laggards(&mut self, summary: impl Fn(NodeId) -> Option<Summary>) -> bool {
+    pub fn review(&mut self, summary: impl Fn(NodeId) -> Option<Summary>) -> bool {
         if self.strategy == Strategy::Swarm {
-            self.swarm.help_laggards(&mut self.links, |v| summary(self.nodes[v]));
+            self.swarm.review(&mut self.links, |v| summary(self.nodes[v]));
         }
         !self.links.new_sources.is_empty()
     }

@@ -33,6 +33,8 @@ pub struct Swarm {
     inlets: Vec<[Option<(V, V)>; STRIPES_MAX as usize]>,
     /// Vertices that have arrived since the last `settle`.
     new: Vec<bool>,
+    /// Vertices that have yet to get their part of the leechers.
+    underused: Vec<bool>,
 }
 
 impl Swarm {
@@ -46,15 +48,17 @@ impl Swarm {
         // The remaining third of the slots is for inlets and latecomers.
         let sources_wanted = (plan.max_degree as usize * 2 / 3).clamp(1, SOURCES_MAX).min(plan.breadth());
         let zones = Links::new(stripes, stripes.into());
-        Self { sources_wanted, zones, zone_of: Vec::new(), inlets: Vec::new(), new: Vec::new() }
+        let (zone_of, inlets, new, underused) = Default::default();
+        Self { sources_wanted, zones, zone_of, inlets, new, underused }
     }
 
     pub fn add(&mut self, v: V, zone: V) {
         let len = self.new.len().max(v + 1);
         self.new.resize(len, false);
+        self.underused.resize(len, false);
         self.zone_of.resize(len, 0);
         self.inlets.resize(self.inlets.len().max(zone + 1), Default::default());
-        (self.new[v], self.zone_of[v]) = (true, zone);
+        (self.new[v], self.underused[v], self.zone_of[v]) = (true, true, zone);
     }
 
     /// Whether `leecher` could get a source that it neither has nor avoids in place of this one.
@@ -84,29 +88,64 @@ impl Swarm {
         self.repair(links, &members, now)
     }
 
-    /// Chance gives some leechers mostly weak sources, and a downlink that has idled cannot catch up
-    /// later. So each that lags gets one more source, from the half that has sent the most.
-    pub fn help_laggards(&self, links: &mut Links, summary: impl Fn(V) -> Option<Summary>) {
+    /// Corrects the links by what the members have reported.
+    pub fn review(&mut self, links: &mut Links, summary: impl Fn(V) -> Option<Summary>) {
         let mut zones = vec![Vec::new(); self.inlets.len()];
         links.present().for_each(|v| zones[self.zone_of[v]].extend(summary(v).map(|summary| (v, summary))));
-        for mut members in zones {
-            members.sort_by_key(|(_, summary)| Reverse(summary.sent_bytes));
-            let mut strong: VecDeque<V> = members[..members.len() / 2].iter().map(|&(v, _)| v).collect();
-            members.sort_by_key(|(_, summary)| summary.held_bytes);
-            let median = members.get(members.len() / 2).map_or(0, |(_, summary)| summary.held_bytes);
-            members.retain(|(_, summary)| (summary.held_bytes as f64) < LAGGING * median as f64);
-            for (leecher, _) in members {
-                let vertex = &links.vertices[leecher];
-                // A source's last slot is left for latecomers.
-                let is_good =
-                    |&v: &V| fits(links, v, leecher) && links.vertices[v].load + 1 < links.max_degree;
-                if let Some(index) = strong.iter().take(SAMPLE).position(is_good)
-                    && !vertex.complete
-                    && vertex.sources.len() < self.sources_wanted * 3 / 2
+        for members in zones {
+            self.even_out(links, &members);
+            self.help_laggards(links, members);
+        }
+    }
+
+    /// When nodes arrive one by one, the first are full and the last have few leechers, yet the swarm
+    /// needs every uplink. So each of the last takes over leechers from sources that hold no more than it.
+    fn even_out(&mut self, links: &mut Links, members: &[(V, Summary)]) {
+        let (wanted, all) = (self.sources_wanted, links.full_mask());
+        let load = |links: &Links, v: V| links.vertices[v].load as usize;
+        let is_crowded = |links: &Links, v: V| load(links, v) > wanted && !links.vertices[v].complete;
+        let mut crowded: VecDeque<_> = members.iter().filter(|(v, _)| is_crowded(links, *v)).collect();
+        for &(v, Summary { held_bytes, .. }) in members {
+            for _ in 0..SAMPLE.min(wanted * crowded.len()) {
+                self.underused[v] &= load(links, v) + 1 < wanted;
+                let Some(entry @ &(source, summary)) = crowded.pop_front_if(|_| self.underused[v]) else {
+                    break;
+                };
+                let can_move = |edge: &&Edge| {
+                    edge.mask == all
+                        && self.zone_of[edge.other] == self.zone_of[v]
+                        && fits(links, v, edge.other)
+                };
+                if held_bytes as f64 > LAGGING * summary.held_bytes as f64
+                    && let Some(&Edge { other, .. }) = links.vertices[source].leechers.iter().find(can_move)
                 {
-                    links.link(strong[index], leecher, links.full_mask(), 1);
-                    strong.rotate_left(index + 1);
+                    links.unlink(source, other);
+                    links.link(v, other, all, 1);
                 }
+                crowded.extend(is_crowded(links, source).then_some(entry));
+            }
+            self.underused[v] &= load(links, v) + 1 < wanted;
+        }
+    }
+
+    /// Chance gives some leechers mostly weak sources, and a downlink that has idled cannot catch up
+    /// later. So each that lags gets one more source, from the half that has sent the most.
+    fn help_laggards(&self, links: &mut Links, mut members: Vec<(V, Summary)>) {
+        members.sort_by_key(|(_, summary)| Reverse(summary.sent_bytes));
+        let mut strong: VecDeque<V> = members[..members.len() / 2].iter().map(|&(v, _)| v).collect();
+        members.sort_by_key(|(_, summary)| summary.held_bytes);
+        let median = members.get(members.len() / 2).map_or(0, |(_, summary)| summary.held_bytes);
+        members.retain(|(_, summary)| (summary.held_bytes as f64) < LAGGING * median as f64);
+        for (leecher, _) in members {
+            let vertex = &links.vertices[leecher];
+            // A source's last slot is left for latecomers.
+            let is_good = |&v: &V| fits(links, v, leecher) && links.vertices[v].load + 1 < links.max_degree;
+            if let Some(index) = strong.iter().take(SAMPLE).position(is_good)
+                && !vertex.complete
+                && vertex.sources.len() < self.sources_wanted * 3 / 2
+            {
+                links.link(strong[index], leecher, links.full_mask(), 1);
+                strong.rotate_left(index + 1);
             }
         }
     }

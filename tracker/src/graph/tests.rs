@@ -172,3 +172,19 @@ fn latecomers_to_a_swarm_each_get_an_earlier_peer() {
         assert!(sources.len() >= 8 && sources.iter().any(|(source, _)| source.0 < 2000));
     }
 }
+
+#[test]
+fn the_last_of_a_trickle_gets_its_part_of_the_leechers_unless_it_is_behind() {
+    for (held_by_last, leechers) in [(100, 7), (50, 2)] {
+        let (mut graph, last) = (crowd(Strategy::Swarm, 0, 1), NodeId(1015));
+        for node in 1000..=last.0 {
+            graph.add(NodeId(node), &zone(0), false);
+            graph.settle(0.0);
+        }
+        let held = |node| if node == last { held_by_last } else { 100 };
+        assert!(graph.review(|node| Some(Summary { held_bytes: held(node), ..Summary::default() })));
+        assert!(!graph.settle(1.0).waiting);
+        assert_eq!(graph.leechers(last).len(), leechers);
+        assert!((1000..=last.0).all(|node| graph.sources(NodeId(node)).len() >= 8));
+    }
+}
