@@ -188,3 +188,23 @@ fn the_last_of_a_trickle_gets_its_part_of_the_leechers_unless_it_is_behind() {
         assert!((1000..=last.0).all(|node| graph.sources(NodeId(node)).len() >= 8));
     }
 }
+
+#[test]
+fn the_first_node_of_a_zone_does_not_keep_its_inlets() {
+    let mut graph = crowd(Strategy::Swarm, 0, 1);
+    let zone_of = |node: NodeId| if node == ORIGIN { 0 } else { 1 + node.0 % 2 };
+    for node in (1000..1032).map(NodeId) {
+        graph.add(node, &zone(zone_of(node)), false);
+        assert!(!graph.settle(0.0).waiting);
+    }
+    let mut entered = 0;
+    for node in (1000..1032).map(NodeId) {
+        let [taken, given] = [graph.sources(node), graph.leechers(node)].map(|ends| {
+            let outside = ends.iter().filter(|(other, _)| zone_of(*other) != zone_of(node));
+            outside.map(|(_, share)| (0..12).filter(|&block| share.contains(block)).count()).sum::<usize>()
+        });
+        assert!(taken <= 2 && given <= 2, "{node:?} takes {taken} stripes, and gives {given}");
+        entered += taken;
+    }
+    assert_eq!(entered, 24);
+}

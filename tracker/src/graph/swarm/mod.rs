@@ -1,5 +1,6 @@
-//! A random mesh inside each zone. Each stripe enters a zone through one link, its inlet, and the
-//! zones pass stripes on to each other along a forest.
+//! A random mesh inside each zone, and a few links between zones.
+
+mod inlets;
 
 use std::{cmp::Reverse, collections::VecDeque};
 
@@ -11,10 +12,7 @@ use strew_protocol::{
     spec::{Plan, Share},
 };
 
-use super::{
-    forest,
-    links::{Edge, Links, V},
-};
+use super::links::{Edge, Links, V};
 
 const STRIPES_MAX: u32 = Share::COUNT_MAX as u32;
 const SOURCES_MAX: usize = 16;
@@ -79,10 +77,7 @@ impl Swarm {
         let mut members = vec![Vec::new(); self.inlets.len()];
         links.present().for_each(|v| members[self.zone_of[v]].push(v));
         members.iter_mut().for_each(|members| members.shuffle(rng));
-        self.route_zones(links, &members, now);
-        for zone in self.zones.unfinished().collect::<Vec<_>>() {
-            (0..links.stripes).for_each(|stripe| self.make_inlet(links, &members, zone, stripe, origin));
-        }
+        self.settle_inlets(links, &members, origin, now);
         members.iter().for_each(|members| self.fill(links, members, origin, now, rng));
         self.new.fill(false);
         self.repair(links, &members, now)
@@ -148,74 +143,6 @@ impl Swarm {
                 strong.rotate_left(index + 1);
             }
         }
-    }
-
-    fn route_zones(&mut self, links: &Links, members: &[Vec<V>], now: Seconds) {
-        for (zone, members) in members.iter().enumerate() {
-            let known = self.zones.vertices.get(zone).is_some_and(|zone| zone.present);
-            match (known, members.is_empty()) {
-                (false, true) => continue,
-                (true, true) => self.zones.remove(zone),
-                (false, false) => self.zones.add(zone),
-                (true, false) => {}
-            }
-            match members.iter().any(|&v| links.vertices[v].complete) {
-                true => self.zones.finish(zone),
-                false => self.zones.vertices[zone].complete = false,
-            }
-        }
-        forest::settle(&mut self.zones, now);
-    }
-
-    fn make_inlet(&mut self, links: &mut Links, members: &[Vec<V>], zone: V, stripe: u8, origin: Option<V>) {
-        let bit = 1 << stripe;
-        let Some(upstream) = self.zones.vertices[zone].sources.iter().find(|edge| edge.mask & bit != 0)
-        else {
-            return;
-        };
-        if let Some((source, leecher)) = self.inlets[zone][usize::from(stripe)].take()
-            && links.edge(source, leecher).is_some_and(|edge| edge.mask & bit != 0)
-        {
-            if self.zone_of[source] == upstream.other {
-                self.inlets[zone][usize::from(stripe)] = Some((source, leecher));
-                return;
-            }
-            links.unlink(source, leecher);
-        }
-        let crossing = |v: V, edges: &[Edge]| -> u32 {
-            let outside = edges.iter().filter(|edge| self.zone_of[edge.other] != self.zone_of[v]);
-            outside.map(|edge| edge.mask.count_ones()).sum()
-        };
-        // Either end may be why an inlet was slow, so both are passed over next time.
-        let leecher = members[zone]
-            .iter()
-            .copied()
-            .min_by_key(|&v| (links.vertices[v].avoided.len(), crossing(v, &links.vertices[v].sources)));
-        let Some(leecher) = leecher else { return };
-        let source =
-            members[upstream.other].iter().copied().filter(|&v| !links.avoids(leecher, v)).min_by_key(|&v| {
-                // The origin's uplink is taken by its own zone.
-                let vertex = &links.vertices[v];
-                (
-                    Some(v) == origin,
-                    links.edge(v, leecher).is_some(),
-                    crossing(v, &vertex.leechers),
-                    vertex.avoided.len(),
-                    vertex.load,
-                )
-            });
-        let Some(source) = source else { return };
-        let weight = links.edge(source, leecher).is_none().into();
-        if weight > 0 && !links.has_room(source) {
-            let is_local = |&v: &V| self.zone_of[v] == upstream.other;
-            let Some(local) = links.vertices[source].leechers.iter().map(|edge| edge.other).find(is_local)
-            else {
-                return;
-            };
-            links.unlink(source, local);
-        }
-        links.link(source, leecher, bit, weight);
-        self.inlets[zone][usize::from(stripe)] = Some((source, leecher));
     }
 
     /// Brings each leecher up to its number of sources in its own zone.
