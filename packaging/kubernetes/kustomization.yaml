@@ -4,4 +4,4 @@ namespace: strew
 resources: [tracker.yaml, peer.yaml]
 images:
   # Name the image that you have built from packaging/Dockerfile and pushed.
-  - {name: strew, newName: strew, newTag: 0.1.0}
+  - {name: strew, newName: strew, newTag: 0.2.0}

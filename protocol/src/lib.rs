@@ -19,6 +19,7 @@ pub mod name;
 pub mod selector;
 pub mod session;
 pub mod signing;
+pub mod small_file;
 pub mod spec;
 pub mod units;
 

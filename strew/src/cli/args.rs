@@ -157,15 +157,8 @@ pub struct Tracker {
     /// How long a dead node still counts as a target, and keeps its name
     #[arg(long, value_name = "TIME", default_value = "1h", value_parser = units::parse_time)]
     pub forget_after: Duration,
-    /// Elect a leader among several trackers, and keep the records in this etcd
-    #[arg(long, value_name = "URLS", value_delimiter = ',')]
-    pub etcd: Vec<String>,
-    /// The certificate authority of etcd [default: the system's]
-    #[arg(long, value_name = "FILE")]
-    pub etcd_ca: Option<PathBuf>,
-    /// A client certificate for etcd and its private key, in one PEM file
-    #[arg(long, value_name = "FILE")]
-    pub etcd_key: Option<PathBuf>,
+    #[command(flatten)]
+    pub etcd: super::etcd::Flags,
     #[command(flatten)]
     pub web: super::web::Flags,
 }

@@ -2,6 +2,7 @@
 
 mod args;
 mod commands;
+mod etcd;
 mod output;
 mod progress;
 mod units;

@@ -17,7 +17,6 @@ use strew_protocol::{
     name::Name,
 };
 
-use strew_tracker::daemon::EtcdConfig;
 
 use crate::{
     cli::{Outcome, args, output, stop_signal, web::Web},
@@ -50,11 +49,7 @@ pub async fn tracker(args: args::Tracker, worker_timeout: Option<Duration>, web:
         data_dir: args.data_dir.clone(),
         forget_after: args.forget_after,
         plugin: worker_timeout.map(|timeout| Box::new(MasterPlugin::new(timeout)) as _),
-        etcd: (!args.etcd.is_empty()).then_some(EtcdConfig {
-            urls: args.etcd,
-            authority: args.etcd_ca,
-            identity: args.etcd_key,
-        }),
+        etcd: args.etcd.config(),
     })?;
     web.start(&args.web, &args.data_dir, Subject::tracker(daemon.handle(), worker_timeout.is_some()))?;
     daemon.run(async { drop(stop.await) }).await?;

@@ -1,0 +1,28 @@
+//! The flags with which a tracker or a master uses etcd.
+
+use std::path::PathBuf;
+
+use clap::Args;
+use strew_tracker::daemon::EtcdConfig;
+
+#[derive(Args)]
+#[group(skip)]
+pub struct Flags {
+    /// Elect a leader among several trackers, and keep the records in this etcd
+    #[arg(long, value_name = "URLS", value_delimiter = ',')]
+    etcd: Vec<String>,
+    /// The certificate authority of etcd [default: the system's]
+    #[arg(long, value_name = "FILE")]
+    etcd_ca: Option<PathBuf>,
+    /// A client certificate for etcd and its private key, in one PEM file
+    #[arg(long, value_name = "FILE")]
+    etcd_key: Option<PathBuf>,
+}
+
+impl Flags {
+    /// `None` without `--etcd`.
+    pub fn config(self) -> Option<EtcdConfig> {
+        let config = EtcdConfig { urls: self.etcd, authority: self.etcd_ca, identity: self.etcd_key };
+        (!config.urls.is_empty()).then_some(config)
+    }
+}

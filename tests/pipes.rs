@@ -1,0 +1,1 @@
+//! Input that is read once, with targets that fail on the way.

@@ -1,0 +1,1 @@
+//! The tracker's records, on disks and in an etcd that misbehave.

@@ -1,0 +1,1 @@
+//! The released version beside this one.
