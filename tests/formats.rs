@@ -6,7 +6,8 @@ use serde::Serialize;
 use serde_json::json;
 use strew::{Broadcast, Client, Config};
 use strew_protocol::{
-    control::{Term, Welcome},
+    control::{Order, Report, TargetState, Term, Welcome},
+    features::Features,
     frame,
     keys::KeyId,
     link::BlockHeader,
@@ -24,15 +25,31 @@ fn encoded<T: Serialize + Debug>(kind: &str, values: impl IntoIterator<Item = T>
     values.into_iter().map(|value| (format!("{kind}.{}", name(&value)), frame::encode(&value))).collect()
 }
 
-fn messages() -> Vec<(String, Vec<u8>)> {
+/// What a side says that speaks only version 1, and how many kinds of report that has.
+const GREETING_1: &[u8] = b"strw\x01\0\x01\0";
+const REPORTS_1: usize = 27;
+
+fn reports() -> impl Iterator<Item = Report> {
+    samples::reports(samples::signer().sign(b"proof")).into_iter().map(|(report, _)| report)
+}
+
+/// What version 2 adds.
+fn messages_2() -> Vec<(String, Vec<u8>)> {
+    [
+        vec![("greeting".into(), frame::greeting())],
+        encoded("tracker", [samples::hello()]),
+        encoded("report", reports().skip(REPORTS_1)),
+        encoded("order", samples::orders_of_version_2()),
+    ]
+    .concat()
+}
+
+fn messages_1() -> Vec<(String, Vec<u8>)> {
     let header = BlockHeader { link: 1, block: 2, packed_bytes: 3 }.to_bytes();
     [
-        vec![("greeting".into(), frame::greeting()), ("block".into(), header)],
+        vec![("greeting".into(), GREETING_1.into()), ("block".into(), header)],
         encoded("tracker", [Welcome { term: Term { ledger: 1, epoch: 2 }, revoked: vec![KeyId(3)] }]),
-        encoded(
-            "report",
-            samples::reports(samples::signer().sign(b"proof")).into_iter().map(|(report, _)| report),
-        ),
+        encoded("report", reports().take(REPORTS_1)),
         encoded("order", samples::orders()),
         encoded("link", samples::opens()),
         encoded("source", samples::source_frames()),
@@ -50,18 +67,52 @@ fn golden(name: &str) -> std::path::PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("../tests/golden").join(name)
 }
 
-/// A new message adds a line. No line may change.
+/// A new message adds a line to the newest file. No line may change.
 #[test]
 fn the_wire_is_as_released() {
     let hex = |bytes: &[u8]| bytes.iter().map(|byte| format!("{byte:02x}")).collect::<String>();
-    let lines: String = messages().iter().map(|(name, bytes)| format!("{name} {}\n", hex(bytes))).collect();
-    let found = Path::new(env!("CARGO_TARGET_TMPDIR")).join("wire-1.txt");
-    fs::write(&found, &lines).unwrap();
-    assert!(
-        fs::read_to_string(golden("wire-1.txt")).unwrap() == lines,
-        "it differs from {}",
-        found.display()
-    );
+    for (file, messages) in [("wire-1.txt", messages_1()), ("wire-2.txt", messages_2())] {
+        let lines: String = messages.iter().map(|(name, bytes)| format!("{name} {}\n", hex(bytes))).collect();
+        let found = Path::new(env!("CARGO_TARGET_TMPDIR")).join(file);
+        fs::write(&found, &lines).unwrap();
+        assert!(fs::read_to_string(golden(file)).unwrap() == lines, "it differs from {}", found.display());
+    }
+}
+
+#[test]
+fn a_side_of_version_1_is_sent_nothing_newer() {
+    let silent = Features::default();
+    for report in reports().filter_map(|report| Some(report.for_reader(silent)?.into_owned())) {
+        let is_introduction = matches!(report, Report::Hello(_));
+        assert!(is_introduction || usize::from(frame::encode(&report)[0]) < REPORTS_1, "{report:?}");
+    }
+    for order in samples::orders_of_version_2() {
+        let Order::Targets { changed, .. } = order.for_reader(silent).into_owned() else {
+            panic!("{order:?}")
+        };
+        assert!(matches!(changed[0].1.state, TargetState::Fetching | TargetState::Delivered), "{order:?}");
+    }
+    assert!(samples::orders().iter().all(|order| *order.for_reader(silent) == *order));
+}
+
+#[test]
+fn a_store_leaves_alone_what_a_newer_version_has_put_there() {
+    let mut cluster = Cluster::new(1);
+    cluster.file("data", 100);
+    cluster.run("send data --to all").ok();
+    cluster.stop("n1");
+    let store = cluster.path("n1/out/.strew");
+    let mut paths = fs::read_dir(&store).unwrap().map(|entry| entry.unwrap().path());
+    let beside_a_copy = paths.find(|path| path.extension().is_none()).unwrap().with_extension("times");
+    let unknown = [beside_a_copy, store.join("history"), store.join("index.db")];
+    let orphan = store.join("0123456789abcdef-01234567.times");
+    unknown.iter().chain([&orphan]).for_each(|path| fs::write(path, "new").unwrap());
+    cluster.start_peer("n1", "");
+    cluster.await_peers(1);
+    // It ends only after all earlier deletions have.
+    cluster.run("send data --dest other --to all").ok();
+    cluster.run("rm other --to all").ok();
+    assert!(unknown.iter().all(|path| path.exists()) && !orphan.exists());
 }
 
 fn with_released_folders() -> Cluster {
@@ -128,7 +179,8 @@ fn mutants(seed: &[u8], count: usize) -> impl Iterator<Item = Vec<u8>> {
 
 #[test]
 fn no_bytes_break_the_wires_decoders() {
-    let decoded = messages()
+    let decoded = [messages_1(), messages_2()]
+        .concat()
         .iter()
         .map(|(_, seed)| mutants(seed, 500).filter(|bytes| strew_fuzz::wire(bytes)).count())
         .sum::<usize>();

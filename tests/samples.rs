@@ -5,6 +5,7 @@ use strew_protocol::{
     checkup::{Checkup, PacketSizes, Survey},
     control::*,
     dest::Dest,
+    features::{Features, Hello},
     gauges::{BlockMap, Vitals},
     hash::{BlockHash, Id},
     keys::KeyId,
@@ -20,6 +21,23 @@ const BROADCAST: BroadcastId = BroadcastId(0x0102_0304_0506_0708);
 const SEAL: Seal = Seal { id: Id([7; 32]), size: 1000, kind: Kind::File { mode: 0o644 } };
 const SUMMARY: Summary =
     Summary { held_bytes: 1, fetched_bytes: 2, reused_bytes: 3, sent_bytes: 4, idle_ms: 5, disk_ms: 6 };
+
+const VERSION: Version = Version { ledger: 1, number: 2, seal: SEAL, serial: 3, keep: 4 };
+
+pub fn hello() -> Hello {
+    Hello { release: "1".into(), features: Features(3) }
+}
+
+/// One order with each state that came with wire version 2.
+pub fn orders_of_version_2() -> Vec<Order> {
+    let waits = [Activity::Stalled, Activity::Syncing, Activity::Checking, Activity::Removing]
+        .map(|activity| TargetState::Waiting(Wait { activity, seconds: 7 }));
+    let targets = |state| Order::Targets {
+        version: None,
+        changed: vec![(0, Target { state, seconds: 1.5, summary: SUMMARY })],
+    };
+    waits.into_iter().chain([TargetState::Replaced("version 2".into())]).map(targets).collect()
+}
 
 pub fn signer() -> Signer {
     Signer::from_seed(&[1; 32])
@@ -96,12 +114,23 @@ pub fn reports(proof: Signature) -> Vec<(Report, &'static str)> {
         (Report::Survey, "peer admin tracker"),
         (Report::Examine, "admin"),
         (Report::Examined { ticket: 1, checkup: checkup() }, "peer admin"),
+        (Report::Hello(hello()), "peer admin tracker"),
+        (Report::StallTimeout(300), "peer admin tracker"),
+        (
+            Report::Working(vec![
+                Work::Syncing(broadcast),
+                Work::Checking(broadcast),
+                Work::Removing(change().dest),
+            ]),
+            "peer admin",
+        ),
+        (Report::Overtaken { broadcast, by: VERSION }, "peer admin"),
     ]
 }
 
 pub fn orders() -> Vec<Order> {
     let (broadcast, dest, address) = (BROADCAST, change().dest, "[::1]:7441".parse().unwrap());
-    let version = Some(Version { ledger: 1, number: 2, seal: SEAL, serial: 3, keep: 4 });
+    let version = Some(VERSION);
     let hold = Box::new(Hold { spec: spec(), dest: dest.clone(), force: true, version });
     let contacts =
         vec![Contact { node: NodeId(5), address, share: Share { mask: 5, count: 4 }, crosses_zones: true }];

@@ -140,6 +140,9 @@ fn hosts_without_strew_get_the_content_and_nothing_else() {
     assert_eq!(fs::read(&edited).unwrap(), b"mine");
     site.send("tree --ssh cn1,cn3 --force", &dest).wait().ok();
     site.send("tree/large --ssh cn1 --force", &dest).wait().fails(1, "is not a file");
+    std::os::unix::fs::symlink(name, cluster.path("cn1/disk/link")).unwrap();
+    site.send("tree/large --ssh cn1 --force", "disk/link").wait().fails(1, "is not a file");
+    fs::remove_file(cluster.path("cn1/disk/link")).unwrap();
     all_hold_it();
 }
 
@@ -224,6 +227,7 @@ fn bad_hosts_and_dests_start_no_ssh() {
         ("--ssh a --to all", "cannot be used with"),
         ("--ssh a --dest /", "exact path"),
         ("--ssh a --dest /scratch/", "exact path"),
+        ("--ssh a --dest /scratch/.", "exact path"),
     ];
     for (flags, cause) in cases {
         cluster.run(&format!("send data --ssh-command ./none {flags}")).fails(2, cause);

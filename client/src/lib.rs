@@ -23,6 +23,8 @@ pub use self::{
 
 /// For the command line and the Python package.
 pub mod internal {
+    pub use strew_protocol::threads;
+
     pub use crate::{
         get::{fetch, follow, parse_wanted},
         node::{Node, find_daemon},

@@ -1,10 +1,15 @@
 //! A file or a directory to a dest on many nodes.
 
-use std::{path::PathBuf, sync::Arc, time::Duration};
+use std::{
+    path::{Path, PathBuf},
+    sync::Arc,
+    time::Duration,
+};
 
 use strew_peer::origin::{self, Input, State};
 use strew_protocol::{
     control::{Change, TargetState},
+    dest::{self, Dest},
     name,
     spec::Strategy,
 };
@@ -52,13 +57,15 @@ pub struct Sent {
 pub struct Delivery {
     /// The node's name.
     pub name: String,
-    /// Why it does not hold the content. `None` means that it does, durably.
+    /// Why it does not hold the content. `None` means that it does, durably, or that `replaced_by` is set.
     pub error: Option<String>,
+    /// The change that began after this send, and has taken its place at the dest on this node.
+    pub replaced_by: Option<String>,
 }
 
 impl Client {
     /// Puts a file or a directory at `dest` on the nodes that the selector `to` names, such as `all` or `pool=gpu`.
-    /// It needs a tracker and an admin key.
+    /// A file goes inside a `dest` that ends in `/`. It needs a tracker and an admin key.
     pub fn send(
         &self,
         source: impl Into<PathBuf>,
@@ -122,7 +129,7 @@ impl SendPath {
         let Self { node, source, dest, to, excludes, keep, force, once, together, allows_partial, mut show } =
             self;
         let ((key, trackers), zone) = (node.config.cluster()?, node.config.own_zone()?);
-        let change = Change {
+        let mut change = Change {
             dest: dest.parse().map_err(Error::usage)?,
             selector: parse_selector(&to)?,
             once,
@@ -132,7 +139,11 @@ impl SendPath {
         };
         let excludes =
             excludes.iter().map(|glob| glob.parse()).collect::<Result<Vec<_>, _>>().map_err(Error::usage)?;
-        let input = blocking(move || Input::open(&source, &excludes)).await?.map_err(Error::failed)?;
+        let path = source.clone();
+        let input = blocking(move || Input::open(&path, &excludes)).await?.map_err(Error::failed)?;
+        if input.tree().is_none() && dest::is_written_as_folder(dest.as_ref()) {
+            change.dest = inside(&dest, &source)?;
+        }
         let plan = input.plan(Strategy::Swarm);
         let tell = |state: &State| {
             show(Progress {
@@ -140,11 +151,16 @@ impl SendPath {
                 total: state.seal.map(|seal| seal.size).or(plan.size),
             })
         };
-        let state = origin::send(origin::Config { key, trackers, zone, change, plan }, input, tell, stop)
-            .await
-            .map_err(Error::failed)?;
+        let state = origin::send(
+            origin::Config { key, trackers, zone, change, plan, stall_timeout: None },
+            input,
+            tell,
+            stop,
+        )
+        .await
+        .map_err(Error::failed)?;
         let error = |state: &TargetState| match state {
-            TargetState::Delivered => None,
+            TargetState::Delivered | TargetState::Replaced(_) => None,
             TargetState::Failed(why) => Some(why.clone()),
             _ => Some("the node is down".into()),
         };
@@ -173,7 +189,11 @@ impl SendPath {
         let targets = state
             .targets
             .iter()
-            .map(|(name, target)| Delivery { name: name.to_string(), error: error(&target.state) })
+            .map(|(name, target)| Delivery {
+                name: name.to_string(),
+                error: error(&target.state),
+                replaced_by: target.state.replaced_by().map(String::from),
+            })
             .collect();
         Ok(Sent {
             id: seal.id.to_string(),
@@ -183,6 +203,12 @@ impl SendPath {
             targets,
         })
     }
+}
+
+fn inside(folder: &str, file: &Path) -> Result<Dest, Error> {
+    let name = file.file_name().and_then(|name| name.to_str());
+    let name = name.ok_or_else(|| Error::usage(format!("add a name to the dest {folder}")))?;
+    format!("{folder}/{name}").parse().map_err(Error::usage)
 }
 
 impl IntoFuture for SendPath {

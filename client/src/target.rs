@@ -14,7 +14,7 @@ use rustix::{
     io::Errno,
 };
 use strew_peer::{local::About, origin};
-use strew_protocol::manifest::Kind;
+use strew_protocol::{dest, manifest::Kind};
 
 use crate::scratch::Scratch;
 
@@ -35,8 +35,7 @@ pub struct Target {
 
 impl Target {
     pub fn new(path: &Path, force: bool) -> Result<Self> {
-        let text = path.as_os_str().as_encoded_bytes();
-        let is_container = path.file_name().is_none() || text.ends_with(b"/") || text.ends_with(b"/.");
+        let is_container = dest::is_written_as_folder(path);
         let is_folder = is_container || path.is_dir();
         let folder = if is_folder { Path::new(".").join(path) } else { folder_of(path) };
         let scratch = fs::create_dir_all(&folder).and_then(|()| Scratch::new(&folder, PREFIX));
@@ -105,7 +104,10 @@ impl Target {
         let (read, own) = (path.clone(), format!("/{}", self.scratch_name()).parse()?);
         let is_same =
             is_alike && tokio::task::spawn_blocking(move || origin::id_of(&read, &[own])).await?? == seal.id;
-        if !(is_same || found.is_file() || found.is_symlink() || found.is_dir() && is_tree(about)) {
+        // A symlink to a folder is a folder to its user.
+        let is_replaceable =
+            if path.is_dir() { is_tree(about) } else { found.is_file() || found.is_symlink() };
+        if !(is_same || is_replaceable) {
             bail!("{} exists and is not a file; name another path", path.display());
         }
         let or_inside =

@@ -17,6 +17,7 @@ use strew_protocol::{
     control::Summary,
     manifest::{Manifest, Seal},
     spec::Block,
+    threads,
 };
 
 use crate::{
@@ -108,7 +109,7 @@ impl Content {
             memory: Mutex::new(Memory { blocks, recent, gaps, spool, is_closed: false }),
             spool_drained: Condvar::new(),
             disk: Mutex::default(),
-            writers: (0..crate::core_count()).map(|_| Mutex::default()).collect(),
+            writers: (0..threads::count()).map(|_| Mutex::default()).collect(),
             is_writable: true.into(),
             sync_error: Mutex::default(),
         })

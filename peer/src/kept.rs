@@ -16,12 +16,12 @@ use strew_protocol::{
     listing::Item,
     manifest::{Manifest, Seal, SignedPage},
     spec::Spec,
+    threads,
 };
 
 use crate::{
     body::{Body, describe},
     buffers::Pool,
-    core_count,
 };
 
 pub struct Kept {
@@ -52,7 +52,7 @@ impl Kept {
 
     /// What programs have added to a tree does not count.
     pub fn check(&self) -> Result<(), CopyError> {
-        self.check_with(core_count())
+        self.check_with(threads::count())
     }
 
     pub(crate) fn check_with(&self, threads: usize) -> Result<(), CopyError> {
@@ -80,7 +80,7 @@ impl Kept {
             .filter(|entry| matches!(entry.item, Item::Large { .. }));
         let mut large = large.map(|entry| &*entry.path).chain((!is_tree).then_some(&[][..]));
         let is_linked = large.all(|path| target.reflink(&self.body, path).is_ok());
-        self.for_each_block(core_count(), |block| match block.expected().shape {
+        self.for_each_block(threads::count(), |block| match block.expected().shape {
             Shape::Part { .. } if is_linked => Ok(()),
             _ => target.write(block),
         })?;
@@ -88,7 +88,7 @@ impl Kept {
     }
 
     pub(crate) fn copy_into(&self, target: &Body) -> Result<(), CopyError> {
-        self.for_each_block(core_count(), |block| target.write(block))?;
+        self.for_each_block(threads::count(), |block| target.write(block))?;
         Ok(target.finish(&self.manifest.packs().cloned().collect::<Vec<_>>(), self.seal)?)
     }
 

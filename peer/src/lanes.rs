@@ -70,23 +70,29 @@ impl Lanes {
     }
 }
 
-/// Opens lanes as the link's rate grows. Returns when one breaks, since its blocks are lost.
+/// Opens lanes as the link's rate grows. Returns when one breaks, since its blocks are lost. One that cannot be
+/// opened has had no blocks, so the link goes on with those that it has.
 pub async fn widen(intake: &Arc<Intake>, connections: &Connections, first: &quinn::Connection, open: Open) {
     let (mut lanes, mut counted) = (JoinSet::new(), 0);
+    let mut lanes_max = connections.lanes_max().min(LANES_MAX);
     let open = Open { dialler: Dialler::Lane, ..open };
     loop {
         let number = lanes.len() + 1;
         tokio::select! {
             Some(_) = lanes.join_next() => return,
-            () = time::sleep(REVIEW_INTERVAL), if number < connections.lanes_max().min(LANES_MAX) => {}
+            () = time::sleep(REVIEW_INTERVAL), if number < lanes_max => {}
             else => std::future::pending().await,
         }
         let blocks = intake.lanes.blocks.load(Relaxed);
         if blocks - std::mem::replace(&mut counted, blocks) >= (number + 1) * BLOCKS_PER_LANE {
-            let Some(channel) = connections.open((canonical(first.remote_address()), number)).await else {
-                return;
+            let channel = tokio::select! {
+                Some(_) = lanes.join_next() => return,
+                channel = connections.open((canonical(first.remote_address()), number)) => channel,
             };
-            lanes.spawn(keep(intake.clone(), channel, Some(open.clone())));
+            match channel {
+                Some(channel) => drop(lanes.spawn(keep(intake.clone(), channel, Some(open.clone())))),
+                None => lanes_max = number,
+            }
         }
     }
 }

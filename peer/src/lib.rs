@@ -24,13 +24,6 @@ use strew_protocol::lock;
 
 pub use self::store::delete;
 
-/// Asking the system takes several calls.
-fn core_count() -> usize {
-    static COUNT: std::sync::LazyLock<usize> =
-        std::sync::LazyLock::new(|| std::thread::available_parallelism().map_or(1, usize::from));
-    *COUNT
-}
-
 /// Runs hashing or disk work off the threads that drive QUIC.
 async fn blocking<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> T {
     match tokio::task::spawn_blocking(work).await {

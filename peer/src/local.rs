@@ -75,7 +75,9 @@ pub struct Get {
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub enum Reply {
+    /// From wire version 2 on, it is repeated for as long as the content's first send is under way.
     Searching,
+    /// From wire version 2 on, the last one has all of the bytes, and so says that they are being synced.
     Progress {
         about: About,
         held_bytes: u64,
@@ -231,6 +233,11 @@ impl Socket {
         let mut socket = Self::new(UnixStream::from_std(stream)?).await?;
         let cluster = socket.reader.next().await?;
         Ok((socket, cluster))
+    }
+
+    /// Whether the daemon's replies tell a stall from waiting for a send, and from syncing.
+    pub fn shows_stalls(&self) -> bool {
+        self.reader.version() >= Some(2)
     }
 
     pub async fn send(&mut self, message: &impl Serialize) -> io::Result<()> {

@@ -16,6 +16,7 @@ use strew_protocol::{
     listing::{Entry, Item},
     manifest::Piece,
     spec::{Block, Plan},
+    threads,
 };
 use tokio::{
     sync::{Semaphore, mpsc},
@@ -26,7 +27,6 @@ use crate::{
     blocking,
     body::Body,
     content::Content,
-    core_count,
     driver::Input,
     kept::Kept,
     lock,
@@ -100,7 +100,7 @@ pub async fn run(
         }
     };
     let copy = async {
-        let (turns, mut copies) = (Arc::new(Semaphore::new(core_count().min(8))), JoinSet::new());
+        let (turns, mut copies) = (Arc::new(Semaphore::new(threads::count().min(8))), JoinSet::new());
         while let (Some(block), Ok(turn)) = (queue.recv().await, turns.clone().acquire_owned().await) {
             while copies.try_join_next().is_some() {}
             let (index, content, inputs) = (index.clone(), content.clone(), inputs.clone());

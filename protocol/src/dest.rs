@@ -1,6 +1,6 @@
 //! Where content lands under each peer's dest root.
 
-use std::{fmt, str::FromStr};
+use std::{fmt, path::Path, str::FromStr};
 
 use serde::{Deserialize, Serialize};
 
@@ -63,6 +63,12 @@ impl Dest {
     pub fn nests_with(&self, other: &Self) -> bool {
         self.is_inside(other) || other.is_inside(self)
     }
+}
+
+/// Whether a path is written as a folder, as `data/` is. A file that is sent there goes inside it.
+pub fn is_written_as_folder(path: &Path) -> bool {
+    let text = path.as_os_str().as_encoded_bytes();
+    path.file_name().is_none() || text.ends_with(b"/") || text.ends_with(b"/.")
 }
 
 impl FromStr for Dest {

@@ -9,7 +9,7 @@ use tokio::io::{AsyncRead, AsyncReadExt};
 use crate::Invalid;
 
 /// The oldest and the newest wire version that this build speaks.
-const VERSIONS: (u16, u16) = (1, 1);
+const VERSIONS: (u16, u16) = (1, 2);
 const MAGIC: &[u8; 4] = b"strw";
 const GREETING_BYTES: usize = 8;
 
@@ -57,7 +57,8 @@ pub fn greeting() -> Vec<u8> {
     [&MAGIC[..], &VERSIONS.0.to_le_bytes(), &VERSIONS.1.to_le_bytes()].concat()
 }
 
-fn check_greeting(mut bytes: &[u8]) -> Result<(), Invalid> {
+/// The newest version that both sides speak.
+fn agree(mut bytes: &[u8]) -> Result<u16, Invalid> {
     let (magic, oldest, newest) = (bytes.get_u32(), bytes.get_u16_le(), bytes.get_u16_le());
     if magic.to_be_bytes() != *MAGIC {
         crate::invalid!("the other side is not strew");
@@ -65,7 +66,7 @@ fn check_greeting(mut bytes: &[u8]) -> Result<(), Invalid> {
     let older = match (newest < VERSIONS.0, oldest > VERSIONS.1) {
         (true, _) => "the other side",
         (_, true) => "this strew",
-        _ => return Ok(()),
+        _ => return Ok(newest.min(VERSIONS.1)),
     };
     crate::invalid!(
         "{older} is older: it must be upgraded (wire version {} here, {newest} there)",
@@ -78,12 +79,18 @@ pub struct FrameReader<R> {
     stream: R,
     buffer: BytesMut,
     bytes_max: usize,
-    greeted: bool,
+    version: Option<u16>,
 }
 
 impl<R: AsyncRead + Unpin> FrameReader<R> {
     pub fn new(stream: R, bytes_max: usize) -> Self {
-        Self { stream, buffer: BytesMut::new(), bytes_max, greeted: false }
+        Self { stream, buffer: BytesMut::new(), bytes_max, version: None }
+    }
+
+    /// The wire version that both sides have agreed on, once the greeting has been read. Until then, a side may send
+    /// only what its oldest version has.
+    pub fn version(&self) -> Option<u16> {
+        self.version
     }
 
     /// Cancel-safe. Memory grows with the bytes that arrive, not with the length that they claim.
@@ -124,12 +131,11 @@ impl<R: AsyncRead + Unpin> FrameReader<R> {
     }
 
     fn take_greeting(&mut self) -> Result<bool, FrameError> {
-        if let Some(greeting) = self.buffer.get(..GREETING_BYTES).filter(|_| !self.greeted) {
-            check_greeting(greeting).map_err(FrameError::Incompatible)?;
+        if let Some(greeting) = self.buffer.get(..GREETING_BYTES).filter(|_| self.version.is_none()) {
+            self.version = Some(agree(greeting).map_err(FrameError::Incompatible)?);
             self.buffer.advance(GREETING_BYTES);
-            self.greeted = true;
         }
-        Ok(self.greeted)
+        Ok(self.version.is_some())
     }
 
     /// The next frame, if it has already been read from the stream.
@@ -158,15 +164,21 @@ mod tests {
         FrameReader::new(&bytes[..], 16).next().await.map_err(|error| error.to_string())
     }
 
+    #[test]
+    fn two_sides_agree_on_the_newest_version_that_both_speak() {
+        assert_eq!(agree(b"strw\x01\0\x01\0"), Ok(1));
+        assert_eq!(agree(&greeting()), Ok(2));
+        assert_eq!(agree(b"strw\x02\0\x09\0"), Ok(2));
+    }
+
     #[tokio::test]
     async fn frames_are_checked_before_they_are_trusted() {
         let hello = b"strw\x01\0\x01\0";
-        assert_eq!(greeting(), hello);
         assert_eq!(read(&[hello, b"\x01\0\0\0\x07"]).await, Ok(7));
         assert_eq!(read(&[b"strw\x01\0\x09\0", b"\x01\0\0\0\x07"]).await, Ok(7));
         let bad: [(&[&[u8]], &str); 6] = [
             (&[b"GET / HTTP/1.1"], "not strew"),
-            (&[b"strw\x02\0\x03\0"], "this strew is older"),
+            (&[b"strw\x03\0\x04\0"], "this strew is older"),
             (&[b"strw\0\0\0\0"], "the other side is older"),
             (&[hello, b"\xff\xff\xff\xff"], "exceeds the limit"),
             (&[hello, b"\x02\0\0\0\x07\x07"], "bytes follow"),

@@ -8,6 +8,7 @@ pub mod control;
 pub mod database;
 pub mod dest;
 pub mod endpoint;
+pub mod features;
 pub mod frame;
 pub mod gauges;
 pub mod hash;
@@ -21,6 +22,7 @@ pub mod session;
 pub mod signing;
 pub mod small_file;
 pub mod spec;
+pub mod threads;
 pub mod units;
 
 /// A point on one process's clock, or a span of it. State machines get it as an argument.

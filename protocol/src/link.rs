@@ -1,7 +1,8 @@
 //! Messages between the two ends of a link.
 //!
 //! A link is one two-way stream, and each block follows on a one-way stream of its own. postcard
-//! encodes by position: append variants, and raise the wire version for any other change.
+//! encodes by position, so what is new is a new last variant, which is sent only where the stream's agreed
+//! version has it.
 
 use bytes::Buf;
 use serde::{Deserialize, Serialize};

@@ -16,8 +16,9 @@ use tokio::{
 use crate::{
     Invalid,
     checkup::Survey,
-    control::{ORDER_BYTES_MAX, Order, PORT, Report, Term, Welcome},
+    control::{ORDER_BYTES_MAX, Order, PORT, REPORT_BYTES_MAX, Report, STALL_TIMEOUT, Term, Welcome},
     endpoint::{DISTRUSTED, Endpoint, Service},
+    features::{Feature, HELLO_VERSION, Hello},
     frame::{self, FrameError, FrameReader},
     invalid,
 };
@@ -41,12 +42,16 @@ pub struct Trackers(Vec<(String, u16)>);
 pub struct Session {
     pub connection: Connection,
     pub term: Term,
+    /// What the tracker has said that it can do.
+    tracker: Hello,
     endpoint: Endpoint,
     _guard: JoinSet<()>,
     reports: SendStream,
     orders: FrameReader<RecvStream>,
     /// Frames that the stream has not taken yet.
     unsent: Vec<u8>,
+    /// The size of a report that no tracker would take.
+    oversized_bytes: Option<usize>,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -54,7 +59,7 @@ pub enum SessionError {
     /// Trying again may help.
     #[error("{0}")]
     Lost(String),
-    /// It will not, until someone changes a key or a binary.
+    /// It will not, until someone changes a key, a binary or the request.
     #[error("{0}")]
     Rejected(String),
 }
@@ -110,14 +115,49 @@ impl Session {
             (FrameReader::new(orders, ORDER_BYTES_MAX), reports.write_all(&frame::greeting()).await);
         let Welcome { term, revoked } = orders.next().await.map_err(|error| broken(&connection, error))?;
         endpoint.revoke(revoked);
+        let mut unsent = Vec::new();
+        let mut tracker = Hello::of_version_1();
+        if orders.version() >= Some(HELLO_VERSION) {
+            tracker = orders.next().await.map_err(|error| broken(&connection, error))?;
+            frame::put(&mut unsent, &Report::Hello(Hello::ours()));
+        }
         let (mut guard, guarded) = (JoinSet::new(), (endpoint.clone(), connection.clone()));
         guard.spawn(async move { guarded.0.guard(&guarded.1).await });
-        Ok(Some(Self { connection, term, endpoint, _guard: guard, reports, orders, unsent: Vec::new() }))
+        Ok(Some(Self {
+            connection,
+            term,
+            tracker,
+            endpoint,
+            _guard: guard,
+            reports,
+            orders,
+            unsent,
+            oversized_bytes: None,
+        }))
     }
 
-    /// Queues a report. It leaves during the next call of [`Self::next`].
+    /// Queues a report, in a form that the tracker can read. It leaves during the next call of [`Self::next`].
     pub fn send(&mut self, report: &Report) {
-        frame::put(&mut self.unsent, report);
+        let Some(report) = report.for_reader(self.tracker.features) else { return };
+        let start = self.unsent.len();
+        frame::put(&mut self.unsent, &report);
+        let bytes = self.unsent.len() - start;
+        if bytes > REPORT_BYTES_MAX {
+            self.unsent.truncate(start);
+            self.oversized_bytes = Some(bytes);
+        }
+    }
+
+    /// Says what to upgrade, if the tracker lacks the feature that `user` needs.
+    fn require(&self, feature: Feature, user: &str) -> Result<(), Invalid> {
+        if !self.tracker.features.has(feature) {
+            let address = canonical(self.connection.remote_address());
+            let release = crate::printable(&self.tracker.release);
+            invalid!(
+                "{user} needs a newer tracker; upgrade the one at {address}, which runs strew {release}"
+            );
+        }
+        Ok(())
     }
 
     /// A peer that the tracker sees on loopback shares its machine, and so its address.
@@ -145,6 +185,13 @@ impl Session {
 
     /// Cancel-safe.
     pub async fn next(&mut self) -> Result<Order, SessionError> {
+        if let Some(bytes) = self.oversized_bytes.take() {
+            return Err(SessionError::Rejected(format!(
+                "a request of {bytes} bytes exceeds the tracker's limit of {} MiB; if it lists many nodes, \
+                 select them by a label",
+                REPORT_BYTES_MAX >> 20
+            )));
+        }
         loop {
             let error = tokio::select! {
                 biased;
@@ -206,6 +253,18 @@ impl Standing {
     /// Without a connection the report is dropped.
     pub fn send(&mut self, report: &Report) {
         self.session.iter_mut().for_each(|session| session.send(report));
+    }
+
+    /// Has the tracker give up on targets that get nowhere, until this connection ends. An older tracker cannot, which
+    /// is an error only if the user has `chosen` the time.
+    pub fn set_stall_timeout(&mut self, chosen: Option<Duration>) -> Result<(), Invalid> {
+        let Some(session) = &mut self.session else { return Ok(()) };
+        if chosen.is_some() {
+            session.require(Feature::Stalls, "--stall-timeout")?;
+        }
+        let seconds = chosen.unwrap_or(STALL_TIMEOUT).as_secs();
+        session.send(&Report::StallTimeout(seconds.try_into().unwrap_or(u32::MAX)));
+        Ok(())
     }
 
     /// Drops the connection, and makes a new one after a pause.

@@ -89,7 +89,7 @@ impl Client {
     #[new]
     fn new(py: Python, data_dir: Option<PathBuf>) -> PyResult<Self> {
         let config = data_dir.into_iter().fold(Config::from_env().map_err(raise)?, Config::data_dir);
-        let threads = std::thread::available_parallelism().map_or(1, usize::from).div_ceil(2).min(4);
+        let threads = strew_client::internal::threads::for_network().min(4);
         let runtime =
             tokio::runtime::Builder::new_multi_thread().worker_threads(threads).enable_all().build()?;
         match run(py, &runtime, strew_client::Client::connect(config), None, None) {

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use serde::{Deserialize, Serialize};
 use strew_protocol::{
     Seconds,
-    control::{Change, Complaint, Contact, Hold, Order, Summary, Target, TargetState},
+    control::{Activity, Change, Complaint, Contact, Hold, Order, Summary, Target, TargetState, v1},
     manifest::Seal,
     name::Name,
     spec::{NodeId, Share, Spec},
@@ -16,6 +16,7 @@ use crate::{
     membership::{Membership, Node},
     outbox::{Outbox, SessionId},
     trace::{Throughput, Trace},
+    watch::{FailedLinks, Watch},
 };
 
 /// How long `send` waits for a target that has dropped out.
@@ -32,6 +33,8 @@ pub struct Broadcast {
     pub sender: Option<Sender>,
     pub members: BTreeMap<NodeId, Member>,
     pub throughput: Throughput,
+    /// The origin's, for as long as no member gets anywhere.
+    pub origin_links: FailedLinks,
     unsettled: usize,
     graph: Graph,
     settle: Timer,
@@ -44,6 +47,7 @@ pub struct Member {
     /// Its place among the send's targets.
     position: Option<u32>,
     pub trace: Trace,
+    pub watch: Watch,
 }
 
 pub struct Sender {
@@ -62,10 +66,17 @@ pub struct Sender {
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct SendRecord {
     pub spec: Spec,
-    pub change: Change,
+    pub change: v1::Change,
     pub zone: Option<Name>,
     pub targets: Vec<(NodeId, Name)>,
+    /// When it began, which is its serial in seconds.
     pub unix_seconds: Seconds,
+}
+
+impl SendRecord {
+    pub fn serial(&self) -> u64 {
+        (self.unix_seconds * 1e3).round() as u64
+    }
 }
 
 /// Work that is done when asked for, but no sooner than an interval after the last time.
@@ -91,6 +102,11 @@ impl Timer {
 }
 
 impl Member {
+    /// As commands are told it.
+    pub fn shown(&self) -> Target {
+        Target { state: self.watch.shown(&self.target.state), ..self.target }
+    }
+
     /// In bytes per second.
     pub fn rate(&self, now: Seconds) -> f64 {
         if self.target.state == TargetState::Fetching { self.trace.rate(now) } else { 0.0 }
@@ -100,7 +116,17 @@ impl Member {
 impl Broadcast {
     pub fn new(hold: Hold, graph: Graph, now: Seconds) -> Self {
         let (members, throughput, settle) = Default::default();
-        Self { hold, started: now, sender: None, members, throughput, unsettled: 0, graph, settle }
+        Self {
+            hold,
+            started: now,
+            sender: None,
+            members,
+            throughput,
+            origin_links: FailedLinks::default(),
+            unsettled: 0,
+            graph,
+            settle,
+        }
     }
 
     /// Its targets start in the state `absent`, until they are enlisted.
@@ -162,6 +188,9 @@ impl Broadcast {
 
     /// Makes a live node a member. The caller tells it so.
     pub fn enlist(&mut self, id: NodeId, node: &Node, delivers: bool, now: Seconds) {
+        if delivers || self.member(id).target.state != TargetState::Fetching {
+            self.member(id).watch = Watch::default();
+        }
         self.member(id).delivers |= delivers;
         self.member(id).trace.join(now);
         self.set_state(id, TargetState::Fetching, now);
@@ -236,6 +265,7 @@ impl Broadcast {
             delivers: false,
             position: None,
             trace: Trace::default(),
+            watch: Watch::default(),
         })
     }
 
@@ -254,6 +284,20 @@ impl Broadcast {
 
     pub fn is_over(&self) -> bool {
         self.sender.is_none() && self.unsettled == 0
+    }
+
+    pub fn has_sources(&self, id: NodeId) -> bool {
+        !self.graph.sources(id).is_empty()
+    }
+
+    /// The origin hears of a pause for as long as that is shown, and of its end.
+    pub fn advance_watch(&mut self, id: NodeId, activity: Option<Activity>, elapsed: Seconds, now: Seconds) {
+        let Some(Member { watch, .. }) = self.members.get_mut(&id) else { return };
+        let before = watch.wait();
+        watch.advance(activity, elapsed);
+        if watch.wait() != before {
+            self.note_change(id, now);
+        }
     }
 
     pub fn leecher_count(&self, id: NodeId) -> usize {
@@ -292,8 +336,7 @@ impl Broadcast {
         {
             let members =
                 std::mem::take(&mut sender.changed).into_iter().filter_map(|id| self.members.get(&id));
-            let changed =
-                members.filter_map(|member| Some((member.position?, member.target.clone()))).collect();
+            let changed = members.filter_map(|member| Some((member.position?, member.shown()))).collect();
             let version = self.hold.version.map(|version| version.number);
             out.send(sender.session, Order::Targets { version, changed });
         }

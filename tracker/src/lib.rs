@@ -12,6 +12,7 @@ mod trace;
 mod tracker;
 mod versions;
 pub mod views;
+mod watch;
 
 pub use outbox::{Action, Record, SessionId};
 pub use tracker::{Settings, Tracker};

@@ -1,11 +1,14 @@
 //! The nodes that the tracker knows, and the key that each name is bound to.
 
-use std::{collections::BTreeMap, net::SocketAddr};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    net::SocketAddr,
+};
 
 use serde::{Deserialize, Serialize};
 use strew_protocol::{
     Invalid, Seconds,
-    control::{Holding, Join, LABELS_MAX, Profile},
+    control::{Holding, Join, LABELS_MAX, Work, v1},
     gauges::Vitals,
     invalid,
     name::{self, NAMES_MAX, Name},
@@ -38,6 +41,8 @@ pub struct Node {
     pub retry_delay: Seconds,
     pub accused_at: Seconds,
     pub vitals: Option<Vitals>,
+    /// The long disk work that it has said that it is doing.
+    pub work: BTreeSet<Work>,
     left_at: Seconds,
     instance: u64,
     /// The process whose session this one took. If that returns, both are alive.
@@ -47,7 +52,7 @@ pub struct Node {
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct NodeRecord {
     pub key: PublicKey,
-    pub profile: Profile,
+    pub profile: v1::Profile,
     pub address: SocketAddr,
 }
 
@@ -65,6 +70,7 @@ impl Node {
             retry_delay: 0.0,
             accused_at: Seconds::MIN,
             vitals: None,
+            work: BTreeSet::new(),
             left_at: now,
             instance: 0,
             ousted: None,

@@ -27,7 +27,8 @@ pub enum Action {
     Warn(String),
 }
 
-/// All that outlives a restart. Variants are stored by position: only append.
+/// All that outlives a restart, as disk version 1 has it. A released tracker that shares the etcd decodes every key
+/// under [`Record::PREFIX`] as one of these, so a new kind of record needs a prefix of its own.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub enum Record {
     Ledger(u64),

@@ -86,7 +86,7 @@ pub fn status<'a>(
             size: hold.version.map(|version| version.seal.size).or(hold.spec.plan.size),
             seconds: now - broadcast.started,
             nodes: members
-                .filter_map(|(&id, member)| Some((nodes.get(id)?.name().clone(), member.target.clone())))
+                .filter_map(|(&id, member)| Some((nodes.get(id)?.name().clone(), member.shown())))
                 .collect(),
         }
     };

@@ -1,11 +1,15 @@
 //! The numbered changes to each dest, and which of them a node should follow.
+//!
+//! A change gets its serial when it begins: the time in milliseconds, or more if that would not exceed every serial
+//! that is on record or that a node has applied. So a slow send sorts before the changes that began after it, and
+//! a tracker whose records are from a backup still outranks what the nodes have.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 use strew_protocol::{
     Seconds,
-    control::{Change, Hold, Holding, Version, Wanted},
+    control::{Change, Hold, Holding, Version, Wanted, v1},
     dest::Dest,
     manifest::Seal,
     spec::{BroadcastId, Spec},
@@ -20,21 +24,27 @@ use crate::{
 /// are forgotten. It is also the most versions that a node keeps.
 pub const HISTORY: usize = 100;
 const KEEP: u32 = 2;
+/// A node's word for a serial or a version number counts up to this, so that no lie can make one overflow. As a
+/// serial, it is some 8,000 years away.
+const CLAIM_MAX: u64 = 1 << 48;
 
 pub struct Versions {
     pub ledger: u64,
-    /// Oldest first.
+    /// In the order of their serials.
     dests: BTreeMap<Dest, Vec<ChangeRecord>>,
     dest_of: BTreeMap<BroadcastId, Dest>,
+    last_serial: u64,
+    /// The highest version numbers that nodes have, and that are not on record.
+    unrecorded: BTreeMap<Dest, u64>,
 }
 
 /// A `send`, a `switch` or an `rm`.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct ChangeRecord {
-    pub change: Change,
+    pub change: v1::Change,
     pub serial: u64,
     /// `None` for an `rm`.
-    pub content: Option<(Spec, Version)>,
+    pub content: Option<(Spec, v1::Version)>,
     pub is_send: bool,
     pub unix_seconds: u64,
 }
@@ -61,31 +71,63 @@ impl ChangeRecord {
     }
 
     fn is_at_dest_on(&self, node: &Node) -> bool {
-        self.broadcast().and_then(|id| node.holdings.get(&id))
-            == Some(&Holding::Delivered { serial: self.serial })
+        let holding = self.broadcast().and_then(|id| node.holdings.get(&id));
+        matches!(holding, Some(&Holding::Delivered { serial }) if serial >= self.serial)
     }
 }
 
 impl Versions {
     pub fn new(ledger: u64, mut records: Vec<ChangeRecord>) -> Self {
-        let mut versions = Self { ledger, dests: BTreeMap::new(), dest_of: BTreeMap::new() };
+        let mut versions = Self {
+            ledger,
+            dests: BTreeMap::new(),
+            dest_of: BTreeMap::new(),
+            last_serial: 0,
+            unrecorded: BTreeMap::new(),
+        };
         records.sort_by_key(|record| record.serial);
         records.into_iter().for_each(|record| versions.insert(record));
         versions
     }
 
-    /// Numbers a send's content as the next version.
+    /// The serial of a change that begins now.
+    pub fn begin(&mut self, now: Seconds) -> u64 {
+        self.last_serial = (self.last_serial + 1).max((now * 1e3).ceil() as u64);
+        self.last_serial
+    }
+
+    /// Changes that begin from now on come after this serial.
+    pub fn note_serial(&mut self, serial: u64) {
+        if serial <= CLAIM_MAX {
+            self.last_serial = self.last_serial.max(serial);
+        }
+    }
+
+    /// A node has this version, which is not on record. Its number is not used again.
+    pub fn note_unrecorded(&mut self, dest: &Dest, version: Version) {
+        self.note_serial(version.serial);
+        if version.number <= CLAIM_MAX {
+            let highest = self.unrecorded.entry(dest.clone()).or_default();
+            *highest = version.number.max(*highest);
+        }
+    }
+
+    /// Numbers a send's content as the next version. `serial` is the one that the send began with.
     pub fn commit(
         &mut self,
         change: Change,
         spec: Spec,
         seal: Seal,
+        serial: u64,
         now: Seconds,
         out: &mut Outbox,
     ) -> Option<Version> {
-        let number = self.sends(&change.dest).next_back().map_or(0, |(_, last)| last.number) + 1;
+        let numbers = self.sends(&change.dest).map(|(_, version)| version.number);
+        let number = numbers.chain(self.unrecorded.get(&change.dest).copied()).max().unwrap_or(0) + 1;
         let version = Version { ledger: self.ledger, number, seal, serial: 0, keep: 0 };
-        self.append(change, Some((spec, version)), true, now, out).version()
+        let content = Some((spec, version));
+        self.add(ChangeRecord { change, serial, content, is_send: true, unix_seconds: now as u64 }, out)
+            .version()
     }
 
     /// A `switch` to this content, or without any an `rm`.
@@ -96,38 +138,48 @@ impl Versions {
         now: Seconds,
         out: &mut Outbox,
     ) -> ChangeRecord {
-        self.append(change, content, false, now, out)
+        let serial = self.begin(now);
+        self.add(ChangeRecord { change, serial, content, is_send: false, unix_seconds: now as u64 }, out)
     }
 
-    fn append(
-        &mut self,
-        mut change: Change,
-        content: Option<(Spec, Version)>,
-        is_send: bool,
-        now: Seconds,
-        out: &mut Outbox,
-    ) -> ChangeRecord {
-        let last = self.of(&change.dest).last();
-        let serial = last.map_or(0, |last| last.serial) + 1;
-        let keep = *change.keep.get_or_insert(last.and_then(|last| last.change.keep).unwrap_or(KEEP));
-        let content = content.map(|(spec, version)| (spec, Version { serial, keep, ..version }));
-        let record = ChangeRecord { change, serial, content, is_send, unix_seconds: now as u64 };
+    /// Fills in what the record has from its dest, and saves it.
+    fn add(&mut self, mut record: ChangeRecord, out: &mut Outbox) -> ChangeRecord {
+        let others = self.of(&record.change.dest);
+        // A leader of wire version 1 may have used this serial while the send was under way.
+        while others.iter().any(|other| other.serial == record.serial) {
+            record.serial += 1;
+        }
+        let keep = *record
+            .change
+            .keep
+            .get_or_insert(others.last().and_then(|last| last.change.keep).unwrap_or(KEEP));
+        if let Some((_, version)) = &mut record.content {
+            *version = Version { serial: record.serial, keep, ..*version };
+        }
         out.save(Record::Change(record.clone()));
         self.insert(record.clone());
-        self.trim(&record.change.dest, is_send, out);
+        self.trim(&record, out);
         record
     }
 
     fn insert(&mut self, record: ChangeRecord) {
+        self.last_serial = self.last_serial.max(record.serial);
         self.dest_of.extend(record.broadcast().map(|id| (id, record.change.dest.clone())));
-        self.dests.entry(record.change.dest.clone()).or_default().push(record);
+        let records = self.dests.entry(record.change.dest.clone()).or_default();
+        records.insert(records.partition_point(|other| other.serial < record.serial), record);
+        debug_assert!(records.is_sorted_by(|a, b| a.serial < b.serial), "a dest's serials rise");
     }
 
-    fn trim(&mut self, dest: &Dest, is_send: bool, out: &mut Outbox) {
+    /// Forgets old changes of the same kind as the one that has been `added`.
+    fn trim(&mut self, added: &ChangeRecord, out: &mut Outbox) {
+        let dest = &added.change.dest;
+        let mut spared = self.rollback_targets(dest, added.change.keep.unwrap_or(KEEP));
+        spared.insert(added.serial);
         let Some(records) = self.dests.get_mut(dest) else { return };
-        let alike = (0..records.len()).rev().filter(|&index| records[index].is_send == is_send);
+        let alike = (0..records.len()).rev().filter(|&index| records[index].is_send == added.is_send);
         for index in alike.skip(HISTORY).collect::<Vec<_>>() {
-            if records[index + 1..].iter().any(|new| new.covers(&records[index])) {
+            let is_covered = records[index + 1..].iter().any(|new| new.covers(&records[index]));
+            if is_covered && !spared.contains(&records[index].serial) {
                 let old = records.remove(index);
                 out.erase(RecordKey::Change(dest.clone(), old.serial));
                 if let Some(id) =
@@ -137,6 +189,17 @@ impl Versions {
                 }
             }
         }
+    }
+
+    /// The serials of the last sends of `keep` different contents that are not empty. Nodes keep those, however
+    /// often one of them is sent again.
+    fn rollback_targets(&self, dest: &Dest, keep: u32) -> BTreeSet<u64> {
+        let mut ids = BTreeSet::new();
+        let different = self
+            .sends(dest)
+            .rev()
+            .filter(|(_, version)| version.seal.size > 0 && ids.insert(version.seal.id));
+        different.take(keep as usize).map(|(record, _)| record.serial).collect()
     }
 
     /// Forgets every change to the dest, and returns their contents.
@@ -207,8 +270,12 @@ impl Versions {
         let seal = |record: &ChangeRecord| record.version().map(|version| version.seal);
         match what {
             Wanted::Dest(dest) => {
-                let newest =
-                    self.in_force(dest).max_by_key(|record| record.version().map(|version| version.number));
+                // Numbers go by when sends ended, and so do not tell which is the newest.
+                let sent_at = |record: &&ChangeRecord| {
+                    let send = self.sends(dest).find(|(send, _)| send.broadcast() == record.broadcast());
+                    (send.map(|(send, _)| send.serial), record.serial)
+                };
+                let newest = self.in_force(dest).max_by_key(sent_at);
                 let alike = self.of(dest).iter().rev().filter(|record| seal(record) == newest.and_then(seal));
                 newest.into_iter().chain(alike).filter_map(ChangeRecord::hold).collect()
             }

@@ -7,7 +7,7 @@ use std::{
 
 use strew_protocol::{
     Seconds,
-    control::{Hold, PeerInfo, Target, TargetState},
+    control::{Hold, PeerInfo, Target},
     gauges::{BlockMap, Vitals},
     name::Name,
     spec::{BroadcastId, NodeId},
@@ -107,7 +107,7 @@ pub(crate) fn overview(broadcast: &Broadcast, now: Seconds) -> Overview {
     let most = || targets().map(|target| target.summary.held_bytes).chain(read).max();
     let size =
         hold.version.map(|version| version.seal.size).or(hold.spec.plan.size).or_else(most).unwrap_or(0);
-    let is_delivered = |target: &Target| target.state == TargetState::Delivered;
+    let is_delivered = |target: &Target| target.state.is_done();
     let held =
         |target: &Target| if is_delivered(target) { size } else { target.summary.held_bytes.min(size) };
     Overview {
@@ -135,7 +135,7 @@ pub(crate) fn view(broadcast: &Broadcast, nodes: &Membership, now: Seconds) -> B
             name: node.map(|node| node.name().clone()),
             zone: node.and_then(|node| node.record.profile.zone.clone()),
             target: member.target.clone(),
-            map: if member.target.state == TargetState::Delivered { BlockMap::FULL } else { trace.map },
+            map: if member.target.state.is_done() { BlockMap::FULL } else { trace.map },
             rate: member.rate(now),
             joined_after: trace.joined_at.map_or(0.0, |at| at - broadcast.started),
             stalled_for: now - trace.gained_at,

@@ -6,7 +6,7 @@ use std::time::Instant;
 use strew_protocol::{
     Invalid,
     checkup::Checkup,
-    control::{Hold, Report, Summary},
+    control::{Hold, Report, Summary, Work},
     dest::Dest,
     manifest::Seal,
     spec::BroadcastId,
@@ -72,6 +72,15 @@ impl Daemon {
         self.chores.spawn(blocking(work));
     }
 
+    /// For a chore that a command waits for.
+    pub(super) fn start_work(&mut self, work: Work, chore: impl FnOnce() -> Chore + Send + 'static) {
+        let running = self.work.begin(work);
+        self.start_chore(move || {
+            let _running = running;
+            chore()
+        });
+    }
+
     /// Someone may have edited the copy since it arrived.
     pub(super) async fn check_for_delivery(
         &mut self,
@@ -96,7 +105,7 @@ impl Daemon {
                 started: Instant::now(),
             },
         );
-        self.start_chore(move || {
+        self.start_work(Work::Checking(broadcast), move || {
             let result = Kept::open(&path).and_then(|kept| match &part {
                 Some(((_, content, _), path)) => {
                     content.body.iter().try_for_each(|body| kept.copy_into(body))?;
@@ -120,7 +129,7 @@ impl Daemon {
             None if was_wanted => Some("the copy was found damaged earlier"),
             _ => Some("the version has not been delivered"),
         };
-        self.start_chore(move || {
+        self.start_work(Work::Checking(broadcast), move || {
             let (name, result) = match found.filter(|_| why.is_none()) {
                 Some(Found { name, path, .. }) => {
                     (Some(name), Kept::open(&path).and_then(|kept| kept.check()))
@@ -140,7 +149,11 @@ impl Daemon {
         }
         let (removed, (swept, wait)) = (dest.clone(), oneshot::channel());
         self.with_store(move |store| store.remove_dest(&removed, |result| drop(swept.send(result)))).await;
-        self.chores.spawn(async { Chore::Removed(dest, wait.await.unwrap_or(Ok(false))) });
+        let running = self.work.begin(Work::Removing(dest.clone()));
+        self.chores.spawn(async {
+            let _running = running;
+            Chore::Removed(dest, wait.await.unwrap_or(Ok(false)))
+        });
     }
 
     pub(super) async fn end_chore(&mut self, chore: Chore) {

@@ -143,7 +143,14 @@ impl Daemon {
                 }
                 return self.hold(*hold, false).await;
             }
-            Found::NotYet => return index.into_iter().for_each(|index| self.waiters[index].is_asked = false),
+            Found::NotYet => {
+                if let Some(waiter) = index.map(|index| &mut self.waiters[index]) {
+                    waiter.is_asked = false;
+                    // Saying it again shows the program that the wait is not this node's fault.
+                    waiter.replies.send_if_modified(|reply| matches!(reply, Reply::Searching));
+                }
+                return;
+            }
             Found::Failed(why) => Reply::Failed(why),
             Found::Gone => Reply::Gone,
             Found::Released => Reply::Released,

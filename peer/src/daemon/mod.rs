@@ -8,6 +8,7 @@ mod plug;
 mod status;
 mod upkeep;
 mod values;
+mod work;
 
 use std::{
     collections::{BTreeSet, HashMap, VecDeque},
@@ -36,7 +37,7 @@ use tokio::{
 };
 use tracing::{info, warn};
 
-use self::{chores::Chore, gets::Waiter, upkeep::Scrubs};
+use self::{chores::Chore, gets::Waiter, upkeep::Scrubs, work::WorkLog};
 pub use self::{
     plug::{Plug, PlugEvent},
     status::{Monitor, Status, TransferStatus},
@@ -134,6 +135,7 @@ pub struct Daemon {
     transfers: HashMap<BroadcastId, Running>,
     fetches: HashMap<BroadcastId, Fetch>,
     chores: JoinSet<Chore>,
+    work: WorkLog,
     /// Dests with an old version that was in use when it should have gone.
     unpruned: BTreeSet<Dest>,
     /// Content that a program has been lent, for as long as it listens.
@@ -249,6 +251,7 @@ impl Daemon {
             transfers: HashMap::new(),
             fetches: HashMap::new(),
             chores: JoinSet::new(),
+            work: WorkLog::default(),
             unpruned: BTreeSet::new(),
             pins: Vec::new(),
             early_links: VecDeque::new(),
@@ -309,6 +312,9 @@ impl Daemon {
                 Some(look) = looks.recv() => drop(look.send(self.status())),
                 Some(Ok(chore)) = self.chores.join_next() => self.end_chore(chore).await,
                 _ = housekeeping.tick() => {
+                    if let Some(report) = self.work.news() {
+                        self.tracker.send(&report);
+                    }
                     self.review_links();
                     self.keep_up().await;
                     self.report_vitals().await;
@@ -329,6 +335,7 @@ impl Daemon {
                 (self.contact.has_ever_joined, self.contact.lost) = (true, None);
                 self.contact.unreported.drain(..).for_each(|report| self.tracker.send(&report));
                 self.pulse.forget();
+                self.work.forget_reported();
                 self.tell_all(Event::Tracker { connected: true }).await;
                 self.tell_plug(PlugEvent::Joined(self.contact.address));
                 self.review_gets(true).await;

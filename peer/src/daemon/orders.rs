@@ -5,7 +5,7 @@ use std::{io, path::Path, sync::Arc};
 use std::time::Instant;
 use strew_protocol::{
     Invalid,
-    control::{Complaint, Hold, Report, Summary},
+    control::{Complaint, Hold, Report, Summary, Work},
     dest::Dest,
     spec::BroadcastId,
 };
@@ -31,15 +31,16 @@ impl Daemon {
             return;
         }
         let order = hold.clone();
-        let (found, is_applied) = self
+        let (found, is_applied, later) = self
             .with_store(move |store| {
-                (
-                    store.find(broadcast),
-                    order.version.is_some_and(|version| store.has_applied(&order.dest, version)),
-                )
+                (store.find(broadcast), store.has_applied(&order), store.later_change(&order))
             })
             .await;
         let result = match found {
+            None if delivers && let Some(by) = later => {
+                self.tracker.send(&Report::Overtaken { broadcast, by });
+                Ok(())
+            }
             None => self.fetch(hold, delivers).await,
             // The tracker may have missed that it has arrived.
             Some(_) if delivers && hold.dest.is_hidden() => {
@@ -47,7 +48,7 @@ impl Daemon {
                 Ok(())
             }
             Some(_) if !delivers || hold.version.is_none() => Ok(()),
-            Some(found) if is_applied || found.is_fresh && found.place == Place::Dest => {
+            Some(found) if is_applied || later.is_some() || found.is_fresh && found.place == Place::Dest => {
                 self.deliver(found.name, hold).await
             }
             Some(found) => self.check_for_delivery(found, hold).await,
@@ -78,7 +79,12 @@ impl Daemon {
         let (Some(version), broadcast, order) = (hold.version, hold.spec.broadcast, hold.clone()) else {
             return Ok(());
         };
-        self.with_store(move |store| store.deliver(&name, &order, version)).await?;
+        if let Some(by) = self.with_store(move |store| store.deliver(&name, &order, version)).await? {
+            info!("version {} of {} stays in place, since it came later", by.number, hold.dest);
+            self.prune(hold.dest).await;
+            self.tracker.send(&Report::Overtaken { broadcast, by });
+            return Ok(());
+        }
         info!("delivered version {} of {}, id {}", version.number, hold.dest, version.seal.id.short());
         self.watchers.iter().for_each(|replies| drop(replies.send_replace(Reply::Delivered)));
         self.prune(hold.dest).await;
@@ -109,6 +115,7 @@ impl Daemon {
                 self.tracker.send(&Report::Blocks { broadcast, map });
             }
             Notice::Complete(summary) => {
+                self.show_progress(broadcast, summary);
                 self.complete(broadcast, running.handle.content.clone(), summary).await
             }
             Notice::Failed(error) => {
@@ -135,7 +142,7 @@ impl Daemon {
         let (path, folds_case) =
             self.with_store(move |store| (store.part_path(broadcast), store.folds_case(place))).await;
         let Some(path) = path else { return };
-        self.start_chore(move || {
+        self.start_work(Work::Syncing(broadcast), move || {
             let rereads = is_suspect || folds_case && content.manifest().spec().plan.is_tree();
             let result = make_durable(&content, &path, rereads);
             let summary = Summary { idle_ms: summary.idle_ms, ..content.summary(0.0) };

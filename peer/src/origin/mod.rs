@@ -58,6 +58,8 @@ pub struct Config {
     pub zone: Option<Name>,
     pub change: Change,
     pub plan: Plan,
+    /// How long a target may get nowhere, if the user has said so.
+    pub stall_timeout: Option<Duration>,
 }
 
 /// How far a send is.
@@ -81,11 +83,8 @@ pub struct State {
 impl State {
     /// What the targets that are not out of the race hold, on average.
     pub fn average_bytes(&self) -> u64 {
-        let running = || {
-            self.targets
-                .iter()
-                .filter(|(_, target)| matches!(target.state, TargetState::Fetching | TargetState::Delivered))
-        };
+        let running =
+            || self.targets.iter().filter(|(_, target)| target.state.is_at_work() || target.state.is_done());
         running().map(|(_, target)| target.summary.held_bytes).fold(0, u64::saturating_add)
             / running().count().max(1) as u64
     }
@@ -98,6 +97,7 @@ struct Send {
     tracker: Standing,
     connection: Option<quinn::Connection>,
     lost_at: Option<Instant>,
+    losses: u32,
     flow: Option<Flow>,
     state: State,
 }
@@ -132,7 +132,8 @@ pub async fn send(
     };
     let tracker = Standing::new(endpoint.clone(), config.trackers.clone());
     let (input, state) = (input.into(), State::default());
-    let mut send = Send { config, input, host, tracker, connection: None, lost_at: None, flow: None, state };
+    let mut send =
+        Send { config, input, host, tracker, connection: None, lost_at: None, losses: 0, flow: None, state };
     let result = tokio::select! {
         result = send.run(notices, show) => result,
         () = stop => Ok(()),
@@ -192,13 +193,16 @@ impl Send {
         match news {
             News::Connected(connection) => {
                 (self.connection, self.lost_at) = (Some(connection), None);
+                self.tracker.set_stall_timeout(self.config.stall_timeout)?;
                 self.introduce();
             }
             News::Lost(SessionError::Lost(why)) if self.connection.is_some() => {
                 if self.lost_at.is_none() {
                     warn!("{why}; still trying");
                 }
-                if self.flow.is_none() && self.lost_at.is_some()
+                // A tracker that hangs up on each attempt to register is not going to accept the next.
+                self.losses += 1;
+                if self.flow.is_none() && self.losses > 1
                     || self.lost_at.get_or_insert_with(Instant::now).elapsed() > TRACKER_PATIENCE
                 {
                     invalid!("{why}");
@@ -219,7 +223,7 @@ impl Send {
                 self.state.version = version;
                 for (position, target) in changed {
                     // A tracker that has restarted knows less than we do.
-                    let is_open = |known: &&mut (Name, Target)| known.1.state != TargetState::Delivered;
+                    let is_open = |known: &&mut (Name, Target)| !known.1.state.is_done();
                     self.state
                         .targets
                         .get_mut(position as usize)

@@ -14,6 +14,7 @@ use strew_protocol::{
     listing::{Entry, Item},
     manifest::{PAGE_BYTES_MAX, Piece},
     spec::Block,
+    threads,
 };
 use tokio::sync::mpsc;
 
@@ -21,7 +22,7 @@ use super::{
     input::{Input, Source},
     tree::{Node, NodeKind},
 };
-use crate::{content::Content, core_count, lock};
+use crate::{content::Content, lock};
 
 /// More would only wait for the network.
 const THREADS_MAX: usize = 8;
@@ -56,19 +57,20 @@ enum Job<'a> {
     Pack(&'a [Node], Vec<Entry>),
 }
 
-/// The threads end with the input, with an error, or when the content is closed.
+/// The threads end with the input, or when the content is closed. After an error, the caller must close it.
 pub fn start(input: &Arc<Input>, content: &Arc<Content>) -> mpsc::UnboundedReceiver<Result<Hashed, Invalid>> {
     // The spool bounds this queue.
     let (results, receiver) = mpsc::unbounded_channel();
     let cursor = Arc::new(Mutex::new(Cursor::default()));
-    // The other half of the cores encrypts and sends.
-    for _ in 0..core_count().div_ceil(2).min(THREADS_MAX) {
+    for _ in 0..threads::for_hashing().min(THREADS_MAX) {
         let (input, content, cursor, results) =
             (input.clone(), content.clone(), cursor.clone(), results.clone());
         std::thread::spawn(move || {
             while let Some(result) = next(&input, &content, &cursor).transpose() {
-                lock(&cursor).is_done |= result.is_err();
-                if results.send(result).is_err() {
+                // Another thread may hold the cursor while it waits for input or for room in the spool, and
+                // there is no room until this result has been passed on. So this must not take the cursor.
+                let has_failed = result.is_err();
+                if results.send(result).is_err() || has_failed {
                     break;
                 }
             }

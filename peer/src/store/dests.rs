@@ -3,7 +3,7 @@
 //! Whether a copy is at its dest is never recorded: the dest's inode or target tells, also after a
 //! crash.
 
-use std::{cmp::Reverse, io};
+use std::{cmp::Reverse, collections::BTreeSet, io};
 
 use strew_protocol::{
     Invalid,
@@ -15,22 +15,44 @@ use strew_protocol::{
 
 use super::{Copy, Place, Record, Store, root::Occupant};
 
+/// A version that is not at its dest, with the reasons to keep it.
+struct Aside {
+    name: String,
+    /// It is among the last `keep` versions, so a program may still be reading it.
+    is_recent: bool,
+    /// It is among the last `keep` different contents that are not empty.
+    is_rollback_target: bool,
+}
+
 impl Store {
-    /// Whether the order has been carried out, or overtaken by a later one.
-    pub fn has_applied(&self, dest: &Dest, version: Version) -> bool {
-        let current = self.current(dest).filter(|(_, copy)| !copy.record.is_damaged);
-        let applied = current.and_then(|(_, copy)| copy.record.version);
-        applied.is_some_and(|applied| applied.ledger == version.ledger && applied.serial >= version.serial)
+    /// Whether the order has been carried out.
+    pub fn has_applied(&self, hold: &Hold) -> bool {
+        self.current_since(hold)
+            .is_some_and(|copy| copy.broadcast() == hold.spec.broadcast && !copy.record.is_damaged)
     }
 
-    /// Puts a copy whose bytes are known to be right at its dest, unless a later change is there.
-    pub fn deliver(&mut self, name: &str, hold: &Hold, version: Version) -> Result<(), Invalid> {
+    /// The version at the dest, if that is other content and the order is not newer.
+    pub fn later_change(&self, hold: &Hold) -> Option<Version> {
+        self.current_since(hold).filter(|copy| copy.broadcast() != hold.spec.broadcast)?.record.version
+    }
+
+    /// The copy at the dest, if the order's own change or a later one has put it there.
+    fn current_since(&self, hold: &Hold) -> Option<&Copy> {
+        let ordered = hold.version?;
+        let (_, copy) = self.current(&hold.dest)?;
+        let applied = copy.record.version?;
+        (applied.ledger == ordered.ledger && applied.serial >= ordered.serial).then_some(copy)
+    }
+
+    /// Puts a copy whose bytes are known to be right at its dest. If a later change is there, it returns that.
+    pub fn deliver(&mut self, name: &str, hold: &Hold, version: Version) -> Result<Option<Version>, Invalid> {
         let Some(copy) = self.copies.get(name) else { invalid!("the content has been removed") };
         let mut record = copy.record.clone();
         if record.seal != version.seal {
             invalid!("the content has id {}, and the tracker names {}", record.seal.id, version.seal.id);
         }
-        let is_overtaken = self.has_applied(&hold.dest, version);
+        let later = self.later_change(hold);
+        let is_overtaken = later.is_some() || self.has_applied(hold);
         if !is_overtaken {
             self.may_replace(hold)?;
             record.sequence = self.next_sequence(name);
@@ -50,7 +72,7 @@ impl Store {
                 .filter(|(_, old)| old.record.is_damaged && old.broadcast() == hold.spec.broadcast);
             mended.for_each(|(old, _)| drop(self.dests.move_additions(old, name)));
         }
-        Ok(())
+        Ok(later)
     }
 
     /// Whether something lies at the dest. It is an error if that must stay.
@@ -72,26 +94,48 @@ impl Store {
     /// Removes a dest's oldest versions beyond the number kept, but none that is `in_use`. Returns
     /// whether one had to stay for that.
     pub fn prune(&mut self, dest: &Dest, in_use: &[BroadcastId]) -> bool {
-        let Some((current, Copy { record: Record { version: Some(Version { keep, .. }), .. }, .. })) =
-            self.current(dest)
-        else {
-            return false;
+        self.remove_aside(dest, in_use, |aside| !aside.is_recent && !aside.is_rollback_target)
+    }
+
+    /// Removes the versions that are only empty, or the same as a newer one, to make room for the next.
+    pub(super) fn prune_repeats(&mut self, dest: &Dest, in_use: &[BroadcastId]) {
+        self.remove_aside(dest, in_use, |aside| !aside.is_rollback_target);
+    }
+
+    fn remove_aside(&mut self, dest: &Dest, in_use: &[BroadcastId], goes: impl Fn(&Aside) -> bool) -> bool {
+        let is_busy = |aside: &Aside| {
+            let copy = &self.copies[&aside.name];
+            !copy.record.is_damaged && in_use.contains(&copy.broadcast())
         };
+        let (busy, free): (Vec<_>, Vec<_>) = self.aside(dest).into_iter().filter(goes).partition(is_busy);
+        free.iter().for_each(|aside| self.remove(&aside.name));
+        !busy.is_empty()
+    }
+
+    /// The versions of a dest that are not at it. There are none unless one is.
+    fn aside(&self, dest: &Dest) -> Vec<Aside> {
+        let Some((current_name, current)) = self.current(dest) else { return Vec::new() };
+        let Some(Version { keep, .. }) = current.record.version else { return Vec::new() };
         let is_aside = |(name, copy): &(&String, &Copy)| {
             copy.place == Place::Dest
                 && copy.record.version.is_some()
-                && *name != current
+                && *name != current_name
                 && !self.fresh.contains(*name)
         };
-        let mut aside: Vec<_> = self.of(dest).filter(is_aside).collect();
-        aside.sort_by_key(|(_, copy)| (copy.record.is_damaged, Reverse(copy.record.sequence)));
-        let is_old = |&(rank, (_, copy)): &(u32, (&String, &Copy))| rank >= *keep || copy.record.is_damaged;
-        let old = (1..).zip(aside).filter(is_old).map(|(_, (name, copy))| {
-            (name.clone(), !copy.record.is_damaged && in_use.contains(&copy.broadcast()))
-        });
-        let (busy, free): (Vec<_>, Vec<_>) = old.partition(|&(_, is_busy)| is_busy);
-        free.iter().for_each(|(name, _)| self.remove(name));
-        !busy.is_empty()
+        let mut copies: Vec<_> = self.of(dest).filter(is_aside).collect();
+        copies.sort_by_key(|(_, copy)| (copy.record.is_damaged, Reverse(copy.record.sequence)));
+        let mut contents = BTreeSet::new();
+        let mut counts = |copy: &Copy| {
+            let seal = copy.record.seal;
+            seal.size > 0 && contents.len() < keep as usize && contents.insert(seal.id)
+        };
+        counts(current);
+        let judge = |(rank, (name, copy)): (u32, (&String, &Copy))| Aside {
+            name: name.clone(),
+            is_recent: !copy.record.is_damaged && rank < keep,
+            is_rollback_target: !copy.record.is_damaged && counts(copy),
+        };
+        (1..).zip(copies).map(judge).collect()
     }
 
     /// Removes the dest and all of its versions. It needs no room on the disk, and leaves alone

@@ -23,7 +23,7 @@ use std::{
 use serde::{Deserialize, Serialize};
 use strew_protocol::{
     Invalid,
-    control::{Hold, Holding, Version, Wanted},
+    control::{Hold, Holding, Version, Wanted, v1},
     dest::Dest,
     frame,
     manifest::Seal,
@@ -89,7 +89,7 @@ struct Record {
     dest: Dest,
     seal: Seal,
     /// From the last change that named it.
-    version: Option<Version>,
+    version: Option<v1::Version>,
     /// It has been ordered to the dest. In the cache: this node has published it.
     is_wanted: bool,
     /// It is neither served nor delivered. It stays while it is at the dest, and as a donor.
@@ -151,10 +151,14 @@ impl Store {
             }
         }
         for name in &names {
-            let is_kept = match name.split_once('.') {
-                Some((_, "format" | "part")) => true,
-                Some((stem, "record" | "manifest")) => copies.contains_key(stem),
-                _ => copies.contains_key(name) || abandoned.contains_key(name.as_str()),
+            let (stem, kind) = name.split_once('.').unwrap_or((name, ""));
+            let is_kept = match kind {
+                // A newer version may keep files here that this one does not know.
+                _ if !parts::is_content_name(stem) => true,
+                "part" => true,
+                "staged" | "link" => false,
+                "record" | "manifest" => copies.contains_key(stem),
+                _ => copies.contains_key(stem) || abandoned.contains_key(stem),
             };
             if !is_kept {
                 self.sweeper.delete(root.path_of(name));

@@ -189,3 +189,10 @@ fn disk_bytes(root: &Path) -> u64 {
     }
     bytes
 }
+
+/// Whether it is a name that [`Store::begin`] gives.
+pub(super) fn is_content_name(name: &str) -> bool {
+    let is_hex =
+        |text: &str, len: usize| text.len() == len && text.bytes().all(|byte| byte.is_ascii_hexdigit());
+    name.split_once('-').is_some_and(|(broadcast, random)| is_hex(broadcast, 16) && is_hex(random, 8))
+}

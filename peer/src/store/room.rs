@@ -44,6 +44,7 @@ impl Store {
         }
         if is_short(self, size) {
             self.clear_abandoned(Duration::ZERO);
+            self.prune_repeats(&hold.dest, in_use);
             self.sweeper.wait();
         }
         let root = self.root(place);

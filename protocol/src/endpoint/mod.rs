@@ -35,7 +35,7 @@ use crate::{
     keys::{Credential, Key, Role},
     name::NAMES_MAX,
     session::canonical,
-    signing,
+    signing, threads,
 };
 
 /// A connection that is silent for this long is dead.
@@ -200,7 +200,9 @@ fn bind(
     server: Option<&ServerConfig>,
     secret: &[u8],
 ) -> io::Result<(Vec<quinn::Endpoint>, Vec<quinn::Endpoint>)> {
-    let count = tokio::runtime::Handle::current().metrics().num_workers().min(SOCKETS_MAX);
+    // A program that uses the library brings its own runtime, which may have fewer threads.
+    let workers = tokio::runtime::Handle::current().metrics().num_workers();
+    let count = threads::for_network().min(workers).min(SOCKETS_MAX);
     let open = |socket, number: usize, server: Option<&ServerConfig>| {
         // With one key for all, a socket could be made to reset another's connections.
         let key = blake3::derive_key("strew 1 stateless reset", &[secret, &[number as u8]].concat());

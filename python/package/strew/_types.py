@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Sent:
-    """How a send went. `targets` has each node's error, or None if it holds the content."""
+    """How a send went. `targets` has each node's error, or None if it holds the content or a later change."""
 
     id: str
     version: int

@@ -268,7 +268,7 @@ pub struct Send {
     /// `all`, or a comma list of names, ranges (gpu[01-64]) and labels (pool=gpu), or @FILE
     #[arg(long, value_name = "SELECTOR", value_parser = parse_selector, required_unless_present = "ssh")]
     pub to: Option<Selector>,
-    /// The path under each peer's --dest-root; with --ssh, the exact path on the hosts [default: the source's last name]
+    /// The path under each peer's --dest-root, where a file goes inside DIR/; with --ssh, the exact path on the hosts [default: the source's last name]
     #[arg(long, value_name = "PATH")]
     pub dest: Option<PathBuf>,
     /// Nodes that connect later do not catch up
@@ -295,6 +295,9 @@ pub struct Send {
     /// Give up after this long
     #[arg(long, value_name = "TIME", value_parser = units::parse_time)]
     pub timeout: Option<Duration>,
+    /// Give up on a node that is connected but gets nowhere for this long [default: 5m]
+    #[arg(long, value_name = "TIME", value_parser = parse_patience)]
+    pub stall_timeout: Option<Duration>,
     #[command(flatten)]
     pub tuning: Tuning,
     #[command(flatten)]
@@ -340,6 +343,9 @@ pub struct Get {
     /// Give up after this long
     #[arg(long, value_name = "TIME", value_parser = units::parse_time)]
     pub timeout: Option<Duration>,
+    /// Give up when no block has arrived for this long [default: 5m]
+    #[arg(long, value_name = "TIME", value_parser = parse_patience)]
+    pub stall_timeout: Option<Duration>,
     #[command(flatten)]
     pub cluster: Cluster,
 }
@@ -364,6 +370,9 @@ pub struct Errand {
     /// Give up after this long
     #[arg(long, value_name = "TIME", value_parser = units::parse_time)]
     pub timeout: Option<Duration>,
+    /// Give up on a node that is connected but gets nowhere for this long [default: 5m]
+    #[arg(long, value_name = "TIME", value_parser = parse_patience)]
+    pub stall_timeout: Option<Duration>,
     #[command(flatten)]
     pub cluster: Cluster,
 }

@@ -13,8 +13,9 @@ use std::{process::ExitCode, time::Duration};
 
 use anyhow::{Context, Result};
 use clap::{CommandFactory, FromArgMatches};
+use strew_client::internal::Variables;
 use strew_deploy::runner::keeper;
-use strew_protocol::control::Task;
+use strew_protocol::{control::Task, threads};
 use tokio::signal::unix::{SignalKind, signal};
 use tracing::level_filters::LevelFilter;
 use tracing_subscriber::fmt::writer::MakeWriterExt;
@@ -53,23 +54,32 @@ pub fn main(started: Box<dyn FnOnce(strew_ui::Ui) + Send>) -> ExitCode {
     if std::env::args_os().next().is_some_and(|name| name == keeper::NAME) {
         return ExitCode::from(u8::from(keeper::main().is_err()));
     }
-    let (cli, settings) =
-        match variables::load().map(|variables| variables::apply(Cli::command(), Some(&variables))) {
-            Ok(mut command) => {
-                let matches = command.get_matches_mut();
-                (
-                    Cli::from_arg_matches(&matches).unwrap_or_else(|error| error.exit()),
-                    web::settings(&command, &matches),
-                )
-            }
-            Err(error) => return fail(&error, false),
-        };
+    let (cli, settings) = match variables::load()
+        .and_then(configure_threads)
+        .map(|variables| variables::apply(Cli::command(), Some(&variables)))
+    {
+        Ok(mut command) => {
+            let matches = command.get_matches_mut();
+            (
+                Cli::from_arg_matches(&matches).unwrap_or_else(|error| error.exit()),
+                web::settings(&command, &matches),
+            )
+        }
+        Err(error) => return fail(&error, false),
+    };
     let log = start_logging(&cli);
     let json = cli.json;
     match run(cli, Web { started, settings, log }) {
         Ok(outcome) => ExitCode::from(outcome as u8),
         Err(error) => fail(&error, json),
     }
+}
+
+fn configure_threads(variables: Variables) -> Result<Variables> {
+    if let Some(count) = variables.get(&[threads::VARIABLE]) {
+        threads::configure(&count.to_string_lossy()).map_err(|error| Usage(error.0))?;
+    }
+    Ok(variables)
 }
 
 fn start_logging(cli: &Cli) -> OwnLog {
@@ -95,16 +105,12 @@ fn start_logging(cli: &Cli) -> OwnLog {
 }
 
 fn run(Cli { command, json, .. }: Cli, web: Web) -> Result<Outcome> {
-    // Half of the cores drive QUIC, and the other half hash and write. Threads beyond that would
-    // spend their time waking each other.
-    let cores = std::thread::available_parallelism().map_or(1, usize::from);
-    let usual = if matches!(command, Command::Demo(_)) { cores } else { cores.div_ceil(2) };
-    let chosen = std::env::var("TOKIO_WORKER_THREADS").ok().and_then(|count| count.parse().ok());
-    let workers = chosen.unwrap_or(usual).clamp(1, 1024);
+    // The demo runs many peers on the threads that one would have for itself.
+    let workers = if matches!(command, Command::Demo(_)) { threads::count() } else { threads::for_network() };
     let runtime = tokio::runtime::Builder::new_multi_thread()
         .worker_threads(workers)
         .enable_all()
-        .max_blocking_threads(64)
+        .max_blocking_threads(threads::for_disks())
         .build();
     let runtime = runtime.context("cannot start threads")?;
     let result = runtime.block_on(async {

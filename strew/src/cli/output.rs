@@ -5,7 +5,10 @@ use std::{
     io::{self, Write},
 };
 
-use strew_protocol::name::{self, Name};
+use strew_protocol::{
+    control::{Activity, TargetState, Wait},
+    name::{self, Name},
+};
 
 pub fn line(text: &str) {
     let _ = writeln!(io::stdout(), "{text}");
@@ -43,4 +46,16 @@ pub fn groups<'a>(
     let mut groups = BTreeMap::<String, Vec<&Name>>::new();
     remarks.for_each(|(name, remark)| groups.entry(remark).or_default().push(name));
     groups.into_iter().map(|(remark, names)| (name::fold(names), remark))
+}
+
+/// The end of a progress line: what the nodes are doing that have nothing to show.
+pub fn waits<'a>(states: impl Iterator<Item = (&'a Name, &'a TargetState)>) -> String {
+    let remarks = states.filter_map(|(name, state)| match state {
+        TargetState::Waiting(Wait { activity: Activity::Stalled, .. }) => {
+            Some((name, "no blocks are arriving".into()))
+        }
+        TargetState::Waiting(Wait { activity, .. }) => Some((name, activity.to_string())),
+        _ => None,
+    });
+    groups(remarks).map(|(names, remark)| format!(", {remark} on {names}")).collect()
 }

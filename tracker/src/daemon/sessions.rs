@@ -4,7 +4,7 @@ use std::{
     convert::Infallible,
     sync::{
         Arc,
-        atomic::{AtomicUsize, Ordering::Relaxed},
+        atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed},
     },
     time::Duration,
 };
@@ -14,7 +14,8 @@ use quinn::{Connection, RecvStream, SendStream};
 use strew_protocol::{
     Invalid,
     control::{ORDER_BYTES_MAX, Order, REPORT_BYTES_MAX, Report, Term, Welcome},
-    endpoint::{Arrival, Endpoint, IDLE_TIMEOUT, KEEP_ALIVE},
+    endpoint::{Arrival, Endpoint, IDLE_TIMEOUT},
+    features::{Features, HELLO_VERSION, Hello},
     frame::{self, FrameError, FrameReader},
     invalid,
     keys::{Credential, REVOKED_MAX, Role},
@@ -40,6 +41,8 @@ const UNSENT_BYTES_PAUSE: usize = 1 << 20;
 const UNSENT_BYTES_MAX: usize = 2 * ORDER_BYTES_MAX;
 /// From a frame's first byte to its last.
 const FRAME_PATIENCE: Duration = Duration::from_secs(30);
+/// How long a client that has broken a rule gets to read why, before it is cut off.
+const REFUSAL_LINGER: Duration = Duration::from_secs(1);
 
 /// Dropping it ends every session.
 pub struct Sessions {
@@ -59,6 +62,8 @@ struct Outlet {
     connection: Connection,
     frames: mpsc::UnboundedSender<Vec<u8>>,
     unsent_bytes: Arc<AtomicUsize>,
+    /// The bits of what the client has said that it can do.
+    features: Arc<AtomicU64>,
 }
 
 #[derive(Clone)]
@@ -98,7 +103,7 @@ impl Sessions {
 impl Outlet {
     fn send(&self, order: &Order) {
         let mut bytes = Vec::new();
-        frame::put(&mut bytes, order);
+        frame::put(&mut bytes, &order.for_reader(Features(self.features.load(Relaxed))));
         match self.unsent_bytes.fetch_add(bytes.len(), Relaxed) > UNSENT_BYTES_MAX {
             true => self.connection.close(0u8.into(), b"it does not read"),
             false => drop(self.frames.send(bytes)),
@@ -122,20 +127,33 @@ impl Server {
         let Ok(Ok((orders, reports))) = time::timeout(IDLE_TIMEOUT, connection.accept_bi()).await else {
             return;
         };
+        let mut reports = FrameReader::new(reports, REPORT_BYTES_MAX);
+        // A bad greeting fails again in `read`, once the client has been sent ours.
+        let Ok(_) = time::timeout(IDLE_TIMEOUT, reports.greet()).await else { return };
+        let says_hello = reports.version() >= Some(HELLO_VERSION);
         let (frames, queue) = mpsc::unbounded_channel();
-        let outlet = Outlet { connection: connection.clone(), frames, unsent_bytes: Arc::default() };
+        let outlet = Outlet {
+            connection: connection.clone(),
+            frames,
+            unsent_bytes: Arc::default(),
+            features: Arc::default(),
+        };
         self.outlets.insert(session, outlet.clone());
-        // Other nodes must learn of a new address, and joining again tells them.
-        let has_moved = async {
-            while canonical(connection.remote_address()).ip() == address.ip() {
-                time::sleep(KEEP_ALIVE).await;
+        let read = async {
+            let Err(error) = self.read(session, &client, &outlet, reports).await;
+            // The client would take a closed connection for an outage, and say the same again.
+            if let FrameError::Malformed(why) | FrameError::Incompatible(why) = &error {
+                outlet.send(&Order::Refused(why.to_string()));
+                let _ = time::timeout(REFUSAL_LINGER, connection.closed()).await;
             }
+            error
         };
         let error = tokio::select! {
-            Err(error) = self.read(session, &client, &outlet, reports) => error,
-            _ = self.write(orders, queue, &outlet) => FrameError::Closed,
+            biased;
+            error = read => error,
+            _ = self.write(orders, queue, &outlet, says_hello) => FrameError::Closed,
             () = self.endpoint.guard(&connection) => FrameError::Closed,
-            () = has_moved => Invalid("its address has changed".into()).into(),
+            error = watch_path(&connection) => error,
         };
         match error {
             FrameError::Closed | FrameError::Io(_) => debug!("{address} has left: {error}"),
@@ -153,11 +171,15 @@ impl Server {
         mut orders: SendStream,
         mut queue: mpsc::UnboundedReceiver<Vec<u8>>,
         outlet: &Outlet,
+        says_hello: bool,
     ) -> Option<()> {
         let (mut revoked, mut bytes) = (self.endpoint.revoked(), frame::greeting());
         let welcome =
             Welcome { term: self.term, revoked: revoked.borrow_and_update().iter().copied().collect() };
         frame::put(&mut bytes, &welcome);
+        if says_hello {
+            frame::put(&mut bytes, &Hello::ours());
+        }
         orders.write_all(&bytes).await.ok()?;
         loop {
             tokio::select! {
@@ -177,10 +199,9 @@ impl Server {
         session: SessionId,
         client: &Credential,
         outlet: &Outlet,
-        reports: RecvStream,
+        mut reports: FrameReader<RecvStream>,
     ) -> Result<Infallible, FrameError> {
-        let (mut reports, turns) =
-            (FrameReader::new(reports, REPORT_BYTES_MAX), Arc::new(Semaphore::new(TURNS)));
+        let turns = Arc::new(Semaphore::new(TURNS));
         let (connection, mut booked_until, mut is_node) = (&outlet.connection, Instant::now(), false);
         reports.greet().await?;
         loop {
@@ -189,6 +210,9 @@ impl Server {
                 invalid!("a frame has taken more than {} s", FRAME_PATIENCE.as_secs());
             };
             let mut report = report?;
+            if let Report::Hello(hello) = &report {
+                outlet.features.store(hello.features.0, Relaxed);
+            }
             is_node |= matches!(report, Report::Join(_));
             // A worker's reports come as fast as its programs end.
             if report.is_question() && !(is_node && matches!(report, Report::Plugin(_))) {
@@ -248,4 +272,26 @@ impl Server {
         }
         Ok(())
     }
+}
+
+/// Ends when the client has moved, since other nodes must learn of its new address, and joining again tells them.
+///
+/// It also ends when the client has fallen silent. QUIC's own timer starts anew with the first order that goes
+/// unanswered, and so could take twice as long.
+async fn watch_path(connection: &Connection) -> FrameError {
+    const INTERVAL: Duration = Duration::from_secs(1);
+    let address = canonical(connection.remote_address());
+    let mut packets = 0;
+    // Intervals are counted, so that a pause of this process is not held against the client.
+    let mut silence = Duration::ZERO;
+    while silence < IDLE_TIMEOUT {
+        time::sleep(INTERVAL).await;
+        if canonical(connection.remote_address()).ip() != address.ip() {
+            return Invalid("its address has changed".into()).into();
+        }
+        let packets_now = connection.stats().udp_rx.datagrams;
+        silence = if packets_now == packets { silence + INTERVAL } else { Duration::ZERO };
+        packets = packets_now;
+    }
+    FrameError::Io(std::io::ErrorKind::TimedOut.into())
 }

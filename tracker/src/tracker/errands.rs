@@ -6,15 +6,20 @@ use std::collections::BTreeMap;
 
 use strew_protocol::{
     Invalid, Seconds,
-    control::{Change, Hold, Order, Outcome, Summary, TargetState, Task},
+    control::{Activity, Change, Hold, Order, Outcome, Summary, TargetState, Task, Version, Work},
     dest::Dest,
     invalid,
     name::Name,
-    spec::{BroadcastId, NodeId},
+    spec::{BroadcastId, NodeId, Spec},
 };
 
-use super::Tracker;
-use crate::{broadcast::TARGET_GRACE, outbox::SessionId};
+use super::{Tracker, overtaking::BY_REMOVAL};
+use crate::{
+    broadcast::{Broadcast, TARGET_GRACE},
+    outbox::SessionId,
+    versions::ChangeRecord,
+    watch::Watch,
+};
 
 /// A node that stays starved says so again within this time.
 const STARVED_FOR: Seconds = 5.0;
@@ -37,13 +42,19 @@ struct Runner {
     outcome: Outcome,
     away_since: Seconds,
     starved_at: Seconds,
+    /// For as long as it fetches nothing. Then its broadcast watches it.
+    watch: Watch,
 }
 
 /// What has happened to a node.
 pub enum Happening {
-    Delivered { broadcast: BroadcastId, serial: u64 },
+    Delivered {
+        broadcast: BroadcastId,
+        serial: u64,
+    },
     Stored(BroadcastId, Summary),
-    Failed(BroadcastId, String),
+    /// It will not deliver that content, and the state says why.
+    Settled(BroadcastId, TargetState),
     Starved(BroadcastId),
     Removed(Dest, Result<bool, String>),
     Left,
@@ -68,7 +79,9 @@ impl Tracker {
         now: Seconds,
     ) -> Result<(), Invalid> {
         let dest = change.dest.clone();
-        if self.versions.of(&dest).is_empty() || dest.is_hidden() {
+        let is_on_its_way =
+            task == Task::Remove && self.broadcasts.values().any(|other| other.hold.dest == dest);
+        if self.versions.of(&dest).is_empty() && !is_on_its_way || dest.is_hidden() {
             invalid!("nothing has been sent to {dest}; `strew ls` lists the dests");
         }
         let Some(targets) = self.targets(session, &change.selector, now)? else { return Ok(()) };
@@ -76,11 +89,7 @@ impl Tracker {
             Task::Verify { .. } => None,
             Task::Remove => Some(self.versions.redirect(change, None, now, &mut self.out)),
             Task::Switch { number } => {
-                let named = self.versions.of(&dest).iter().filter_map(|record| record.content.clone());
-                let Some(content) = named.rev().find(|(_, version)| version.number == number) else {
-                    invalid!("{dest} has no version {number}; `strew ls {dest}` lists them");
-                };
-                if self.nodes.live_holders(content.0.broadcast).next().is_none() {
+                let Some(content) = self.held_version(&dest, number)? else {
                     if now < self.recovered_at {
                         self.out.send(session, Order::NotYet);
                         return Ok(());
@@ -88,7 +97,7 @@ impl Tracker {
                     invalid!(
                         "no live node holds version {number} of {dest}; start one that does, or send it again"
                     );
-                }
+                };
                 self.check_nesting(&dest)?;
                 Some(self.versions.redirect(change, Some(content), now, &mut self.out))
             }
@@ -112,6 +121,7 @@ impl Tracker {
                         outcome,
                         away_since: now,
                         starved_at: Seconds::MIN,
+                        watch: Watch::default(),
                     },
                 );
             }
@@ -123,6 +133,17 @@ impl Tracker {
         self.errands.insert(session, Errand { dest, task, runners, unsettled: alive.len(), has_news: true });
         alive.into_iter().for_each(|id| self.instruct(session, id, now));
         Ok(())
+    }
+
+    /// That version if a live node holds it, or else one of the same content that is held.
+    fn held_version(&self, dest: &Dest, number: u64) -> Result<Option<(Spec, Version)>, Invalid> {
+        let contents = || self.versions.of(dest).iter().rev().filter_map(|record| record.content.as_ref());
+        let Some(named) = contents().find(|(_, version)| version.number == number) else {
+            invalid!("{dest} has no version {number}; `strew ls {dest}` lists them");
+        };
+        let equal = contents().filter(|(_, version)| version.seal == named.1.seal);
+        let is_held = |(spec, _): &&(Spec, Version)| self.nodes.live_holders(spec.broadcast).next().is_some();
+        Ok(std::iter::once(named).chain(equal).find(is_held).cloned())
     }
 
     fn instruct(&mut self, session: SessionId, id: NodeId, now: Seconds) {
@@ -164,12 +185,16 @@ impl Tracker {
 
     /// Nothing that the node was still fetching or checking for the dest will end by itself.
     fn order_removal(&mut self, id: NodeId, dest: Dest, now: Seconds) {
-        let state = TargetState::Failed(format!("{dest} has been removed"));
-        for broadcast in
-            self.broadcasts.values_mut().filter(|b| b.hold.dest == dest && b.hold.version.is_some())
+        let numbered = self.broadcasts.values().filter(|b| b.hold.dest == dest && b.hold.version.is_some());
+        let is_at_work =
+            |broadcast: &Broadcast| broadcast.members.get(&id).is_some_and(|m| !m.target.state.is_settled());
+        for (broadcast, is_at_work) in
+            Vec::from_iter(numbered.map(|b| (b.hold.spec.broadcast, is_at_work(b))))
         {
-            broadcast.drop_node(id, state.clone(), now);
+            let state = if is_at_work { self.replaced(id, broadcast, BY_REMOVAL) } else { TargetState::Down };
+            self.with(broadcast, |broadcast| broadcast.drop_node(id, state, now));
         }
+        let state = TargetState::Failed(format!("{dest} has been removed"));
         let others =
             self.errands.values_mut().filter(|errand| errand.dest == dest && errand.task != Task::Remove);
         others.for_each(|errand| errand.set(id, state.clone()));
@@ -212,9 +237,7 @@ impl Tracker {
                 {
                     TargetState::Delivered
                 }
-                (Happening::Failed(broadcast, why), Some(own)) if *broadcast == own.0 => {
-                    TargetState::Failed(why.clone())
-                }
+                (Happening::Settled(broadcast, state), Some(own)) if *broadcast == own.0 => state.clone(),
                 (Happening::Stored(broadcast, summary), Some(own)) if *broadcast == own.0 => {
                     runner.outcome.fetched_bytes = summary.fetched_bytes;
                     continue;
@@ -236,6 +259,49 @@ impl Tracker {
             };
             errand.set(id, state);
         }
+    }
+
+    /// Gives up on nodes that are connected and get nowhere. The change itself stands, so they go on if they can.
+    pub(super) fn watch_errands(&mut self, elapsed: Seconds, now: Seconds) {
+        let mut errands = std::mem::take(&mut self.errands);
+        for (&session, errand) in &mut errands {
+            let timeout = self.stall_timeout(session);
+            // An `rm` names no content, so the dest's last version stands for what there is to remove.
+            let last = self.versions.of(&errand.dest).iter().rev().find_map(ChangeRecord::hold);
+            let mut failures = Vec::new();
+            for (&id, runner) in &mut errand.runners {
+                let node = self.nodes.get(id).filter(|_| runner.outcome.state == TargetState::Fetching);
+                let activity = node.map(|node| match &runner.hold {
+                    Some(hold) if node.work.contains(&Work::Checking(hold.spec.broadcast)) => {
+                        Activity::Checking
+                    }
+                    None if node.work.contains(&Work::Removing(errand.dest.clone())) => Activity::Removing,
+                    _ => Activity::Stalled,
+                });
+                runner.watch.advance(activity, elapsed);
+                errand.has_news |= activity.is_some();
+                let Some(timeout) = timeout.filter(|_| activity.is_some()) else { continue };
+                let failure = match self.broadcast_of(id, runner) {
+                    Some(broadcast) => self.member_failure(broadcast, id, timeout, now),
+                    None => self.stall_failure(
+                        &runner.watch,
+                        id,
+                        runner.hold.as_ref().or(last.as_ref()),
+                        timeout,
+                        now,
+                    ),
+                };
+                failures.extend(failure.map(|why| (id, why)));
+            }
+            failures.into_iter().for_each(|(id, why)| errand.set(id, TargetState::Failed(why)));
+        }
+        self.errands = errands;
+    }
+
+    /// The broadcast in which the runner fetches what it is to deliver.
+    fn broadcast_of(&self, id: NodeId, runner: &Runner) -> Option<&Broadcast> {
+        let hold = runner.hold.as_ref().filter(|_| runner.delivers)?;
+        self.broadcasts.get(&hold.spec.broadcast).filter(|broadcast| broadcast.members.contains_key(&id))
     }
 
     /// Gives up on nodes that stay away, or have nobody to fetch from.
@@ -267,15 +333,21 @@ impl Tracker {
 
     /// The end is told at once, and other news only when it `is_due`.
     pub(super) fn report_errands(&mut self, is_due: bool) {
-        self.errands.retain(|&session, errand| {
+        let mut errands = std::mem::take(&mut self.errands);
+        errands.retain(|&session, errand| {
             if errand.unsettled == 0 || is_due && std::mem::take(&mut errand.has_news) {
-                let outcomes =
-                    errand.runners.values().map(|runner| (runner.name.clone(), runner.outcome.clone()));
-                let mut outcomes: Vec<_> = outcomes.collect();
+                let shown = |(&id, runner): (&NodeId, &Runner)| {
+                    let watch =
+                        self.broadcast_of(id, runner).map_or(&runner.watch, |b| &b.members[&id].watch);
+                    let state = watch.shown(&runner.outcome.state);
+                    (runner.name.clone(), Outcome { state, ..runner.outcome.clone() })
+                };
+                let mut outcomes: Vec<_> = errand.runners.iter().map(shown).collect();
                 outcomes.sort_by(|a, b| a.0.cmp(&b.0));
                 self.out.send(session, Order::Outcomes(outcomes));
             }
             errand.unsettled > 0
         });
+        self.errands = errands;
     }
 }

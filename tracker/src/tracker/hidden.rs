@@ -52,7 +52,8 @@ impl Tracker {
             }
             None if !self.broadcasts.contains_key(&broadcast) => {
                 let change = Change { once: true, ..Change::new(dest, Default::default()) };
-                self.versions.commit(change, spec, seal, now, &mut self.out);
+                let serial = self.versions.begin(now);
+                self.versions.commit(change, spec, seal, serial, now, &mut self.out);
             }
             _ => invalid!("the value's number is taken"),
         }

@@ -6,7 +6,9 @@ mod healing;
 mod hidden;
 mod looks;
 mod nodes;
+mod overtaking;
 mod sends;
+mod stalls;
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -18,6 +20,7 @@ use rand_chacha::ChaCha8Rng;
 use strew_protocol::{
     Invalid, Seconds,
     control::{Complaint, Found, Order, Profile, Report, TargetState},
+    features::{Feature, Features},
     invalid,
     keys::Role,
     printable,
@@ -51,6 +54,7 @@ pub struct Tracker {
     versions: Versions,
     broadcasts: BTreeMap<BroadcastId, Broadcast>,
     sessions: BTreeMap<SessionId, Party>,
+    clients: BTreeMap<SessionId, Client>,
     errands: BTreeMap<SessionId, Errand>,
     /// Sessions that wait for this many live peers.
     watchers: BTreeMap<SessionId, u32>,
@@ -69,6 +73,13 @@ pub struct Tracker {
 enum Party {
     Node(NodeId),
     Origin(BroadcastId),
+}
+
+/// What a session has said about itself. One of wire version 1 says nothing.
+#[derive(Default)]
+struct Client {
+    features: Features,
+    stall_timeout: Option<Seconds>,
 }
 
 impl Tracker {
@@ -92,7 +103,8 @@ impl Tracker {
             out.save(Record::Ledger(ledger));
             ledger
         });
-        let versions = Versions::new(ledger, versions);
+        let mut versions = Versions::new(ledger, versions);
+        sends.iter().for_each(|send| versions.note_serial(send.serial()));
         let recovered_at = now + RECOVERY;
         let resume = |send: SendRecord| {
             let id = send.spec.broadcast;
@@ -109,6 +121,7 @@ impl Tracker {
             versions,
             broadcasts,
             sessions,
+            clients: BTreeMap::new(),
             errands,
             watchers,
             recovered_at,
@@ -142,6 +155,7 @@ impl Tracker {
     }
 
     pub fn disconnected(&mut self, session: SessionId, now: Seconds) {
+        self.clients.remove(&session);
         self.watchers.remove(&session);
         self.errands.remove(&session);
         self.exams.remove(&session);
@@ -169,6 +183,8 @@ impl Tracker {
     pub fn tick(&mut self, now: Seconds) {
         let is_due = self.housekeeping_at <= now;
         if is_due {
+            // Time in which the tracker itself was held up counts against no node.
+            let elapsed = HOUSEKEEPING_INTERVAL + (now - self.housekeeping_at).min(HOUSEKEEPING_INTERVAL);
             self.housekeeping_at = now + HOUSEKEEPING_INTERVAL;
             self.nodes.forget(now - self.settings.forget_after, &mut self.out);
             self.broadcasts.values_mut().for_each(|broadcast| broadcast.review(now));
@@ -184,12 +200,18 @@ impl Tracker {
                 .collect::<Vec<_>>()
                 .into_iter()
                 .for_each(|id| self.call_off_if_lost(id, now));
+            self.watch_members(elapsed, now);
+            self.give_up_on_targets(now);
+            self.watch_errands(elapsed, now);
             self.review_errands(now);
             self.retry_due(now);
             self.sweep_hidden(now);
         }
         self.report_errands(is_due);
-        for (_, broadcast) in self.broadcasts.extract_if(.., |_, broadcast| broadcast.is_over()) {
+        for (_, broadcast) in
+            Vec::from_iter(self.broadcasts.extract_if(.., |_, broadcast| broadcast.is_over()))
+        {
+            self.release_held_back(&broadcast);
             self.history.add(&broadcast, &self.nodes, now);
         }
         self.broadcasts.values_mut().for_each(|broadcast| broadcast.tick(&self.nodes, now, &mut self.out));
@@ -210,6 +232,10 @@ impl Tracker {
             invalid!("a key with the {role} role may not do this; use admin.pem");
         }
         match (self.sessions.get(&session).copied(), report) {
+            (_, Report::Hello(hello)) => self.clients.entry(session).or_default().features = hello.features,
+            (_, Report::StallTimeout(seconds)) => {
+                self.clients.entry(session).or_default().stall_timeout = Some(seconds.into());
+            }
             (_, Report::Peers { alive_min }) => {
                 self.watchers.insert(session, alive_min);
                 self.answer_watchers();
@@ -279,6 +305,7 @@ impl Tracker {
                     Complaint::Corrupt(source) => self.accuse(source, node, broadcast, now),
                     _ => {}
                 }
+                self.note_complaint(broadcast, node, complaint, now);
                 self.with(broadcast, |broadcast| broadcast.complain(node, complaint, now));
             }
             Report::Blocks { broadcast, map } => self.with(broadcast, |broadcast| {
@@ -289,6 +316,8 @@ impl Tracker {
             }
             Report::Stored { broadcast, summary } => self.stored(node, broadcast, summary, now),
             Report::Delivered { broadcast, serial } => self.delivered(node, broadcast, serial, now),
+            Report::Overtaken { broadcast, by } => self.overtaken(node, broadcast, by, now),
+            Report::Working(work) => self.note_work(node, work),
             Report::Removed { dest, result } => {
                 self.note_released(node, Some(&dest));
                 self.tell_errands(node, &Happening::Removed(dest, result.map_err(printable)), now)
@@ -325,7 +354,9 @@ impl Tracker {
                 broadcast.sender.iter_mut().for_each(|sender| sender.read_bytes = summary.held_bytes);
             }
             Report::Complain { complaint, .. } => {
-                broadcast.complain(broadcast.hold.spec.origin.node(), complaint, now)
+                let origin = broadcast.hold.spec.origin.node();
+                broadcast.complain(origin, complaint, now);
+                self.note_complaint(id, origin, complaint, now);
             }
             Report::Seal(seal) => self.seal(id, seal, now)?,
             Report::Unregister => {
@@ -335,6 +366,14 @@ impl Tracker {
             _ => invalid!("this connection is an origin's"),
         }
         Ok(())
+    }
+
+    fn client_has(&self, session: SessionId, feature: Feature) -> bool {
+        self.clients.get(&session).is_some_and(|client| client.features.has(feature))
+    }
+
+    fn node_has(&self, id: NodeId, feature: Feature) -> bool {
+        self.nodes.session(id).is_some_and(|session| self.client_has(session, feature))
     }
 
     fn with(&mut self, id: BroadcastId, change: impl FnOnce(&mut Broadcast)) {

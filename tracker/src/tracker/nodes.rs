@@ -3,7 +3,8 @@
 use rand::RngExt;
 use strew_protocol::{
     Invalid, Seconds,
-    control::{Found, Hold, Holding, Join, Order, Summary, TargetState, Wanted},
+    control::{Found, Hold, Holding, Join, Order, Summary, TargetState, Version, Wanted},
+    features::Feature,
     spec::{BroadcastId, NodeId, Plan, Strategy},
 };
 
@@ -16,6 +17,7 @@ impl Tracker {
         let ousted = self.nodes.get(join.key.node()).and_then(|node| node.ousted_by(join.instance));
         self.replace_session(self.nodes.session(join.key.node()), now);
         let holdings = join.holdings.clone();
+        join.applied.iter().for_each(|&(_, serial)| self.versions.note_serial(serial));
         let id = self.nodes.join(session, join, ousted, now, &mut self.out);
         self.sessions.insert(session, Party::Node(id));
         self.out.send(session, Order::Joined);
@@ -46,22 +48,22 @@ impl Tracker {
         };
         let mut holds: Vec<Hold> =
             self.broadcasts.values().filter(is_for_node).map(|b| b.hold.clone()).collect();
-        // An `rm` may have come after the send's version.
-        let is_removed = |hold: &mut Hold| {
-            let removal = self.versions.meant(&hold.dest, node).filter(|record| record.content.is_none());
-            removal.zip(hold.version).is_some_and(|(removal, version)| removal.serial > version.serial)
-        };
-        holds.retain_mut(|hold| !is_removed(hold));
+        let removed: Vec<_> = holds.extract_if(.., |hold| self.is_removed_later(hold, id)).collect();
+        let mut removals = Vec::new();
         for record in self.versions.dests().filter_map(|dest| self.versions.missing(dest, node)) {
             let is_overtaken = |hold: &Hold| {
                 hold.dest == record.change.dest && hold.version.is_some_and(|v| v.serial >= record.serial)
             };
             match record.hold() {
-                None => self.out.send(node.session, Order::Remove(record.change.dest.clone())),
+                // An `rm` from a backup must not take along what was sent after it.
+                None if self.is_ahead(node, record.serial) => {}
+                None => removals.push(record.change.dest.clone()),
                 Some(_) if holds.iter().any(is_overtaken) => {}
                 Some(hold) => holds.push(hold),
             }
         }
+        removed.into_iter().for_each(|hold| self.hold_back(id, hold.spec.broadcast, now));
+        removals.into_iter().for_each(|dest| self.catch_up_with_removal(id, dest));
         let ordered = holds.iter().map(|hold| hold.spec.broadcast).collect();
         holds.into_iter().for_each(|hold| self.enlist(hold, id, true, now));
         ordered
@@ -101,6 +103,10 @@ impl Tracker {
         if let Some(hold) = versions.iter().find(|hold| is_held(hold.spec.broadcast)).cloned() {
             if !self.nodes.get(id).is_some_and(|node| node.holds(hold.spec.broadcast)) {
                 self.enlist(hold.clone(), id, false, now);
+                let running = self.broadcasts.get(&hold.spec.broadcast);
+                if let Some(why) = running.and_then(|broadcast| self.missing_path(broadcast, id, now)) {
+                    return Found::Failed(why);
+                }
             }
             return Found::Here(hold.into());
         }
@@ -144,6 +150,7 @@ impl Tracker {
         self.place(broadcast, id, now);
         self.with(broadcast, |broadcast| {
             broadcast.set_summary(id, summary, now);
+            broadcast.members.entry(id).and_modify(|member| member.watch.has_stored = true);
             if broadcast
                 .members
                 .get(&id)
@@ -156,25 +163,45 @@ impl Tracker {
         self.commit(broadcast, now);
     }
 
+    /// A node of wire version 1 also says this of a change that a later one has overtaken.
     pub(super) fn delivered(&mut self, id: NodeId, broadcast: BroadcastId, serial: u64, now: Seconds) {
-        let (Some(node), Some(record)) = (self.nodes.get_mut(id), self.versions.get(broadcast)) else {
-            return;
-        };
-        // Only the content of the latest change lies at the dest.
-        let mut latest = (serial, broadcast);
+        let Some(dest) = self.dest_of(broadcast) else { return };
+        let is_in_doubt = !self.node_has(id, Feature::Overtaking)
+            && self.nodes.get(id).is_some_and(|node| self.is_ahead(node, serial));
+        let Some(node) = self.nodes.get_mut(id) else { return };
         if !node.holds(broadcast) {
             node.holdings.insert(broadcast, Holding::Stored);
         }
-        for other in self.versions.of(&record.change.dest).iter().filter_map(|record| record.broadcast()) {
+        if is_in_doubt {
+            let why = "it has versions that are newer than the tracker's records, and cannot say whether one is at \
+                       this dest; send again, or upgrade strew there";
+            return self.refuse_to_confirm(id, broadcast, why.into(), now);
+        }
+        // Only the content of the latest change lies at the dest.
+        let mut latest = (serial, broadcast);
+        for other in self.versions.of(&dest).iter().filter_map(|record| record.broadcast()) {
             node.applied.remove(&other);
             if let Some(&Holding::Delivered { serial }) = node.holdings.get(&other) {
-                latest = latest.max((serial, other));
+                if serial >= latest.0 {
+                    latest = (serial, other);
+                }
                 node.holdings.insert(other, Holding::Stored);
             }
         }
-        node.holdings.insert(latest.1, Holding::Delivered { serial: latest.0 });
-        node.applied.insert(latest.1, latest.0);
+        let (latest_serial, at_dest) = latest;
+        node.holdings.insert(at_dest, Holding::Delivered { serial: latest_serial });
+        node.applied.insert(at_dest, latest_serial);
         node.failures.remove(&broadcast);
+        if at_dest != broadcast {
+            // The change's own record has its `keep`. Without one, any record of the content has its number.
+            let versions =
+                self.versions.of(&dest).iter().filter(|record| record.broadcast() == Some(at_dest));
+            let version = versions
+                .min_by_key(|record| record.serial != latest_serial)
+                .and_then(|record| record.version());
+            let by = version.expect("the content was found among these records");
+            return self.overtaken(id, broadcast, Version { serial: latest_serial, ..by }, now);
+        }
         self.with(broadcast, |broadcast| broadcast.set_state(id, TargetState::Delivered, now));
         self.tell_errands(id, &Happening::Delivered { broadcast, serial }, now);
     }
@@ -200,7 +227,7 @@ impl Tracker {
             // The copy that it was to deliver is damaged, and it fetches another.
             None if is_at_work => return self.place(broadcast, id, now),
             None => {}
-            Some(why) => self.tell_errands(id, &Happening::Failed(broadcast, why), now),
+            Some(_) => self.tell_errands(id, &Happening::Settled(broadcast, state.clone()), now),
         }
         self.with(broadcast, |broadcast| broadcast.drop_node(id, state, now));
         self.call_off_if_lost(broadcast, now);

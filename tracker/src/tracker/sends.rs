@@ -49,7 +49,8 @@ impl Tracker {
         orphans.into_iter().for_each(|id| self.unregister(id, now));
         let id = BroadcastId(self.rng.random());
         let spec = Spec { broadcast: id, origin: key, plan };
-        let record = SendRecord { spec, change, zone, targets, unix_seconds: now };
+        let unix_seconds = self.versions.begin(now) as f64 / 1e3;
+        let record = SendRecord { spec, change, zone, targets, unix_seconds };
         let alive: Vec<_> =
             record.targets.iter().map(|&(id, _)| id).filter(|&id| self.nodes.session(id).is_some()).collect();
         self.out.save(Record::Send(record.clone()));
@@ -183,6 +184,7 @@ impl Tracker {
             return;
         };
         let (change, spec) = (sender.record.change.clone(), sender.record.spec.clone());
+        let serial = sender.record.serial();
         // Now there is a better source than an origin that forgets blocks, or is out of touch.
         if broadcast.hold.spec.plan.spooled || sender.session.is_none() {
             broadcast.dismiss_origin(now);
@@ -192,15 +194,22 @@ impl Tracker {
         if !broadcast.awaited().all(|(node, ..)| is_ready(node)) {
             return;
         }
-        broadcast.hold.version = self.versions.commit(change, spec, seal, now, &mut self.out);
+        broadcast.hold.version = self.versions.commit(change, spec, seal, serial, now, &mut self.out);
         let hold = broadcast.hold.clone();
         let working =
             broadcast.members.iter().filter(|(_, member)| member.target.state == TargetState::Fetching);
-        let working: Vec<_> = working.map(|(&node, _)| node).collect();
+        let mut working: Vec<_> = working.map(|(&node, _)| node).collect();
         for &node in &working {
-            self.out.send(self.nodes.session(node), Order::Hold(hold.clone().into()));
+            match self.is_removed_later(&hold, node) {
+                true => self.hold_back(node, id, now),
+                false => self.out.send(self.nodes.session(node), Order::Hold(hold.clone().into())),
+            }
         }
-        // Nodes that were still catching up with an older version can skip it.
+        // Nodes that were still catching up with an earlier change can skip it.
+        working.retain(|&node| {
+            let meant = self.nodes.get(node).and_then(|node| self.versions.meant(&hold.dest, node));
+            meant.is_none_or(|meant| meant.serial <= serial)
+        });
         let is_older = |other: &&mut Broadcast| other.sender.is_none() && other.hold.dest == hold.dest;
         let mut skipped = Vec::new();
         for older in self.broadcasts.values_mut().filter(is_older) {
@@ -215,7 +224,7 @@ impl Tracker {
             self.out.send(self.nodes.session(node), Order::Abandon { broadcast });
             self.tell_errands(
                 node,
-                &Happening::Failed(broadcast, "a later send has overtaken it".into()),
+                &Happening::Settled(broadcast, TargetState::Failed("a later send has overtaken it".into())),
                 now,
             );
         }

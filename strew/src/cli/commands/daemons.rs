@@ -17,7 +17,6 @@ use strew_protocol::{
     name::Name,
 };
 
-
 use crate::{
     cli::{Outcome, args, output, stop_signal, web::Web},
     tabs::Subject,

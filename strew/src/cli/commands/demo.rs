@@ -43,6 +43,8 @@ type Daemons = JoinSet<Result<(), Invalid>>;
 
 pub async fn run(args: args::Demo, json: bool, web: Web) -> Result<Outcome> {
     let folder = Scratch::new(&std::env::temp_dir(), "strew-demo-").context("cannot make a folder")?;
+    // On a large machine, each peer has dozens of sockets.
+    super::daemons::raise_descriptor_limit();
     let mut daemons = Daemons::new();
     let result = show(&args, json, folder.path(), &mut daemons, web).await;
     daemons.shutdown().await;
@@ -79,7 +81,14 @@ async fn show(
 
     let plan = input.plan(Strategy::Swarm);
     let change = Change::new(dest, "all".parse()?);
-    let config = origin::Config { key: admin()?, trackers: trackers.clone(), zone: None, change, plan };
+    let config = origin::Config {
+        key: admin()?,
+        trackers: trackers.clone(),
+        zone: None,
+        change,
+        plan,
+        stall_timeout: None,
+    };
     let report = send::send(config, input, None).await?;
     report.print(json);
     let (Outcome::Done, Some(seal)) = (report.outcome(), report.state.seal) else {
@@ -97,7 +106,14 @@ async fn show(
         let input = send::open_path(&slow, Vec::new()).await?;
         let plan = Plan { max_rate: Some(SLOW_RATE), ..input.plan(Strategy::Swarm) };
         let change = Change::new("demo/slow.bin".parse()?, "all".parse()?);
-        let config = origin::Config { key: admin()?, trackers: trackers.clone(), zone: None, change, plan };
+        let config = origin::Config {
+            key: admin()?,
+            trackers: trackers.clone(),
+            zone: None,
+            change,
+            plan,
+            stall_timeout: None,
+        };
         daemons.spawn(async { origin::send(config, input, |_| (), std::future::pending()).await.map(drop) });
         output::note(&format!("\nWatch a slow broadcast spread at {}broadcasts\n", ui.url()));
         let folder = folder.display();

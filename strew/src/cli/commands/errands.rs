@@ -21,32 +21,38 @@ pub async fn run(args: args::Errand, task: Task, force: bool, json: bool) -> Res
         if open.is_empty() {
             return true;
         }
-        let text = format!("waiting for {}", name::fold(open.clone()));
+        let waits = output::waits(news.iter().map(|(name, outcome)| (name, &outcome.state)));
+        let text = format!("waiting for {}{waits}", name::fold(open.clone()));
         tracing::debug!("{text}");
         progress.show_share(1.0 - open.len() as f64 / news.len() as f64, text);
         false
     };
-    let asked = lists::follow(args.cluster.load()?, &[question], false, args.timeout, is_last).await;
+    let limits =
+        lists::Limits { awaits_tracker: false, timeout: args.timeout, stall_timeout: args.stall_timeout };
+    let asked = lists::follow(args.cluster.load()?, &[question], limits, is_last).await;
     drop(progress);
     let stopped = match asked {
         Err(error) if outcomes.is_empty() => return Err(error),
         asked => asked.err().map(|error| error.to_string()).unwrap_or_default(),
     };
     let error = |outcome: &control::Outcome| match &outcome.state {
-        TargetState::Delivered => None,
+        TargetState::Delivered | TargetState::Replaced(_) => None,
         TargetState::Failed(why) => Some(why.clone()),
-        TargetState::Fetching => Some(stopped.clone()),
+        TargetState::Fetching | TargetState::Waiting(_) => Some(stopped.clone()),
         _ if matches!(task, Task::Verify { .. }) => Some("the node is down".into()),
         _ => Some("the node is down, and will follow when it connects".into()),
     };
-    let done = || outcomes.iter().filter(|(_, outcome)| outcome.state == TargetState::Delivered);
+    let done = || outcomes.iter().filter(|(_, outcome)| outcome.state.is_done());
     if json {
         let target = |(name, outcome): &(Name, control::Outcome)| {
-            let is_ok = outcome.state == TargetState::Delivered;
+            let is_ok = outcome.state.is_done();
             let mut target = json!({ "name": name, "ok": is_ok, "error": error(outcome) });
             if task != Task::Remove {
                 (target["version"], target["fetched_bytes"]) =
                     (json!(outcome.version), json!(outcome.fetched_bytes));
+            }
+            if let Task::Switch { .. } = task {
+                target["replaced_by"] = json!(outcome.state.replaced_by());
             }
             if let Task::Verify { .. } = task {
                 (target["problem"], target["repaired"]) =
@@ -76,6 +82,9 @@ pub async fn run(args: args::Errand, task: Task, force: bool, json: bool) -> Res
 }
 
 fn remark(task: Task, outcome: &control::Outcome) -> String {
+    if let Some(by) = outcome.state.replaced_by() {
+        return format!("replaced by {by}, which began later");
+    }
     let version = outcome.version.unwrap_or(0);
     match (task, &outcome.problem) {
         (Task::Remove, None) => "removed".into(),

@@ -1,6 +1,9 @@
 //! `get`: through this node's daemon if it has one, else as a temporary peer.
 
-use std::{path::PathBuf, time::Instant};
+use std::{
+    path::PathBuf,
+    time::{Duration, Instant},
+};
 
 use anyhow::{Context, Result, bail};
 use serde_json::json;
@@ -10,8 +13,11 @@ use strew_peer::{
     kept::{CopyError, Kept},
     local::{About, Ask, Get, Held, Reply, Request, Socket},
 };
-use strew_protocol::{control::Wanted, keys::Key};
-use tokio::sync::oneshot;
+use strew_protocol::{
+    control::{STALL_TIMEOUT, Wanted, work_timeout},
+    keys::Key,
+};
+use tokio::{sync::oneshot, time};
 
 use crate::cli::{Outcome, Usage, args, output, progress::Progress, stop_signal, units, variables};
 
@@ -22,12 +28,12 @@ pub async fn run(args: args::Get, json: bool) -> Result<Outcome> {
     let (fetched, via) = match find_daemon(&args).await? {
         Some(socket) => (
             tokio::select! {
-                fetched = through_daemon(socket, what, &mut target) => fetched,
+                fetched = through_daemon(socket, what, &mut target, args.stall_timeout) => fetched,
                 why = stop => Err(anyhow::anyhow!(why)),
             },
             "this node's daemon",
         ),
-        None => (as_temporary_peer(&args.cluster, what, &mut target, stop).await, "a temporary peer"),
+        None => (as_temporary_peer(&args, what, &mut target, stop).await, "a temporary peer"),
     };
     let about = fetched.with_context(|| format!("cannot get {}", args.what))?;
     let (path, seconds) = (target.path(&about), started.elapsed().as_secs_f64());
@@ -61,11 +67,21 @@ async fn find_daemon(args: &args::Get) -> Result<Option<Socket>> {
 }
 
 /// The daemon's copy may have been edited, so it is checked on the way, and fetched again if need be.
-async fn through_daemon(mut socket: Socket, what: Wanted, target: &mut Target) -> Result<About> {
+async fn through_daemon(
+    mut socket: Socket,
+    what: Wanted,
+    target: &mut Target,
+    stall_timeout: Option<Duration>,
+) -> Result<About> {
+    let stall_timeout = match (socket.shows_stalls(), stall_timeout) {
+        (true, chosen) => Some(chosen.unwrap_or(STALL_TIMEOUT)),
+        (false, None) => None,
+        (false, Some(_)) => bail!("--stall-timeout needs a newer daemon; upgrade the one on this node"),
+    };
     let mut get = Get { what, damaged: None };
     loop {
         socket.send(&Ask::Get(get.clone())).await?;
-        let (about, source) = follow(async || socket.reply().await, target).await?;
+        let (about, source) = follow(async || socket.reply().await, target, stall_timeout).await?;
         let Some(source) = source else { return Ok(about) };
         let (part, seal) = (target.part(usize::from(get.damaged.is_some())), about.seal);
         let copy = move || match Kept::open(&source)? {
@@ -85,7 +101,7 @@ async fn through_daemon(mut socket: Socket, what: Wanted, target: &mut Target) -
 }
 
 async fn as_temporary_peer(
-    cluster: &args::Cluster,
+    args: &args::Get,
     what: Wanted,
     target: &mut Target,
     stop: impl Future<Output = String>,
@@ -93,9 +109,9 @@ async fn as_temporary_peer(
     let name = format!("get-{}", std::process::id()).parse()?;
     let daemon = Daemon::open(Config::passing(
         Mode::Temporary,
-        cluster.load()?,
+        args.cluster.load()?,
         name,
-        cluster.zone.clone(),
+        args.cluster.zone.clone(),
         target.scratch(),
     ))?;
     let (request, mut replies) = Request::new(Get { what, damaged: None });
@@ -107,7 +123,7 @@ async fn as_temporary_peer(
         Err(_) => Reply::Failed("the temporary peer has stopped".into()),
     };
     let fetched = tokio::select! {
-        fetched = follow(next, target) => fetched,
+        fetched = follow(next, target, Some(args.stall_timeout.unwrap_or(STALL_TIMEOUT))) => fetched,
         why = stop => Err(anyhow::anyhow!(why)),
     };
     drop(keep_running);
@@ -117,26 +133,91 @@ async fn as_temporary_peer(
     Ok(about)
 }
 
+/// How long the content has got nowhere.
+struct Stall {
+    timeout: Option<Duration>,
+    since: Instant,
+    held_bytes: u64,
+    /// Once all bytes are there: how long syncing them may take.
+    sync_timeout: Option<Duration>,
+}
+
+impl Stall {
+    /// A daemon reports each second, so it may seem idle for this long when it is not.
+    const REPORT_LAG: Duration = Duration::from_secs(2);
+    const SHOWN_AFTER: Duration = Duration::from_secs(5);
+
+    fn new(timeout: Option<Duration>) -> Self {
+        Self { timeout, since: Instant::now(), held_bytes: 0, sync_timeout: None }
+    }
+
+    fn restart(&mut self) {
+        self.since = Instant::now();
+    }
+
+    fn note_progress(&mut self, held_bytes: u64, size: u64) {
+        if held_bytes > self.held_bytes {
+            self.restart();
+        }
+        self.held_bytes = held_bytes;
+        self.sync_timeout = (held_bytes >= size).then(|| Duration::from_secs_f64(work_timeout(size, 0)));
+    }
+
+    fn remark(&self) -> &'static str {
+        match self.sync_timeout {
+            Some(_) => ", syncing",
+            None if self.since.elapsed() > Self::SHOWN_AFTER => ", no blocks are arriving",
+            None => "",
+        }
+    }
+
+    /// Ends once the time is up, if there is a limit.
+    async fn expiry(&self) -> anyhow::Error {
+        let Some(timeout) = self.timeout else { return std::future::pending().await };
+        let limit = timeout.max(self.sync_timeout.unwrap_or_default());
+        time::sleep(limit.saturating_add(Self::REPORT_LAG).saturating_sub(self.since.elapsed())).await;
+        anyhow::anyhow!(
+            "it has got nowhere for {} s; check this node's disk, and `strew status`",
+            limit.as_secs()
+        )
+    }
+}
+
 /// Waits for the content. Its path is `None` if the target already is that content.
 async fn follow(
     mut next: impl AsyncFnMut() -> Reply,
     target: &mut Target,
+    stall_timeout: Option<Duration>,
 ) -> Result<(About, Option<PathBuf>)> {
     let mut progress = Progress::new();
+    let mut stall = Stall::new(stall_timeout);
     loop {
-        let (about, path) = match next().await {
-            Reply::Searching | Reply::Released | Reply::Delivered => continue,
+        let reply = tokio::select! {
+            biased;
+            reply = next() => reply,
+            error = stall.expiry() => return Err(error),
+        };
+        let (about, path) = match reply {
+            Reply::Released | Reply::Delivered => continue,
+            Reply::Searching => {
+                progress.show_share(0.0, "waiting for the send that is under way".into());
+                stall.restart();
+                continue;
+            }
             Reply::Gone => bail!("the version is no longer on record"),
             Reply::Failed(why) => bail!(why),
             Reply::Done(Held { about, path }) => (about, Some(path)),
             Reply::Progress { about, held_bytes } => {
-                progress.show(held_bytes, Some(about.seal.size), "");
+                stall.note_progress(held_bytes, about.seal.size);
+                progress.show(held_bytes, Some(about.seal.size), stall.remark());
                 (about, None)
             }
         };
+        let comparing_since = Instant::now();
         if target.is_already(&about).await? {
             return Ok((about, None));
         }
+        stall.since += comparing_since.elapsed();
         if path.is_some() {
             return Ok((about, path));
         }

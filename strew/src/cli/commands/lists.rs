@@ -19,6 +19,14 @@ use crate::cli::{
     stop_signal, units,
 };
 
+/// How long a command waits.
+pub struct Limits {
+    /// A tracker that is not there yet is no error.
+    pub awaits_tracker: bool,
+    pub timeout: Option<Duration>,
+    pub stall_timeout: Option<Duration>,
+}
+
 /// Returns one answer for each question. With `waits`, a tracker that is not there yet is no error.
 pub async fn ask(
     cluster: (Key, Trackers),
@@ -26,15 +34,14 @@ pub async fn ask(
     waits: bool,
     timeout: Option<Duration>,
 ) -> Result<Vec<Order>> {
-    follow(cluster, questions, waits, timeout, |_| true).await
+    follow(cluster, questions, Limits { awaits_tracker: waits, timeout, stall_timeout: None }, |_| true).await
 }
 
 /// As [`ask`], for questions whose answers come in instalments.
 pub async fn follow(
     (key, trackers): (Key, Trackers),
     questions: &[Report],
-    waits: bool,
-    timeout: Option<Duration>,
+    Limits { awaits_tracker, timeout, stall_timeout }: Limits,
     mut is_last: impl FnMut(&Order) -> bool,
 ) -> Result<Vec<Order>> {
     let (endpoint, stop) = (Endpoint::client(&key)?, stop_signal(timeout)?);
@@ -45,6 +52,7 @@ pub async fn follow(
             match tracker.next().await {
                 News::Connected(_) => {
                     (answers, is_connected) = (Vec::new(), true);
+                    tracker.set_stall_timeout(stall_timeout)?;
                     questions.iter().for_each(|question| tracker.send(question));
                 }
                 News::Order(Order::Refused(why)) => bail!(why),
@@ -53,7 +61,7 @@ pub async fn follow(
                     questions[answers.len()..].iter().for_each(|question| tracker.send(question));
                 }
                 News::Order(answer) => answers.extend(is_last(&answer).then_some(answer)),
-                News::Lost(SessionError::Lost(why)) if waits => {
+                News::Lost(SessionError::Lost(why)) if awaits_tracker => {
                     is_connected = false;
                     output::note(&format!("{why}; still trying"));
                 }
@@ -205,16 +213,29 @@ pub async fn status(args: args::List, json: bool) -> Result<Outcome> {
 
 fn state_name(target: &Target) -> &'static str {
     match target.state {
-        TargetState::Fetching => "FETCHING",
+        TargetState::Fetching | TargetState::Waiting(_) => "FETCHING",
         TargetState::Away => "AWAY",
         TargetState::Down => "DOWN",
-        TargetState::Delivered => "DONE",
+        TargetState::Delivered | TargetState::Replaced(_) => "DONE",
         TargetState::Failed(_) => "FAILED",
     }
 }
 
 fn broadcast_json(info: &BroadcastInfo) -> Value {
-    let node = |(name, target): &(Name, Target)| json!({ "name": name, "state": state_name(target), "held_bytes": target.summary.held_bytes });
+    let node = |(name, target): &(Name, Target)| {
+        let waiting = match target.state {
+            TargetState::Waiting(wait) => {
+                json!({ "activity": wait.activity.to_string(), "seconds": wait.seconds })
+            }
+            _ => Value::Null,
+        };
+        json!({
+            "name": name,
+            "state": state_name(target),
+            "held_bytes": target.summary.held_bytes,
+            "waiting": waiting,
+        })
+    };
     json!({
         "broadcast": info.broadcast.to_string(),
         "dest": info.dest,
@@ -236,6 +257,8 @@ fn print_broadcast(info: &BroadcastInfo) {
     ));
     let describe = |target: &Target| match (&target.state, info.size) {
         (TargetState::Failed(why), _) => format!("failed, {why}"),
+        (TargetState::Replaced(by), _) => format!("replaced by {by}"),
+        (TargetState::Waiting(wait), _) => format!("{} for {} s", wait.activity, wait.seconds),
         (TargetState::Fetching, Some(size @ 1..)) => {
             format!(
                 "fetching, over {}%",

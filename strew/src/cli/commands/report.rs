@@ -24,7 +24,8 @@ pub struct Report {
 
 impl Report {
     pub fn outcome(&self) -> Outcome {
-        Outcome::of(self.delivered().len(), self.state.targets.len())
+        let done = self.state.targets.iter().filter(|(_, target)| target.state.is_done());
+        Outcome::of(done.count(), self.state.targets.len())
     }
 
     pub fn print(&self, json: bool) {
@@ -33,6 +34,17 @@ impl Report {
         } else {
             self.print_nodes();
             self.explain().iter().for_each(|line| output::line(line));
+        }
+        let replaced = self
+            .state
+            .targets
+            .iter()
+            .filter_map(|(name, target)| Some((name, target.state.replaced_by()?.into())));
+        for (names, by) in output::groups(replaced) {
+            output::note(&format!(
+                "warning: on {names}, {by} of {} has replaced this send, which began earlier",
+                self.dest
+            ));
         }
         self.print_failures("error");
     }
@@ -50,11 +62,12 @@ impl Report {
         let target = |(name, target): &(Name, Target)| {
             json!({
                 "name": name,
-                "ok": target.state == TargetState::Delivered,
+                "ok": target.state.is_done(),
                 "seconds": target.seconds,
                 "fetched_bytes": target.summary.fetched_bytes,
                 "reused_bytes": target.summary.reused_bytes,
                 "error": self.error(target),
+                "replaced_by": target.state.replaced_by(),
             })
         };
         json!({
@@ -70,10 +83,10 @@ impl Report {
 
     fn error(&self, target: &Target) -> Option<String> {
         Some(match &target.state {
-            TargetState::Delivered => return None,
+            TargetState::Delivered | TargetState::Replaced(_) => return None,
             TargetState::Failed(why) => why.clone(),
             TargetState::Down | TargetState::Away => "the node is down; check `strew peer` there".into(),
-            TargetState::Fetching => {
+            TargetState::Fetching | TargetState::Waiting(_) => {
                 let next = if self.state.version.is_some() {
                     "the node goes on fetching"
                 } else {
@@ -100,7 +113,11 @@ impl Report {
             ));
         }
         let row = |(name, target): &(Name, Target)| {
-            let result = if target.state == TargetState::Delivered { "ok" } else { "FAILED" };
+            let result = match target.state {
+                TargetState::Delivered => "ok",
+                TargetState::Replaced(_) => "replaced",
+                _ => "FAILED",
+            };
             let (fetched, served) =
                 (units::size(target.summary.fetched_bytes), units::size(target.summary.sent_bytes));
             [

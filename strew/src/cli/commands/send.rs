@@ -3,7 +3,7 @@
 use std::{
     cell::OnceCell,
     io::IsTerminal,
-    path::Path,
+    path::{Path, PathBuf},
     time::{Duration, Instant},
 };
 
@@ -12,7 +12,7 @@ use strew_peer::origin::{self, Config, Exclude, Input, State, Url};
 use strew_protocol::{
     Invalid,
     control::{Change, TargetState},
-    dest::Dest,
+    dest::{self, Dest},
     listing::as_path,
     name,
     spec::Plan,
@@ -22,30 +22,44 @@ use super::{dry_run, report::Report};
 use crate::cli::{Outcome, Usage, args, output, progress::Progress, stop_signal};
 
 const SKIPPED_SHOWN: usize = 10;
-const STALLED_AFTER: Duration = Duration::from_secs(8);
 
 pub async fn run(args: args::Send, json: bool) -> Result<Outcome> {
     let Some(selector) = args.to.clone() else { return super::ssh::run(args, json).await };
-    let dest = match &args.dest {
-        Some(path) => path
-            .to_str()
-            .ok_or_else(|| Usage("a dest must be UTF-8".into()))?
-            .parse()
-            .map_err(|Invalid(why)| Usage(why))?,
+    let mut dest = match &args.dest {
+        Some(path) => parse_dest(path)?,
         None => last_name(&args.source)?,
     };
     let ((key, trackers), started) = (args.cluster.load()?, Instant::now());
     let (input, plan) = open(&args).await?;
+    if let Some(path) = &args.dest {
+        dest = parse_dest(&place_inside(path, &args.source, &input)?)?;
+    }
     let timeout = args.timeout.map(|timeout| timeout.saturating_sub(started.elapsed()));
-    let args::Send { once, force, together, keep, .. } = args;
+    let args::Send { once, force, together, keep, stall_timeout, .. } = args;
     let change = Change { dest, selector, once, force, together, keep };
     if args.dry_run {
         return dry_run::run((key, trackers), change, &input, timeout, json).await;
     }
     let report =
-        send(Config { key, trackers, zone: args.cluster.zone, change, plan }, input, timeout).await?;
+        send(Config { key, trackers, zone: args.cluster.zone, change, plan, stall_timeout }, input, timeout)
+            .await?;
     report.print(json);
     Ok(report.outcome())
+}
+
+fn parse_dest(path: &Path) -> Result<Dest, Usage> {
+    let text = path.to_str().ok_or_else(|| Usage("a dest must be UTF-8".into()))?;
+    text.parse().map_err(|Invalid(why)| Usage(why))
+}
+
+/// A file goes into a dest that is written as a folder, and never takes its place.
+fn place_inside(dest: &Path, source: &Path, input: &Input) -> Result<PathBuf, Usage> {
+    if input.tree().is_some() || !dest::is_written_as_folder(dest) {
+        return Ok(dest.into());
+    }
+    let nameless =
+        |_| Usage(format!("the source has no name of its own, so add a name to {}", dest.display()));
+    Ok(dest.join(last_name(source).map_err(nameless)?.as_str()))
 }
 
 pub fn last_name(source: &Path) -> Result<Dest, Usage> {
@@ -77,6 +91,10 @@ pub async fn open(args: &args::Send) -> Result<(Input, Plan)> {
     };
     if input.tree().is_none() && !args.exclude.is_empty() {
         Err(Usage("the source is a single file, and --exclude is for directories".into()))?;
+    }
+    if input.tree().is_some() && input.size() == Some(0) {
+        let name = if args.source.is_dir() { args.source.display().to_string() } else { "the source".into() };
+        output::note(&format!("warning: {name} is empty, or has only empty files; is a share not mounted?"));
     }
     args.expect_size.map(|size| input.expect_size(size)).transpose()?;
     let plan = args.tuning.plan(&input)?;
@@ -126,9 +144,7 @@ pub async fn send(config: Config, input: Input, timeout: Option<Duration>) -> Re
     let (dest, plan, trackers) = (config.change.dest.to_string(), config.plan, config.trackers.to_string());
     let (stop, stopped, mut progress) = (stop_signal(timeout)?, OnceCell::new(), Progress::new());
     let stop = async { drop(stopped.set(stop.await)) };
-    let mut moved = Vec::new();
-    let state =
-        origin::send(config, input, |state| show(&mut progress, state, plan.size, &mut moved), stop).await?;
+    let state = origin::send(config, input, |state| show(&mut progress, state, plan.size), stop).await?;
     if let (Some(why), []) = (stopped.get(), &state.targets[..]) {
         bail!("{why} before the tracker at {trackers} had accepted the send");
     }
@@ -136,42 +152,30 @@ pub async fn send(config: Config, input: Input, timeout: Option<Duration>) -> Re
 }
 
 /// The bar follows the average target, and the text names those that hold up the end.
-/// `moved` has what each target held, and since when.
-fn show(progress: &mut Progress, state: &State, size: Option<u64>, moved: &mut Vec<(u64, Instant)>) {
-    let size = state.seal.map(|seal| seal.size).or(size);
-    let named = |wanted: TargetState| state.targets.iter().filter(move |(_, target)| target.state == wanted);
-    let (done, working) = (named(TargetState::Delivered).count(), named(TargetState::Fetching).count());
-
+fn show(progress: &mut Progress, state: &State, size: Option<u64>) {
     if state.targets.is_empty() {
         return progress.show_share(0.0, "waiting for the tracker to accept the send".into());
     }
+    let named = |fits: fn(&TargetState) -> bool| {
+        Vec::from_iter(state.targets.iter().filter(|(_, target)| fits(&target.state)).map(|(name, _)| name))
+    };
+    let done = named(TargetState::is_done).len();
+    let working = named(TargetState::is_at_work);
+    let away = named(|state| *state == TargetState::Away);
+    let waits = output::waits(state.targets.iter().map(|(name, target)| (name, &target.state)));
     let average = state.average_bytes();
-    moved.resize(state.targets.len(), (0, Instant::now()));
-    let stalled = state.targets.iter().zip(moved).filter_map(|((name, target), moved)| {
-        let held = target.summary.held_bytes;
-        if held != moved.0 || held >= state.read_bytes || target.state != TargetState::Fetching {
-            *moved = (held, Instant::now());
-        }
-        (moved.1.elapsed() > STALLED_AFTER).then_some(name)
-    });
-    let stalled = name::fold(stalled);
     let mut remark = format!(", {done} of {} nodes done", state.targets.len());
     if state.has_lost_tracker {
         remark += ", waiting for the tracker";
-    } else if !stalled.is_empty() {
-        remark += &format!(
-            ", no blocks are arriving on {stalled}: check the disk there, and UDP between the nodes"
-        );
-    } else if done > 0 && (1..=8).contains(&working) {
-        remark +=
-            &format!(", waiting for {}", name::fold(named(TargetState::Fetching).map(|(name, _)| name)));
+    } else if !waits.is_empty() {
+        remark += &waits;
+    } else if done > 0 && (1..=8).contains(&working.len()) {
+        remark += &format!(", waiting for {}", name::fold(working));
     } else if state.seal.is_none() && average >= state.read_bytes {
         remark += ", waiting for input";
-    } else if working > 0 && average >= state.read_bytes {
-        remark += ", waiting for the nodes to sync";
     }
-    if named(TargetState::Away).next().is_some() {
-        remark += &format!(", out of touch: {}", name::fold(named(TargetState::Away).map(|(name, _)| name)));
+    if !away.is_empty() {
+        remark += &format!(", out of touch: {}", name::fold(away));
     }
-    progress.show(average, size, &remark);
+    progress.show(average, state.seal.map(|seal| seal.size).or(size), &remark);
 }

@@ -150,10 +150,10 @@ impl Node {
         let (node, overview) = (&view.nodes[position], &view.overview);
         let (remark, summary) = (explain(node, overview, median), node.target.summary);
         let state = match node.target.state {
-            TargetState::Delivered => "DONE",
+            TargetState::Delivered | TargetState::Replaced(_) => "DONE",
             TargetState::Fetching if overview.has_ended => "STOPPED",
             TargetState::Fetching if remark.is_some() => "SLOW",
-            TargetState::Fetching => "FETCHING",
+            TargetState::Fetching | TargetState::Waiting(_) => "FETCHING",
             TargetState::Away => "AWAY",
             TargetState::Down => "DOWN",
             TargetState::Failed(_) => "FAILED",
@@ -194,7 +194,7 @@ fn is_well(node: &NodeView) -> bool {
 }
 
 fn held(node: &NodeView, overview: &Overview) -> u64 {
-    if node.target.state == TargetState::Delivered {
+    if node.target.state.is_done() {
         overview.size
     } else {
         node.target.summary.held_bytes.min(overview.size)
@@ -217,6 +217,7 @@ fn explain(node: &NodeView, overview: &Overview, median: f64) -> Option<String> 
     let limit = node.max_download.filter(|&limit| speed(node, overview) > 0.6 * limit as f64);
     Some(match (&node.target.state, limit) {
         (TargetState::Failed(why), _) => why.clone(),
+        (TargetState::Replaced(by), _) => format!("replaced by {by}, which began later"),
         (TargetState::Down, _) => "down; check `strew peer` there".into(),
         (TargetState::Away, _) => "out of touch with the tracker".into(),
         (TargetState::Fetching, _) if overview.has_ended => "the send was stopped".into(),

@@ -178,6 +178,7 @@ async fn prepare(args: &Args, request: &mut Request, master: &mut Master) -> Res
     let selector = Selector { names: names.into_iter().collect(), ..Selector::default() };
     let change = Change { once: true, ..Change::new(Dest::bundle(id), selector) };
     let config = origin::Config {
+        stall_timeout: None,
         key,
         trackers,
         zone: args.cluster.zone.clone(),

@@ -6,7 +6,6 @@ mod link;
 mod messages;
 
 use std::{
-    os::unix::ffi::OsStrExt,
     path::{Path, PathBuf},
     sync::Arc,
     time::{Duration, Instant},
@@ -18,6 +17,7 @@ use strew_client::internal::Scratch;
 use strew_peer::origin::{self, Exclude, Input, State};
 use strew_protocol::{
     control::{Change, Summary, Target, TargetState},
+    dest,
     endpoint::Listen,
     keys::{Authority, Key, Role},
     manifest::Seal,
@@ -141,6 +141,7 @@ pub async fn run(args: args::Send, json: bool) -> Result<Outcome> {
                 zone: None,
                 change,
                 plan,
+                stall_timeout: args.stall_timeout,
             };
             let sent = send::send(
                 config,
@@ -174,7 +175,7 @@ pub async fn run(args: args::Send, json: bool) -> Result<Outcome> {
 /// A relative path starts in the home folder, as with scp.
 fn remote_path(given: &Path, input: &Input) -> Result<PathBuf, Usage> {
     let path = PathBuf::from_iter(given.strip_prefix("~").unwrap_or(given).components());
-    let is_folder_for_file = input.tree().is_none() && given.as_os_str().as_bytes().ends_with(b"/");
+    let is_folder_for_file = input.tree().is_none() && dest::is_written_as_folder(given);
     match path.file_name().is_none() || is_folder_for_file {
         true => Err(Usage(format!(
             "with --ssh, the dest is the exact path, so add a name to {}",
@@ -278,8 +279,8 @@ impl Host {
                 link.tell(&ToGuest::Commit).await;
                 link.hear().await.unwrap_or_else(|error| FromGuest::Failed(error.to_string()))
             }
-            TargetState::Failed(why) => FromGuest::Failed(why.clone()),
-            TargetState::Fetching => FromGuest::Failed(format!(
+            TargetState::Failed(why) | TargetState::Replaced(why) => FromGuest::Failed(why.clone()),
+            TargetState::Fetching | TargetState::Waiting(_) => FromGuest::Failed(format!(
                 "{}; nothing has changed",
                 report.stopped.as_deref().unwrap_or("unfinished")
             )),

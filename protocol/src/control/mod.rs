@@ -1,26 +1,35 @@
 //! Messages to and from the tracker.
 //!
-//! postcard encodes by position: append variants, and raise the wire version for any other change.
+//! postcard encodes by position. So a released variant or struct never changes: what is new is a new last variant, with a
+//! feature of its own and a line in `compat`.
 
-use std::{collections::BTreeMap, net::SocketAddr};
+mod compat;
+pub mod v1;
+mod waits;
 
 use serde::{Deserialize, Serialize};
 
+pub use self::{
+    v1::{
+        Change, Complaint, Contact, Found, Hold, Holding, Join, PeerInfo, Profile, Register, Summary, Task,
+        Term, Version, VersionInfo, Wanted, Welcome,
+    },
+    waits::{Activity, STALL_TIMEOUT, Wait, Work, work_timeout},
+};
 use crate::{
     checkup::{Checkup, Partner, Survey},
     dest::Dest,
+    features::Hello,
     gauges::{BlockMap, Vitals},
-    hash::Id,
     keys::{KeyId, Role},
     manifest::Seal,
     name::Name,
-    selector::Selector,
     signing::{PublicKey, Signature},
-    spec::{BroadcastId, NodeId, Plan, Share, Spec, Strategy},
+    spec::{BroadcastId, Spec, Strategy},
 };
 
 pub const PORT: u16 = 7440;
-/// Fits a selector of 200,000 names, or a node that holds as many versions.
+/// Fits a selector of 200,000 names of 40 bytes, or a node that holds as many versions.
 pub const REPORT_BYTES_MAX: usize = 8 << 20;
 /// Fits the list of 200,000 peers.
 pub const ORDER_BYTES_MAX: usize = 64 << 20;
@@ -124,6 +133,17 @@ pub enum Report {
         ticket: u64,
         checkup: Checkup,
     },
+    /// The first report on a stream of wire version 2 or later. The variants from here on came with that version.
+    Hello(Hello),
+    /// Has the tracker give up on this session's targets once they have got nowhere for this many seconds.
+    StallTimeout(u32),
+    /// All the long disk work that the node is doing. It holds until the next such report.
+    Working(Vec<Work>),
+    /// Answers an order to deliver, when a later change lies at the dest.
+    Overtaken {
+        broadcast: BroadcastId,
+        by: Version,
+    },
 }
 
 impl Report {
@@ -150,10 +170,16 @@ impl Report {
             | Self::Publish { .. }
             | Self::Release { .. }
             | Self::Examined { .. }
+            | Self::Working(_)
+            | Self::Overtaken { .. }
             | Self::Find { .. } => role != Role::Tracker,
-            Self::Peers { .. } | Self::Versions { .. } | Self::Survey | Self::Status | Self::Plugin(_) => {
-                true
-            }
+            Self::Hello(_)
+            | Self::StallTimeout(_)
+            | Self::Peers { .. }
+            | Self::Versions { .. }
+            | Self::Survey
+            | Self::Status
+            | Self::Plugin(_) => true,
         }
     }
 
@@ -174,6 +200,10 @@ impl Report {
                 | Self::Release { .. }
                 | Self::Examined { .. }
                 | Self::Find { .. }
+                | Self::Hello(_)
+                | Self::StallTimeout(_)
+                | Self::Working(_)
+                | Self::Overtaken { .. }
         )
     }
 
@@ -186,20 +216,6 @@ impl Report {
             _ => None,
         }
     }
-}
-
-/// The tracker's first frame.
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-pub struct Welcome {
-    pub term: Term,
-    pub revoked: Vec<KeyId>,
-}
-
-/// Of trackers that share a ledger, the one with the highest epoch leads. A lone one has epoch 0.
-#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
-pub struct Term {
-    pub ledger: u64,
-    pub epoch: u64,
 }
 
 /// From the tracker.
@@ -277,13 +293,6 @@ pub enum Order {
     Examined(Name, Checkup),
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
-pub enum Task {
-    Switch { number: u64 },
-    Remove,
-    Verify { repairs: bool },
-}
-
 /// One node's part in an errand.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Outcome {
@@ -292,145 +301,6 @@ pub struct Outcome {
     /// What a check has found, even if it has been repaired since.
     pub problem: Option<String>,
     pub fetched_bytes: u64,
-}
-
-/// What selectors see of a node.
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-pub struct Profile {
-    pub name: Name,
-    pub zone: Option<Name>,
-    pub labels: BTreeMap<Name, Name>,
-}
-
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-pub struct Join {
-    pub key: PublicKey,
-    pub proof: Signature,
-    /// Random for each process.
-    pub instance: u64,
-    pub profile: Profile,
-    pub address: SocketAddr,
-    /// A temporary peer is no target, and is forgotten when it leaves.
-    pub temporary: bool,
-    pub holdings: Vec<(BroadcastId, Holding)>,
-    /// The changes that it has been ordered to apply, also those whose content has gone bad since.
-    pub applied: Vec<(BroadcastId, u64)>,
-}
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Holding {
-    /// On its way, by order.
-    Fetching,
-    /// On its way, for a `get`.
-    Getting,
-    Stored,
-    /// It lies at its dest, by this change.
-    Delivered {
-        serial: u64,
-    },
-}
-
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-pub struct Register {
-    pub key: PublicKey,
-    pub proof: Signature,
-    pub zone: Option<Name>,
-    pub plan: Plan,
-    pub change: Change,
-}
-
-/// What a command asks of a dest.
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-pub struct Change {
-    pub dest: Dest,
-    pub selector: Selector,
-    /// Nodes that connect later do not catch up.
-    pub once: bool,
-    /// Replace what strew did not deliver, and replace a version with empty input.
-    pub force: bool,
-    /// No node delivers before every target holds the content.
-    pub together: bool,
-    /// The versions that each node keeps, if not as many as before.
-    pub keep: Option<u32>,
-}
-
-impl Change {
-    pub fn new(dest: Dest, selector: Selector) -> Self {
-        Self { dest, selector, once: false, force: false, together: false, keep: None }
-    }
-}
-
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-pub struct Hold {
-    pub spec: Spec,
-    pub dest: Dest,
-    pub force: bool,
-    pub version: Option<Version>,
-}
-
-#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
-pub struct Version {
-    /// Stands for the tracker's database. Numbers from different ones do not compare.
-    pub ledger: u64,
-    pub number: u64,
-    pub seal: Seal,
-    /// Of the change that names it. Each `send`, `switch` and `rm` of a dest has the next one.
-    pub serial: u64,
-    pub keep: u32,
-}
-
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-pub enum Wanted {
-    Dest(Dest),
-    Id(Id),
-    /// A version that the node holds in a damaged copy.
-    Broadcast(BroadcastId),
-}
-
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-pub enum Found {
-    /// The tracker has just started, or the first version is still on its way: ask again.
-    NotYet,
-    /// `Sources` follows, unless the node holds the content.
-    Here(Box<Hold>),
-    Failed(String),
-    /// There is no such broadcast on record.
-    Gone,
-    Released,
-}
-
-/// The other end of a link.
-#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
-pub struct Contact {
-    pub node: NodeId,
-    pub address: SocketAddr,
-    pub share: Share,
-    pub crosses_zones: bool,
-}
-
-#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
-pub enum Complaint {
-    /// The link could not be opened, or broke, or fell silent.
-    Broken(NodeId),
-    Corrupt(NodeId),
-    /// The link works, and stays unless the tracker has a better one.
-    Slow(NodeId),
-    /// No source has anything that the leecher lacks.
-    Starved,
-}
-
-/// One node's part in one broadcast so far.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
-pub struct Summary {
-    pub held_bytes: u64,
-    /// Block bytes as they crossed the network, repeats included.
-    pub fetched_bytes: u64,
-    pub reused_bytes: u64,
-    pub sent_bytes: u64,
-    /// Time with nothing to ask any source for.
-    pub idle_ms: u64,
-    /// Time in which the disk was being written or synced.
-    pub disk_ms: u64,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -449,34 +319,30 @@ pub enum TargetState {
     Down,
     Delivered,
     Failed(String),
+    /// A change that began later has taken its place at the dest. The text names that change.
+    Replaced(String),
+    /// How the tracker reports a node that is `Fetching` and has had nothing to show for a while.
+    Waiting(Wait),
 }
 
 impl TargetState {
+    pub fn is_at_work(&self) -> bool {
+        matches!(self, Self::Fetching | Self::Waiting(_))
+    }
+
+    /// Whether the node counts as a success.
+    pub fn is_done(&self) -> bool {
+        matches!(self, Self::Delivered | Self::Replaced(_))
+    }
+
+    pub fn replaced_by(&self) -> Option<&str> {
+        if let Self::Replaced(by) = self { Some(by) } else { None }
+    }
+
     /// Whether `send` has stopped waiting for the target.
     pub fn is_settled(&self) -> bool {
-        !matches!(self, Self::Fetching | Self::Away)
+        !self.is_at_work() && *self != Self::Away
     }
-}
-
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-pub struct PeerInfo {
-    pub profile: Profile,
-    pub address: SocketAddr,
-    pub alive: bool,
-}
-
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-pub struct VersionInfo {
-    pub change: Change,
-    pub number: u64,
-    pub seal: Seal,
-    pub unix_seconds: u64,
-    /// Nodes with this version at the dest.
-    pub current: Vec<Name>,
-    /// Nodes that hold it aside.
-    pub kept: Vec<Name>,
-    /// Nodes that should have it at the dest and do not, with the cause if they failed.
-    pub missing: Vec<(Name, Option<String>)>,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]

@@ -1,0 +1,74 @@
+//! What becomes of a message whose reader is older than its writer.
+//!
+//! An unknown variant would end the reader's session. So every message passes here on its way out, and each variant
+//! that is newer than wire version 1 needs a line.
+
+use std::borrow::Cow;
+
+use super::{Order, Report, TargetState};
+use crate::features::{Feature, Features};
+
+impl Report {
+    /// What a tracker with these features is sent in its place, if anything.
+    pub fn for_reader(&self, features: Features) -> Option<Cow<'_, Self>> {
+        match self {
+            Self::StallTimeout(_) | Self::Working(_) if !features.has(Feature::Stalls) => None,
+            // Such a tracker would take `Delivered` at its word, also if it has no record of the later change.
+            Self::Overtaken { broadcast, by } if !features.has(Feature::Overtaking) => {
+                let error = format!(
+                    "version {} is at the dest, by a later change; if the tracker's records are from a backup, \
+                     upgrade the tracker and send again",
+                    by.number
+                );
+                Some(Cow::Owned(Self::Dropped { broadcast: *broadcast, error: Some(error) }))
+            }
+            _ => Some(Cow::Borrowed(self)),
+        }
+    }
+}
+
+impl Order {
+    /// What a peer or a command with these features is sent in its place.
+    pub fn for_reader(&self, features: Features) -> Cow<'_, Self> {
+        let has_states = matches!(self, Self::Targets { .. } | Self::Outcomes(_) | Self::Status(_));
+        if !has_states || features == Features::OURS {
+            return Cow::Borrowed(self);
+        }
+        let mut order = self.clone();
+        match &mut order {
+            Self::Targets { changed, .. } => {
+                for (_, target) in changed {
+                    target.state.limit_to(features);
+                }
+            }
+            Self::Outcomes(outcomes) => {
+                for (_, outcome) in outcomes {
+                    // The reader would say that the node now has the version that it was to switch to.
+                    if matches!(outcome.state, TargetState::Replaced(_)) && !features.has(Feature::Overtaking)
+                    {
+                        outcome.state = TargetState::Failed("a later change has overtaken this one".into());
+                    }
+                    outcome.state.limit_to(features);
+                }
+            }
+            Self::Status(status) => {
+                for (_, target) in status.broadcasts.iter_mut().flat_map(|info| &mut info.nodes) {
+                    target.state.limit_to(features);
+                }
+            }
+            _ => {}
+        }
+        Cow::Owned(order)
+    }
+}
+
+impl TargetState {
+    fn limit_to(&mut self, features: Features) {
+        match self {
+            Self::Waiting(_) if !features.has(Feature::Stalls) => *self = Self::Fetching,
+            // A failure would have scripts send it again, and so undo the later change.
+            Self::Replaced(_) if !features.has(Feature::Overtaking) => *self = Self::Delivered,
+            _ => {}
+        }
+    }
+}

@@ -1,0 +1,47 @@
+//! What a build can do beyond wire version 1. Each end of a session with a tracker says so in a [`Hello`].
+
+use serde::{Deserialize, Serialize};
+
+use crate::checkup::VERSION;
+
+/// The first wire version in which the two ends exchange a [`Hello`].
+pub const HELLO_VERSION: u16 = 2;
+
+/// Each is one bit on the wire, so none ever changes its number.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Feature {
+    /// Nodes name their long disk work, and the tracker shows and ends waits that get nowhere.
+    Stalls = 0,
+    /// A change that a later one has replaced is reported as such.
+    Overtaking = 1,
+}
+
+/// Bits that this build does not know are ignored. The default is what wire version 1 can do.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
+pub struct Features(pub u64);
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Hello {
+    /// The release's number. It is only shown, and decides nothing.
+    pub release: String,
+    pub features: Features,
+}
+
+impl Features {
+    pub const OURS: Self = Self(1 << Feature::Stalls as u8 | 1 << Feature::Overtaking as u8);
+
+    pub fn has(self, feature: Feature) -> bool {
+        self.0 >> feature as u8 & 1 == 1
+    }
+}
+
+impl Hello {
+    pub fn ours() -> Self {
+        Self { release: VERSION.into(), features: Features::OURS }
+    }
+
+    /// Stands for the only release that sends no hello.
+    pub fn of_version_1() -> Self {
+        Self { release: "0.1.0".into(), features: Features::default() }
+    }
+}

@@ -1,0 +1,160 @@
+//! Every wait ends, or says truly what it waits for.
+
+use serde_json::{Value, json};
+use strew_protocol::{
+    control::Order,
+    endpoint::{Endpoint, Service},
+    frame::{self, FrameReader},
+    keys::Key,
+};
+
+use crate::{
+    cluster::{Build, Cluster, column, has_released, program, skip, wait_until},
+    network::Network,
+};
+
+/// Starts a peer anew, with each of these system calls held up for so many milliseconds.
+fn restart_with_delay(cluster: &mut Cluster, node: &str, calls: &str, milliseconds: u32) {
+    cluster.stop(node);
+    let strace = format!(
+        "strace -D -f --seccomp-bpf -o /dev/null -e trace={calls} -e inject={calls}:delay_enter={milliseconds}ms"
+    );
+    cluster.through(&strace, |cluster| cluster.start_peer(node, ""));
+    cluster.await_peers(2);
+}
+
+/// What `status` says that a node of the first broadcast is doing.
+fn activity(cluster: &Cluster, node: &str) -> Value {
+    let nodes = cluster.json("status")["broadcasts"][0]["nodes"].as_array().cloned().unwrap_or_default();
+    nodes
+        .iter()
+        .find(|found| found["name"] == node)
+        .map_or(Value::Null, |found| found["waiting"]["activity"].clone())
+}
+
+#[test]
+fn a_node_whose_disk_hangs_is_shown_and_named_and_the_others_finish() {
+    if program("strace").is_none() {
+        return skip("strace");
+    }
+    let mut cluster = Cluster::new(2);
+    let bytes = cluster.file("data", 1 << 20);
+    restart_with_delay(&mut cluster, "n2", "pwrite64", 3_600_000);
+    let send = cluster.spawn("send data --to all --stall-timeout 8s --json");
+    wait_until("the stall is shown", || activity(&cluster, "n2") == "stalled");
+    assert!(cluster.run("status").ok().stdout.contains("n2: stalled for"));
+    let sent = send.wait().fails(3, "n2: it is connected, but has got nowhere for 8 s");
+    assert_eq!(column(&sent.json()["targets"], "ok"), json!([true, false]));
+    assert!(cluster.holds("n1", "data", &bytes));
+
+    let switch = cluster.spawn("switch data 1 --to all --stall-timeout 1s");
+    cluster.run_on("n2", "get data got --stall-timeout 1s").fails(1, "has got nowhere for 1 s");
+    switch.wait().fails(3, "n2: it is connected, but has got nowhere for 1 s");
+
+    cluster.kill("n2");
+    cluster.start_peer("n2", "");
+    wait_until("it has caught up", || cluster.holds("n2", "data", &bytes));
+}
+
+#[test]
+fn a_node_whose_daemon_hangs_ends_an_rm_too() {
+    if program("strace").is_none() {
+        return skip("strace");
+    }
+    let mut cluster = Cluster::new(2);
+    cluster.file("data", 100);
+    cluster.run("send data --to all").ok();
+    restart_with_delay(&mut cluster, "n2", "unlinkat", 3_600_000);
+    cluster.run("rm data --to all --stall-timeout 2s").fails(3, "n2: it is connected, but has got nowhere");
+}
+
+#[test]
+fn syncing_checking_and_waiting_for_input_are_no_stalls() {
+    if program("strace").is_none() {
+        return skip("strace");
+    }
+    let mut cluster = Cluster::new(2);
+    let bytes = cluster.file("data", 100);
+    let mut idle = cluster.spawn_piped("send - --dest idle --to n1 --stall-timeout 1s");
+    idle.feed(&[7; 1 << 20]);
+    restart_with_delay(&mut cluster, "n2", "fsync,fdatasync", 1500);
+    let send = cluster.spawn("send data --to n2 --stall-timeout 1s");
+    wait_until("the sync is shown", || cluster.run("status data").stdout.contains("n2: syncing for"));
+    send.wait().ok();
+    assert!(cluster.holds("n2", "data", &bytes));
+
+    restart_with_delay(&mut cluster, "n2", "pread64", 5000);
+    cluster.run("verify data --stall-timeout 1s").ok();
+    idle.wait().ok();
+}
+
+#[test]
+fn a_command_with_no_path_to_a_target_or_a_holder_names_it_and_ends() {
+    let mut cluster = Cluster::empty();
+    let Some(mut network) = Network::new(&mut cluster) else { return };
+    cluster.start_tracker("");
+    for name in ["n1", "n2"] {
+        network.start_node(&mut cluster, name, &Cluster::peer_line(name));
+    }
+    cluster.await_peers(2);
+    let bytes = cluster.file("data", 100);
+    cluster.run("send data --to n1").ok();
+    // As behind NAT, n1 still hears from the tracker that it has dialled.
+    let port = cluster.address.rsplit_once(':').unwrap().1;
+    let chain = format!("chain input {{ type filter hook input priority 0; udp sport != {port} drop; }}");
+    network.run("n1", &format!("echo 'table inet cut {{ {chain}; }}' | nft -f -"));
+
+    let send = cluster.spawn("send data --dest other --to n1");
+    let switch = cluster.spawn("switch data 1 --to n2");
+    let get = cluster.spawn("get data got");
+    send.wait().fails(1, "no path from the sender to n1 at 10.77.0.2");
+    switch.wait().fails(1, "no path from n2 to n1 at 10.77.0.2");
+    get.wait().fails(1, "no path from get-");
+
+    network.heal("n1");
+    wait_until("the switch is carried out after all", || cluster.holds("n2", "data", &bytes));
+}
+
+#[test]
+fn a_request_that_is_too_large_is_refused_and_not_tried_again() {
+    let cluster = Cluster::new(1);
+    cluster.file("data", 1);
+    let selector = "gpu-node-[000001-199999].rack.datacenter.example.com";
+    for command in ["send", "rm"] {
+        let ended =
+            cluster.run(&format!("{command} data --to {selector}")).fails(1, "the tracker's limit of 8 MiB");
+        assert!(!ended.stderr.contains("still trying"), "{ended:?}");
+    }
+
+    // A client that does not check is told so in a way that it cannot take for an outage.
+    tokio::runtime::Runtime::new().unwrap().block_on(async {
+        let endpoint = Endpoint::client(&Key::read(&cluster.path("keys/admin.pem")).unwrap()).unwrap();
+        let connection =
+            endpoint.dial(cluster.address.parse().unwrap(), Service::Tracker).unwrap().await.unwrap();
+        let (mut reports, orders) = connection.open_bi().await.unwrap();
+        reports.write_all(b"strw\x01\0\x01\0\0\0\0\x01").await.unwrap();
+        let mut orders = FrameReader::new(orders, 1 << 10);
+        orders.next::<strew_protocol::control::Welcome>().await.unwrap();
+        let answer: Result<Order, frame::FrameError> = orders.next().await;
+        assert!(
+            matches!(&answer, Ok(Order::Refused(why)) if why.contains("exceeds the limit")),
+            "{answer:?}"
+        );
+    });
+}
+
+#[test]
+fn a_flag_that_a_released_daemon_cannot_follow_says_what_to_upgrade() {
+    if !has_released() {
+        return;
+    }
+    let mut cluster = Cluster::of(Build::Released, 1);
+    cluster.build = Build::Current;
+    cluster.file("data", 1);
+    cluster.run("send data --to all").ok();
+    for line in ["send data --to all", "switch data 1 --to all"] {
+        let advice = format!("upgrade the one at {}, which runs strew 0.1.0", cluster.address);
+        cluster.run(&format!("{line} --stall-timeout 1m")).fails(1, &advice);
+    }
+    cluster.run_on("n1", "get data got --stall-timeout 1m").fails(1, "upgrade the one on this node");
+}

@@ -1,0 +1,134 @@
+//! Changes that reach a node after a later one has, and nodes that are ahead of the tracker's records.
+//!
+//! A node keeps the change with the highest serial, in whatever order its orders come. An `rm` leaves it nothing to
+//! compare with, so there the tracker holds the earlier change back.
+
+use strew_protocol::{
+    Seconds,
+    control::{Hold, Holding, Order, TargetState, Version},
+    dest::Dest,
+    features::Feature,
+    spec::{BroadcastId, NodeId},
+};
+
+use super::{Tracker, errands::Happening};
+use crate::{broadcast::Broadcast, membership::Node, versions::ChangeRecord};
+
+/// How a report names the later change, if that is a removal.
+pub const BY_REMOVAL: &str = "an rm";
+
+impl Tracker {
+    /// The node has not delivered the broadcast, since the change `by` lies at its dest.
+    pub(super) fn overtaken(&mut self, id: NodeId, broadcast: BroadcastId, by: Version, now: Seconds) {
+        let (Some(node), Some(dest)) = (self.nodes.get(id), self.dest_of(broadcast)) else { return };
+        // This answers an old order if the node has since been told to switch back.
+        let is_stale = self
+            .versions
+            .meant(&dest, node)
+            .is_some_and(|meant| meant.broadcast() == Some(broadcast) && meant.serial > by.serial);
+        if is_stale {
+            return;
+        }
+        if self.versions.of(&dest).iter().any(|record| record.version() == Some(by)) {
+            let state = self.replaced(id, broadcast, &format!("version {}", by.number));
+            return self.settle(id, broadcast, state, now);
+        }
+        self.versions.note_unrecorded(&dest, by);
+        let why = format!(
+            "it has version {}, which is newer than the tracker's records, and keeps that until the next change",
+            by.number
+        );
+        self.refuse_to_confirm(id, broadcast, why, now);
+    }
+
+    /// The node stays as it is, and is not told to try again.
+    pub(super) fn refuse_to_confirm(
+        &mut self,
+        id: NodeId,
+        broadcast: BroadcastId,
+        why: String,
+        now: Seconds,
+    ) {
+        if let Some(node) = self.nodes.get_mut(id) {
+            node.failures.insert(broadcast, why.clone());
+        }
+        self.settle(id, broadcast, TargetState::Failed(why), now);
+    }
+
+    /// Whether the node has delivered some content, after this serial, that the tracker has no record of. Its report
+    /// does not say to which dest.
+    pub(super) fn is_ahead(&self, node: &Node, serial: u64) -> bool {
+        node.holdings.iter().any(|(&broadcast, holding)| {
+            matches!(holding, Holding::Delivered { serial: applied } if *applied >= serial)
+                && self.dest_of(broadcast).is_none()
+        })
+    }
+
+    /// Whether an `rm` that selects the node began after this version's change did.
+    pub(super) fn is_removed_later(&self, hold: &Hold, id: NodeId) -> bool {
+        let (Some(node), Some(version)) = (self.nodes.get(id), hold.version) else { return false };
+        let later =
+            self.versions.of(&hold.dest).iter().rev().take_while(|record| record.serial > version.serial);
+        later
+            .filter(|record| record.content.is_none())
+            .any(|record| node.is_selected(&record.change.selector))
+    }
+
+    /// Ends a target's part in a send that an `rm` has overtaken. It stays a source for the others.
+    pub(super) fn hold_back(&mut self, id: NodeId, broadcast: BroadcastId, now: Seconds) {
+        let state = self.replaced(id, broadcast, BY_REMOVAL);
+        self.with(broadcast, |broadcast| broadcast.set_state(id, state, now));
+    }
+
+    /// Once a broadcast is over, the nodes that were held back have no more use for its content.
+    pub(super) fn release_held_back(&mut self, ended: &Broadcast) {
+        let broadcast = ended.hold.spec.broadcast;
+        for (&id, member) in &ended.members {
+            if matches!(&member.target.state, TargetState::Replaced(by) if by == BY_REMOVAL) {
+                self.out.send(self.nodes.session(id), Order::Abandon { broadcast });
+            }
+        }
+    }
+
+    /// Orders a node that has missed an `rm` to carry it out.
+    pub(super) fn catch_up_with_removal(&mut self, id: NodeId, dest: Dest) {
+        let Some(node) = self.nodes.get(id) else { return };
+        // `Remove` spares a copy that has no version, which is what a node that was held back has.
+        for broadcast in self.versions.of(&dest).iter().filter_map(ChangeRecord::broadcast) {
+            if node.holdings.get(&broadcast) == Some(&Holding::Stored) {
+                self.out.send(node.session, Order::Abandon { broadcast });
+            }
+        }
+        self.out.send(node.session, Order::Remove(dest));
+    }
+
+    /// The state of a node on which the change `by` has replaced the broadcast. A sender that cannot read that state
+    /// takes it for a delivery, so it is told in words.
+    pub(super) fn replaced(&mut self, id: NodeId, broadcast: BroadcastId, by: &str) -> TargetState {
+        let running = self.broadcasts.get(&broadcast).filter(|broadcast| broadcast.is_target(id));
+        let sender = running.and_then(|broadcast| broadcast.sender.as_ref()?.session);
+        if let (Some(sender), Some(node)) = (sender, self.nodes.get(id))
+            && !self.client_has(sender, Feature::Overtaking)
+        {
+            let text = format!("on {}, {by} has replaced this send, which began earlier", node.name());
+            self.out.send(sender, Order::Warning(text));
+        }
+        TargetState::Replaced(by.into())
+    }
+
+    /// A slow send may outlast its own record, if very many changes overtake it.
+    pub(super) fn dest_of(&self, broadcast: BroadcastId) -> Option<Dest> {
+        let recorded = self.versions.get(broadcast).map(|record| &record.change.dest);
+        recorded.or_else(|| Some(&self.broadcasts.get(&broadcast)?.hold.dest)).cloned()
+    }
+
+    /// A node that holds the content stays a source.
+    fn settle(&mut self, id: NodeId, broadcast: BroadcastId, state: TargetState, now: Seconds) {
+        let is_holder = self.nodes.get(id).is_some_and(|node| node.holds(broadcast));
+        self.tell_errands(id, &Happening::Settled(broadcast, state.clone()), now);
+        self.with(broadcast, |broadcast| match is_holder {
+            true => broadcast.set_state(id, state, now),
+            false => broadcast.drop_node(id, state, now),
+        });
+    }
+}

@@ -1,0 +1,191 @@
+//! Nodes that are connected and get nowhere: they are shown as such, and a command that waits for one gives it up.
+
+use std::collections::BTreeSet;
+
+use strew_protocol::{
+    Seconds,
+    control::{Activity, Complaint, Hold, Order, TargetState, Work, work_timeout},
+    features::Feature,
+    spec::{BroadcastId, NodeId},
+};
+
+use super::Tracker;
+use crate::{
+    broadcast::{Broadcast, Member},
+    membership::Node,
+    outbox::SessionId,
+    watch::{NO_PATH_TIMEOUT, Watch},
+};
+
+/// The most disk work that is remembered of one node.
+const WORK_MAX: usize = 16_384;
+
+impl Tracker {
+    pub(super) fn note_work(&mut self, id: NodeId, work: Vec<Work>) {
+        if let Some(node) = self.nodes.get_mut(id) {
+            node.work = work.into_iter().take(WORK_MAX).collect();
+        }
+    }
+
+    /// `complainer` is a member or the origin.
+    pub(super) fn note_complaint(
+        &mut self,
+        id: BroadcastId,
+        complainer: NodeId,
+        complaint: Complaint,
+        now: Seconds,
+    ) {
+        let Some(broadcast) = self.broadcasts.get_mut(&id) else { return };
+        if let Some(member) = broadcast.members.get_mut(&complainer) {
+            member.watch.note_complaint(now);
+        }
+        let Complaint::Broken(other) = complaint else { return };
+        let is_origin = complainer == broadcast.hold.spec.origin.node();
+        let (source, leecher) = if is_origin { (complainer, other) } else { (other, complainer) };
+        if is_origin {
+            broadcast.origin_links.add(source, now);
+        }
+        if let Some(member) = broadcast.members.get_mut(&leecher) {
+            member.watch.failed_links.add(source, now);
+        }
+    }
+
+    /// Brings every member's watch up to date.
+    pub(super) fn watch_members(&mut self, elapsed: Seconds, now: Seconds) {
+        for broadcast in self.broadcasts.values_mut() {
+            let mut progressed = BTreeSet::new();
+            for (&id, member) in &mut broadcast.members {
+                if member.watch.take_progress(member.target.summary) {
+                    progressed.insert(id);
+                }
+            }
+            if !progressed.is_empty() {
+                broadcast.origin_links.clear();
+            }
+            let activity_of = |(&id, member): (&NodeId, &Member)| {
+                let is_paused = member.target.state == TargetState::Fetching && !progressed.contains(&id);
+                let node = self.nodes.get(id).filter(|_| is_paused);
+                let activity = node.and_then(|node| activity(broadcast, member, node));
+                // Under a low max degree, nodes wait their turn for as long as others make use of theirs.
+                let is_queued = || !progressed.is_empty() && !broadcast.has_sources(id);
+                (id, activity.filter(|&activity| activity != Activity::Stalled || !is_queued()))
+            };
+            for (id, activity) in broadcast.members.iter().map(activity_of).collect::<Vec<_>>() {
+                broadcast.advance_watch(id, activity, elapsed, now);
+            }
+        }
+    }
+
+    /// Fails the targets of each send that have had their time. They catch up later, like any node that has failed.
+    pub(super) fn give_up_on_targets(&mut self, now: Seconds) {
+        let mut stuck = Vec::new();
+        for (&id, broadcast) in &self.broadcasts {
+            let session = broadcast.sender.as_ref().and_then(|sender| sender.session);
+            let Some(timeout) = session.and_then(|session| self.stall_timeout(session)) else { continue };
+            for (&node, member) in broadcast.members.iter().filter(|&(&node, _)| broadcast.is_target(node)) {
+                if member.target.state == TargetState::Fetching {
+                    stuck.extend(
+                        self.member_failure(broadcast, node, timeout, now).map(|why| (id, node, why)),
+                    );
+                }
+            }
+        }
+        for (broadcast, node, why) in stuck {
+            self.out.send(self.nodes.session(node), Order::Abandon { broadcast });
+            self.dropped(node, broadcast, Some(why), now);
+        }
+    }
+
+    /// `None` for a command that has asked for none, as those of wire version 1 cannot.
+    pub(super) fn stall_timeout(&self, session: SessionId) -> Option<Seconds> {
+        self.clients.get(&session)?.stall_timeout
+    }
+
+    /// Why a command should wait no longer for this member, if it should not.
+    pub(super) fn member_failure(
+        &self,
+        broadcast: &Broadcast,
+        id: NodeId,
+        timeout: Seconds,
+        now: Seconds,
+    ) -> Option<String> {
+        let watch = &broadcast.members.get(&id)?.watch;
+        self.missing_path(broadcast, id, now)
+            .or_else(|| self.stall_failure(watch, id, Some(&broadcast.hold), timeout, now))
+    }
+
+    /// Names the two ends, if links to this member have kept failing.
+    pub(super) fn missing_path(&self, broadcast: &Broadcast, id: NodeId, now: Seconds) -> Option<String> {
+        // Links also fail when the member's own daemon hangs, but then it does not complain.
+        let watch = Some(&broadcast.members.get(&id)?.watch).filter(|watch| watch.is_complaining(now))?;
+        let source =
+            watch.failed_links.unreachable(now).or_else(|| broadcast.origin_links.unreachable(now))?;
+        let (dialler, dialled) = match self.nodes.get(source) {
+            Some(holder) => (self.nodes.get(id)?.name().as_str(), holder),
+            None if source == broadcast.hold.spec.origin.node() => ("the sender", self.nodes.get(id)?),
+            None => return None,
+        };
+        Some(format!(
+            "there has been no path from {dialler} to {} at {} for {NO_PATH_TIMEOUT} s; check that UDP gets there, \
+             or give that peer --advertise",
+            dialled.name(),
+            dialled.record.address
+        ))
+    }
+
+    /// Why a node has had its time, if it has. `hold` is the content that it works on.
+    pub(super) fn stall_failure(
+        &self,
+        watch: &Watch,
+        id: NodeId,
+        hold: Option<&Hold>,
+        timeout: Seconds,
+        now: Seconds,
+    ) -> Option<String> {
+        let activity = watch.activity()?;
+        let names_its_work = self.node_has(id, Feature::Stalls);
+        let may_be_working = activity != Activity::Stalled || !names_its_work && !watch.is_complaining(now);
+        let limit = if may_be_working { timeout.max(hold.map_or(0.0, time_for_work)) } else { timeout };
+        if !watch.has_lasted(limit) {
+            return None;
+        }
+        let seconds = limit.round();
+        Some(match activity {
+            Activity::Stalled if !names_its_work => format!(
+                "it has got nowhere for {seconds} s; check its disk and its log, and upgrade strew there, so that it \
+                 can say when it is only syncing"
+            ),
+            Activity::Stalled => {
+                format!("it is connected, but has got nowhere for {seconds} s; check its disk and its log")
+            }
+            work => format!("it has been {work} for {seconds} s; check its disk"),
+        })
+    }
+}
+
+/// What a member does that has made no progress. `None` means that it waits for the sender or for other targets.
+fn activity(broadcast: &Broadcast, member: &Member, node: &Node) -> Option<Activity> {
+    let id = broadcast.hold.spec.broadcast;
+    let has_version = broadcast.hold.version.is_some();
+    let has_all_input = broadcast
+        .sender
+        .as_ref()
+        .is_some_and(|sender| sender.seal.is_none() && member.target.summary.held_bytes >= sender.read_bytes);
+    if !has_version && node.holds(id) {
+        None
+    } else if node.work.contains(&Work::Checking(id)) {
+        Some(Activity::Checking)
+    } else if node.work.contains(&Work::Syncing(id)) || member.watch.has_stored {
+        Some(Activity::Syncing)
+    } else if !has_version && has_all_input {
+        None
+    } else {
+        Some(Activity::Stalled)
+    }
+}
+
+fn time_for_work(hold: &Hold) -> Seconds {
+    let plan = hold.spec.plan;
+    let bytes = hold.version.map(|version| version.seal.size).or(plan.size);
+    work_timeout(bytes.unwrap_or(0), plan.entries.unwrap_or(0))
+}
