@@ -21,18 +21,30 @@ use serde_json::Value;
 /// Only a test that has already failed waits this long.
 const DEADLINE: Duration = Duration::from_secs(120);
 
+/// The variable that names the folder of the released version.
+const RELEASED: &str = "STREW_TEST_RELEASED";
+
 pub const BLOCK: usize = 16 << 10;
 
 pub struct Cluster {
     daemons: BTreeMap<String, Process>,
     pub address: String,
-    /// The threads that drive QUIC in each process that starts from now on.
+    /// Which strew each process is that starts from now on.
+    pub build: Build,
+    /// The threads that drive QUIC in each of them. 0 means as the tests' own `STREW_THREADS` implies, or else one.
     pub threads: usize,
     /// What each of them is started through, and the address that a daemon listens on.
     pub wrapper: Vec<String>,
     pub host: &'static str,
     folder: tempfile::TempDir,
     logs: AtomicU32,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Build {
+    Current,
+    /// A test that uses it first asks [`has_released`].
+    Released,
 }
 
 pub struct Process {
@@ -51,11 +63,16 @@ pub struct Ended {
 impl Cluster {
     /// Keys, and no daemon.
     pub fn empty() -> Self {
+        Self::empty_of(Build::Current)
+    }
+
+    pub fn empty_of(build: Build) -> Self {
         let folder = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
         let cluster = Self {
             daemons: BTreeMap::new(),
             address: String::new(),
-            threads: 1,
+            build,
+            threads: 0,
             wrapper: Vec::new(),
             host: "127.0.0.1",
             folder,
@@ -67,7 +84,11 @@ impl Cluster {
 
     /// A tracker, and the peers `n1` to `nN`.
     pub fn new(peers: usize) -> Self {
-        let mut cluster = Self::empty();
+        Self::of(Build::Current, peers)
+    }
+
+    pub fn of(build: Build, peers: usize) -> Self {
+        let mut cluster = Self::empty_of(build);
         cluster.start_tracker("");
         (1..=peers).for_each(|number| cluster.start_peer(&format!("n{number}"), ""));
         cluster.await_peers(peers);
@@ -101,7 +122,7 @@ impl Cluster {
     /// `wrapper` gets the binary as its last argument. Returns the node's folder as the peer sees it.
     pub fn start_peer_through(&mut self, name: &str, wrapper: &mut Command) -> PathBuf {
         let usual = self.command("");
-        wrapper.arg(usual.get_program()).current_dir(self.path(""));
+        wrapper.arg(self.build.binary()).current_dir(self.path(""));
         let peer =
             self.start(wrapper.envs(usual.get_envs().filter_map(|(name, value)| Some((name, value?)))));
         let inside = format!("/proc/{}/cwd/{name}", peer.child.id());
@@ -140,11 +161,12 @@ impl Cluster {
 
     /// `line` is split at spaces. The command has an admin key, on a machine without a daemon.
     pub fn command(&self, line: &str) -> Command {
-        self.command_of(Path::new(env!("CARGO_BIN_EXE_strew")), line)
+        self.command_of(&self.build.binary(), line)
     }
 
     pub fn command_of(&self, program: &Path, line: &str) -> Command {
-        let mut words = self.wrapper.iter().map(String::as_str).chain(program.to_str());
+        let own_wrapper = self.build.wrapper();
+        let mut words = self.wrapper.iter().chain(&own_wrapper).map(String::as_str).chain(program.to_str());
         let mut command = Command::new(words.next().unwrap());
         command
             .args(words.chain(line.split_whitespace()))
@@ -159,7 +181,13 @@ impl Cluster {
         for daemon in ["TRACKER", "PEER", "MASTER", "WORKER"] {
             command.env(format!("STREW_{daemon}_WEBUI_PORT"), "0");
         }
-        command.env("TOKIO_WORKER_THREADS", self.threads.to_string());
+        let all_threads = std::env::var_os("STREW_THREADS");
+        if self.threads > 0 || all_threads.is_none() {
+            command.env("TOKIO_WORKER_THREADS", self.threads.max(1).to_string());
+        }
+        if let Some(count) = all_threads {
+            command.env("STREW_THREADS", count);
+        }
         command
     }
 
@@ -271,6 +299,14 @@ impl Cluster {
         value
     }
 
+    /// Runs `work` with each new daemon and command started from `build`.
+    pub fn using<T>(&mut self, build: Build, work: impl FnOnce(&mut Self) -> T) -> T {
+        let usual = std::mem::replace(&mut self.build, build);
+        let value = work(self);
+        self.build = usual;
+        value
+    }
+
     pub fn await_stored(&self, node: &str, bytes: usize) {
         wait_until("blocks have arrived", || self.stored(node).iter().any(|&size| size >= bytes as u64));
     }
@@ -284,6 +320,27 @@ impl Drop for Cluster {
         self.daemons.clear();
         // It may hold read-only folders.
         let _ = strew_peer::delete(self.folder.path());
+    }
+}
+
+impl Build {
+    pub fn binary(self) -> PathBuf {
+        match self {
+            Self::Current => env!("CARGO_BIN_EXE_strew").into(),
+            Self::Released => released("strew"),
+        }
+    }
+
+    /// The released sender can hang when it sees three or more cores, so it is shown two.
+    fn wrapper(self) -> Vec<String> {
+        if self == Self::Current {
+            return Vec::new();
+        }
+        let status = fs::read_to_string("/proc/self/status").unwrap();
+        let allowed = status.lines().find_map(|line| line.strip_prefix("Cpus_allowed_list:")).unwrap();
+        // Both ends of each range in the list are allowed.
+        let cores: Vec<_> = allowed.trim().split([',', '-']).take(2).collect();
+        vec!["taskset".into(), "-c".into(), cores.join(",")]
     }
 }
 
@@ -394,6 +451,23 @@ pub fn skip(needed: &str) {
     let said = format!("SKIPPED {}: it needs {needed}", thread::current().name().unwrap());
     assert!(std::env::var_os("STREW_TEST_ALL").is_none(), "{said}");
     std::io::stderr().write_all(format!("{said}\n").as_bytes()).unwrap();
+}
+
+/// `false` means that the test is skipped.
+pub fn has_released() -> bool {
+    let is_built = std::env::var_os(RELEASED).is_some();
+    if !is_built {
+        skip(&format!("{RELEASED}=$(tests/released/build)"));
+    }
+    is_built
+}
+
+/// One of the things that tests/released/build has made.
+pub fn released(name: &str) -> PathBuf {
+    let path =
+        PathBuf::from(std::env::var_os(RELEASED).expect("the test has asked `has_released`")).join(name);
+    assert!(path.is_absolute() && path.exists(), "set {RELEASED} to what tests/released/build prints");
+    path
 }
 
 #[track_caller]
