@@ -1,5 +1,8 @@
 //! Every wait ends, or says truly what it waits for.
 
+use std::fs;
+
+use rustix::process::{Pid, Signal, kill_process};
 use serde_json::{Value, json};
 use strew_protocol::{
     control::Order,
@@ -13,14 +16,29 @@ use crate::{
     network::Network,
 };
 
-/// Starts a peer anew, with each of these system calls held up for so many milliseconds.
-fn restart_with_delay(cluster: &mut Cluster, node: &str, calls: &str, milliseconds: u32) {
-    cluster.stop(node);
+/// An hour, in milliseconds.
+const FOR_GOOD: u32 = 3_600_000;
+
+/// The strace that holds up a peer. That cannot even die while it is held, so this must be dropped first.
+struct Tracer(Pid);
+
+impl Drop for Tracer {
+    fn drop(&mut self) {
+        let _ = kill_process(self.0, Signal::KILL);
+    }
+}
+
+/// Starts `n2` anew, with each of these system calls held up for so many milliseconds.
+fn delay_n2(cluster: &mut Cluster, calls: &str, milliseconds: u32) -> Tracer {
+    cluster.kill("n2");
     let strace = format!(
         "strace -D -f --seccomp-bpf -o /dev/null -e trace={calls} -e inject={calls}:delay_enter={milliseconds}ms"
     );
-    cluster.through(&strace, |cluster| cluster.start_peer(node, ""));
-    cluster.await_peers(2);
+    cluster.through(&strace, |cluster| cluster.start_peer("n2", ""));
+    cluster.daemon("n2").await_log("joined the tracker");
+    let status = fs::read_to_string(format!("/proc/{}/status", cluster.daemon("n2").id())).unwrap();
+    let tracer = status.split("TracerPid:").nth(1).unwrap().split_whitespace().next().unwrap();
+    Tracer(Pid::from_raw(tracer.parse().unwrap()).unwrap())
 }
 
 /// What `status` says that a node of the first broadcast is doing.
@@ -39,7 +57,7 @@ fn a_node_whose_disk_hangs_is_shown_and_named_and_the_others_finish() {
     }
     let mut cluster = Cluster::new(2);
     let bytes = cluster.file("data", 1 << 20);
-    restart_with_delay(&mut cluster, "n2", "pwrite64", 3_600_000);
+    let tracer = delay_n2(&mut cluster, "pwrite64", FOR_GOOD);
     let send = cluster.spawn("send data --to all --stall-timeout 8s --json");
     wait_until("the stall is shown", || activity(&cluster, "n2") == "stalled");
     assert!(cluster.run("status").ok().stdout.contains("n2: stalled for"));
@@ -51,6 +69,8 @@ fn a_node_whose_disk_hangs_is_shown_and_named_and_the_others_finish() {
     cluster.run_on("n2", "get data got --stall-timeout 1s").fails(1, "has got nowhere for 1 s");
     switch.wait().fails(3, "n2: it is connected, but has got nowhere for 1 s");
 
+    cluster.daemon("n2").signal(Signal::KILL);
+    drop(tracer);
     cluster.kill("n2");
     cluster.start_peer("n2", "");
     wait_until("it has caught up", || cluster.holds("n2", "data", &bytes));
@@ -64,7 +84,7 @@ fn a_node_whose_daemon_hangs_ends_an_rm_too() {
     let mut cluster = Cluster::new(2);
     cluster.file("data", 100);
     cluster.run("send data --to all").ok();
-    restart_with_delay(&mut cluster, "n2", "unlinkat", 3_600_000);
+    let _tracer = delay_n2(&mut cluster, "unlinkat", FOR_GOOD);
     cluster.run("rm data --to all --stall-timeout 2s").fails(3, "n2: it is connected, but has got nowhere");
 }
 
@@ -77,13 +97,13 @@ fn syncing_checking_and_waiting_for_input_are_no_stalls() {
     let bytes = cluster.file("data", 100);
     let mut idle = cluster.spawn_piped("send - --dest idle --to n1 --stall-timeout 1s");
     idle.feed(&[7; 1 << 20]);
-    restart_with_delay(&mut cluster, "n2", "fsync,fdatasync", 1500);
+    let _tracer = delay_n2(&mut cluster, "fsync,fdatasync", 1500);
     let send = cluster.spawn("send data --to n2 --stall-timeout 1s");
     wait_until("the sync is shown", || cluster.run("status data").stdout.contains("n2: syncing for"));
     send.wait().ok();
     assert!(cluster.holds("n2", "data", &bytes));
 
-    restart_with_delay(&mut cluster, "n2", "pread64", 5000);
+    let _tracer = delay_n2(&mut cluster, "pread64", 5000);
     cluster.run("verify data --stall-timeout 1s").ok();
     idle.wait().ok();
 }
