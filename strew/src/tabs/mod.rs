@@ -60,11 +60,11 @@ impl Leader {
         &self,
         look: impl FnOnce(&Tracker, Seconds) -> T + Send + 'static,
     ) -> Result<T, Problem> {
-        self.0.look(look).await.ok_or_else(standby)
+        self.0.look(look).await.map_err(unavailable)
     }
 
     async fn ask(&self, ask: Ask) -> Result<Answer, Problem> {
-        let bytes = self.0.ask(frame::encode(&ToMaster::Command(ask))).await.ok_or_else(standby)?;
+        let bytes = self.0.ask(frame::encode(&ToMaster::Command(ask))).await.map_err(unavailable)?;
         match frame::decode(&bytes).map_err(|_| unexpected())? {
             Answer::Refused(why) => Err(Problem::not_found(why)),
             answer => Ok(answer),
@@ -72,8 +72,8 @@ impl Leader {
     }
 }
 
-fn standby() -> Problem {
-    Problem::unavailable("This one is on STANDBY. Open the UI of the leader.")
+fn unavailable(why: impl ToString) -> Problem {
+    Problem::unavailable(why.to_string())
 }
 
 fn unexpected() -> Problem {
