@@ -1,5 +1,7 @@
 //! Several trackers, and a real etcd.
 
+mod etcd_faults;
+
 use std::process::Command;
 
 use rustix::process::Signal;
@@ -9,6 +11,11 @@ use crate::cluster::{Cluster, Process, column, free_ports, program, skip, wait_u
 
 /// Returns the server, and the flag that names it. `None` means that the test is skipped.
 pub fn start_etcd(cluster: &Cluster) -> Option<(Process, String)> {
+    start_etcd_with(cluster, "").map(|(server, url)| (server, format!("--etcd {url}")))
+}
+
+/// Returns the server and its URL.
+fn start_etcd_with(cluster: &Cluster, more_flags: &str) -> Option<(Process, String)> {
     let Some(etcd) = program("etcd") else {
         skip("etcd");
         return None;
@@ -16,10 +23,11 @@ pub fn start_etcd(cluster: &Cluster) -> Option<(Process, String)> {
     let [client, peer] = free_ports().map(|port| format!("http://127.0.0.1:{port}"));
     let flags = format!(
         "--data-dir etcd --listen-client-urls {client} --advertise-client-urls {client} --listen-peer-urls {peer} \
-        --initial-advertise-peer-urls {peer} --initial-cluster default={peer}"
+        --initial-advertise-peer-urls {peer} --initial-cluster default={peer} {more_flags}"
     );
-    let server = cluster.start(Command::new(etcd).args(flags.split(' ')).current_dir(cluster.path("")));
-    Some((server, format!("--etcd {client}")))
+    let server =
+        cluster.start(Command::new(etcd).args(flags.split_whitespace()).current_dir(cluster.path("")));
+    Some((server, client))
 }
 
 /// Starts `t1` as the leader, and `t2` as its standby. Returns the address of `t1`.

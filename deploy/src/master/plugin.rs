@@ -1,6 +1,6 @@
 //! Runs the [`Master`] inside the tracker's daemon, which has the connections, the storage and the election.
 
-use std::{net::SocketAddr, time::Duration};
+use std::{collections::BTreeSet, net::SocketAddr, time::Duration};
 
 use strew_protocol::{Invalid, Seconds, control::Profile, database::Entry, frame, hash::Id, keys::Role};
 use strew_tracker::{
@@ -9,13 +9,76 @@ use strew_tracker::{
 };
 use tracing::warn;
 
-use super::{Action, Cluster, Master, PREFIX};
+use super::{Action, Cluster, Master, PREFIX, Record};
+use crate::{
+    app::AppId,
+    messages::{Answer, Ask, ToMaster, ToWorker},
+};
 
-pub struct MasterPlugin(Master);
+pub struct MasterPlugin {
+    master: Master,
+    read_only: Option<ReadOnly>,
+}
+
+/// Nothing is being saved. Programs end all the same, and the master must keep that to itself: their
+/// workers then report it again when it can be saved.
+struct ReadOnly {
+    why: String,
+    /// The applications that have changed meanwhile.
+    unsaved: BTreeSet<AppId>,
+}
 
 impl MasterPlugin {
     pub fn new(worker_timeout: Duration) -> Self {
-        Self(Master::new(worker_timeout.as_secs_f64(), Vec::new(), 0.0))
+        Self { master: Master::new(worker_timeout.as_secs_f64(), Vec::new(), 0.0), read_only: None }
+    }
+
+    fn changes_records(&self, ask: &Ask) -> bool {
+        match ask {
+            // A command that has missed its answer submits the same request again.
+            Ask::Submit(request) => {
+                let mut apps = self.master.apps.values().chain(&self.master.past);
+                !apps.any(|app| app.request.token == request.token)
+            }
+            Ask::Prepare(_) | Ask::Kill(_) | Ask::Drain { .. } => true,
+            Ask::Apps | Ask::App { .. } | Ask::Workers | Ask::Logs(_) => false,
+        }
+    }
+}
+
+impl ReadOnly {
+    /// Leaves only the messages that rest on saved records.
+    fn screen(&mut self, actions: &mut Vec<Action>) {
+        for action in actions.iter() {
+            if let Action::Save(_, Record::Life(life)) = action {
+                self.unsaved.insert(life.id);
+            }
+        }
+        actions.retain(|action| !matches!(action, Action::Tell(_, order) if self.rests_on_unsaved(order)));
+        for action in actions {
+            if let Action::Answer(_, answer) = action
+                && self.shows_unsaved(answer)
+            {
+                *answer = Answer::Refused(self.why.clone());
+            }
+        }
+    }
+
+    fn rests_on_unsaved(&self, order: &ToWorker) -> bool {
+        match order {
+            ToWorker::Launch(launch) => self.unsaved.contains(&launch.id.app),
+            ToWorker::Kill(run) | ToWorker::Forget(run) => self.unsaved.contains(&run.app),
+            ToWorker::Clean(_) => !self.unsaved.is_empty(),
+            _ => false,
+        }
+    }
+
+    fn shows_unsaved(&self, answer: &Answer) -> bool {
+        match answer {
+            Answer::App(app) => self.unsaved.contains(&app.id),
+            Answer::Apps(_) => !self.unsaved.is_empty(),
+            _ => false,
+        }
     }
 }
 
@@ -30,12 +93,13 @@ impl Cluster for Tracker {
 }
 
 impl Plugin for MasterPlugin {
-    fn start(&mut self, entries: &[Entry], now: Seconds) -> Result<(), Invalid> {
+    fn start(&mut self, entries: &[Entry], read_only: Option<&str>, now: Seconds) -> Result<(), Invalid> {
         let own = entries.iter().filter(|(key, _)| key.starts_with(PREFIX.as_bytes()));
         let records = own.map(|(_, value)| frame::decode(value)).collect::<Result<_, _>>();
         let records =
             records.map_err(|error| Invalid(format!("cannot read the master's records: {error}")))?;
-        self.0 = Master::new(self.0.worker_timeout, records, now);
+        self.master = Master::new(self.master.worker_timeout, records, now);
+        self.read_only = read_only.map(|why| ReadOnly { why: why.into(), unsaved: BTreeSet::new() });
         Ok(())
     }
 
@@ -47,20 +111,34 @@ impl Plugin for MasterPlugin {
         bytes: &[u8],
         now: Seconds,
     ) -> Result<(), Invalid> {
-        frame::decode(bytes).map(|message| self.0.handle(tracker, session, role, message, now))
+        match (frame::decode(bytes)?, &self.read_only) {
+            (ToMaster::Command(ask), Some(read_only)) if self.changes_records(&ask) => {
+                self.master.out.push(Action::Answer(session, Answer::Refused(read_only.why.clone())));
+            }
+            (message, _) => self.master.handle(tracker, session, role, message, now),
+        }
+        Ok(())
+    }
+
+    fn refusal(&self, why: &str) -> Vec<u8> {
+        frame::encode(&Answer::Refused(why.into()))
     }
 
     fn end_session(&mut self, session: SessionId) {
-        self.0.disconnected(session);
+        self.master.disconnected(session);
     }
 
     fn next_wake(&self) -> Seconds {
-        self.0.next_wake()
+        self.master.next_wake()
     }
 
     fn step(&mut self, now: Seconds) -> Effects {
+        let mut actions = self.master.step(now);
+        if let Some(read_only) = &mut self.read_only {
+            read_only.screen(&mut actions);
+        }
         let mut effects = Effects::default();
-        for action in self.0.step(now) {
+        for action in actions {
             match action {
                 Action::Tell(session, order) => effects.messages.push((session, frame::encode(&order))),
                 Action::Answer(session, answer) => effects.messages.push((session, frame::encode(&answer))),

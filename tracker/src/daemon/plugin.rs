@@ -11,8 +11,11 @@ use crate::{SessionId, Tracker};
 
 /// A state machine that shares the tracker's sessions, storage and election.
 pub trait Plugin: Send {
-    /// A term begins. `entries` are all records, the tracker's too.
-    fn start(&mut self, entries: &[Entry], now: Seconds) -> Result<(), Invalid>;
+    /// Starts over from `entries`, which are all records, the tracker's too.
+    ///
+    /// With `read_only`, its updates are dropped until the next start. It must then refuse changes with
+    /// that text, and send no message that rests on an update.
+    fn start(&mut self, entries: &[Entry], read_only: Option<&str>, now: Seconds) -> Result<(), Invalid>;
     /// An error means that the bytes are no message.
     fn handle(
         &mut self,
@@ -22,6 +25,8 @@ pub trait Plugin: Send {
         bytes: &[u8],
         now: Seconds,
     ) -> Result<(), Invalid>;
+    /// The message that ends one of its commands with this error.
+    fn refusal(&self, why: &str) -> Vec<u8>;
     fn end_session(&mut self, session: SessionId);
     fn next_wake(&self) -> Seconds;
     fn step(&mut self, now: Seconds) -> Effects;
@@ -34,15 +39,24 @@ pub struct Effects {
     pub messages: Vec<(SessionId, Vec<u8>)>,
 }
 
-/// Each call gives `None` while the tracker is a standby.
 #[derive(Clone)]
 pub struct Handle(pub(super) mpsc::Sender<Call>);
 
-type Look = Box<dyn FnOnce(&Tracker, Seconds) + Send>;
+#[derive(Debug, thiserror::Error)]
+pub enum Unavailable {
+    #[error("This one is on STANDBY. Open the UI of the leader.")]
+    Standby,
+    #[error("No answer now: {0}.")]
+    Storage(String),
+}
 
+pub(super) type Caller = oneshot::Sender<Result<Vec<u8>, Unavailable>>;
+type Look = Box<dyn FnOnce(Result<(&Tracker, Seconds), Unavailable>) + Send>;
+
+/// A standby drops it.
 pub(super) enum Call {
     Look(Look),
-    Ask(Vec<u8>, oneshot::Sender<Vec<u8>>),
+    Ask(Vec<u8>, Caller),
 }
 
 impl Handle {
@@ -50,16 +64,38 @@ impl Handle {
     pub async fn look<T: Send + 'static>(
         &self,
         look: impl FnOnce(&Tracker, Seconds) -> T + Send + 'static,
-    ) -> Option<T> {
+    ) -> Result<T, Unavailable> {
         let (answer, answered) = oneshot::channel();
-        self.0.send(Call::Look(Box::new(|tracker, now| drop(answer.send(look(tracker, now)))))).await.ok()?;
-        answered.await.ok()
+        let look: Look = Box::new(|state| {
+            let _ = answer.send(state.map(|(tracker, now)| look(tracker, now)));
+        });
+        self.call(Call::Look(look), answered).await
     }
 
     /// Sends the plugin one message as an admin, and returns its first answer.
-    pub async fn ask(&self, bytes: Vec<u8>) -> Option<Vec<u8>> {
+    pub async fn ask(&self, bytes: Vec<u8>) -> Result<Vec<u8>, Unavailable> {
         let (answer, answered) = oneshot::channel();
-        self.0.send(Call::Ask(bytes, answer)).await.ok()?;
-        answered.await.ok()
+        self.call(Call::Ask(bytes, answer), answered).await
+    }
+
+    async fn call<T>(
+        &self,
+        call: Call,
+        answered: oneshot::Receiver<Result<T, Unavailable>>,
+    ) -> Result<T, Unavailable> {
+        self.0.send(call).await.map_err(|_| Unavailable::Standby)?;
+        answered.await.unwrap_or(Err(Unavailable::Standby))
+    }
+}
+
+impl Call {
+    pub(super) fn refuse(self, why: &str) {
+        let error = Unavailable::Storage(why.into());
+        match self {
+            Self::Look(look) => look(Err(error)),
+            Self::Ask(_, caller) => {
+                let _ = caller.send(Err(error));
+            }
+        }
     }
 }

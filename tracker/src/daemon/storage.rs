@@ -1,31 +1,49 @@
 //! Where the tracker's records live, and when this tracker is the one that may write them.
 
-use std::sync::Arc;
+use std::{
+    sync::{Arc, Mutex},
+    time::Duration,
+};
 
 use strew_protocol::{
     Invalid,
     database::{Database, Entry, Update},
+    lock,
 };
+use tokio::{task, time};
 use tracing::info;
 
-use super::etcd::{Etcd, Lease};
+use super::etcd::{Etcd, Records};
 
 /// In etcd, it marks the records as whole and names their format.
 const FORMAT_KEY: &[u8] = b"format";
 const FORMAT: &[u8] = b"1";
+/// A disk counts as writable again with this much room, beside that for the commit that failed.
+const ROOM_BYTES_MIN: u64 = 256 << 10;
+/// Closing writes to the disk, which may hang. No record depends on it.
+const CLOSE_TIMEOUT: Duration = Duration::from_secs(2);
 
 pub struct Storage {
-    pub database: Arc<Database>,
-    pub etcd: Option<Etcd>,
+    disk: Disk,
+    etcd: Option<Etcd>,
+    name: Arc<str>,
 }
 
+/// The embedded database, used on threads that may block.
+#[derive(Clone)]
+struct Disk(Arc<Mutex<Database>>);
+
 /// The right to write. A lone tracker has it for good.
-pub struct Reign {
-    database: Arc<Database>,
-    lease: Option<Lease>,
+pub struct Leadership {
+    disk: Disk,
+    etcd: Option<Records>,
+    storage_name: Arc<str>,
+    last_commit_bytes: usize,
 }
 
 pub enum Failure {
+    /// The disk or etcd takes no writes, as when it is full. Some of the updates may be there all the same.
+    Unwritable(String),
     Deposed(String),
     Fatal(Invalid),
 }
@@ -37,53 +55,97 @@ impl From<Invalid> for Failure {
 }
 
 impl Storage {
-    pub async fn await_turn(&self) -> Reign {
-        let lease = match &self.etcd {
-            Some(etcd) => Some(etcd.campaign().await),
+    pub fn new(database: Database, etcd: Option<Etcd>) -> Self {
+        let name = match etcd {
+            Some(_) => "the tracker's etcd".into(),
+            None => format!("the tracker's disk (with {})", database.path().display()),
+        };
+        Self { disk: Disk(Arc::new(Mutex::new(database))), etcd, name: name.into() }
+    }
+
+    pub async fn await_turn(&self) -> Leadership {
+        let etcd = match &self.etcd {
+            Some(etcd) => Some(Records::new(etcd.campaign().await)),
             None => None,
         };
-        Reign { database: self.database.clone(), lease }
+        Leadership { disk: self.disk.clone(), etcd, storage_name: self.name.clone(), last_commit_bytes: 0 }
+    }
+
+    pub async fn close(self) {
+        let _ = time::timeout(CLOSE_TIMEOUT, task::spawn_blocking(move || drop(self.disk))).await;
     }
 }
 
-impl Reign {
+impl Disk {
+    async fn run<T: Send + 'static>(
+        &self,
+        work: impl FnOnce(&mut Database) -> Result<T, Invalid> + Send + 'static,
+    ) -> Result<T, Invalid> {
+        let database = self.0.clone();
+        let done = task::spawn_blocking(move || work(&mut lock(&database))).await;
+        done.map_err(|error| Invalid(error.to_string()))?
+    }
+
+    async fn write(
+        &self,
+        work: impl FnOnce(&mut Database) -> Result<(), Invalid> + Send + 'static,
+    ) -> Result<(), Failure> {
+        self.run(work).await.map_err(|Invalid(why)| Failure::Unwritable(why))
+    }
+}
+
+impl Leadership {
     pub fn epoch(&self) -> u64 {
-        self.lease.as_ref().map_or(0, Lease::epoch)
+        self.etcd.as_ref().map_or(0, |etcd| etcd.lease.epoch())
+    }
+
+    /// What messages call the place of the records.
+    pub fn storage_name(&self) -> Arc<str> {
+        self.storage_name.clone()
     }
 
     /// The first leader in an empty etcd brings along the records of its embedded database.
     pub async fn read(&mut self) -> Result<Vec<Entry>, Failure> {
-        let Some(lease) = &mut self.lease else { return Ok(self.database.read()?) };
-        let entries = lease.read().await.map_err(Failure::Deposed)?;
+        let Some(etcd) = &mut self.etcd else { return Ok(self.disk.run(Database::read).await?) };
+        let entries = etcd.read().await?;
         match entries.iter().find(|(key, _)| key == FORMAT_KEY) {
             Some((_, format)) if format == FORMAT => return Ok(entries),
             Some(_) => Err(Invalid("the records in etcd have a newer format; upgrade strew".into()))?,
             None => {}
         }
-        let own = self.database.read()?;
+        let own = self.disk.run(Database::read).await?;
         info!("copying {} records from the data folder to etcd", own.len());
         let copied = own.iter().cloned().chain([(FORMAT_KEY.into(), FORMAT.into())]);
         let cleared = entries.into_iter().map(|(key, _)| (key, None));
-        self.commit(cleared.chain(copied.map(|(key, value)| (key, Some(value)))).collect()).await?;
+        etcd.commit(cleared.chain(copied.map(|(key, value)| (key, Some(value)))).collect()).await?;
         Ok(own)
     }
 
-    /// Durable, in order, when it returns. Also with no updates, it fails once the reign is over.
+    /// Durable, in order, when it succeeds. Also with no updates, it fails once the leadership is over.
     pub async fn commit(&mut self, updates: Vec<Update>) -> Result<(), Failure> {
-        match &mut self.lease {
-            Some(lease) => lease.commit(updates).await.map_err(Failure::Deposed),
+        match &mut self.etcd {
+            Some(etcd) => etcd.commit(updates).await,
             None if updates.is_empty() => Ok(()),
             None => {
-                let database = self.database.clone();
-                let commit = tokio::task::spawn_blocking(move || database.commit(&updates));
-                Ok(commit.await.map_err(|error| Invalid(error.to_string()))??)
+                self.last_commit_bytes = updates.iter().flat_map(|(_, value)| value).map(Vec::len).sum();
+                self.disk.write(move |database| database.commit(&updates)).await
             }
         }
     }
 
+    /// Writes, and changes no record. Once it has succeeded, no commit that has failed can still take effect.
+    pub async fn check_writable(&mut self) -> Result<(), Failure> {
+        // redb rounds a value's room up to a power of two.
+        let bytes = ROOM_BYTES_MIN + 2 * self.last_commit_bytes as u64;
+        match &mut self.etcd {
+            Some(etcd) => etcd.lease.write(Vec::new()).await,
+            None => self.disk.write(move |database| database.check_writable(bytes)).await,
+        }
+    }
+
     pub async fn resign(self) {
-        if let Some(lease) = self.lease {
-            lease.give_up().await;
+        if let Some(etcd) = self.etcd {
+            etcd.lease.give_up().await;
         }
     }
 }

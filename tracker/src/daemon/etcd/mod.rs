@@ -1,192 +1,134 @@
-//! Election and records in etcd, through its JSON gateway, which takes no generated code.
+//! The election in etcd, and the writes that it entitles to.
 //!
-//! The leader holds one key under a lease. The revision at which it made that key is its epoch, and
-//! each of its writes is conditional on that.
+//! The leader holds one key under a lease. The revision at which it made that key is its epoch.
+//!
+//! etcd may apply a request long after it has timed out. So each write also writes the leader's key, and is
+//! conditional on that key's epoch and version: it is applied at most once, and never after a later write
+//! or election. Other trackers only look whether the key exists.
+
+mod client;
+mod records;
 
 use std::{
-    collections::{BTreeMap, BTreeSet},
-    path::PathBuf,
-    sync::{
-        Arc, Mutex,
-        atomic::{AtomicUsize, Ordering::Relaxed},
-    },
+    sync::{Arc, Mutex},
     time::Duration,
 };
 
 use base64::{Engine, prelude::BASE64_STANDARD as BASE64};
 use serde_json::{Value, json};
-use strew_protocol::{
-    Invalid,
-    database::{Entry, Update},
-    invalid, lock, signing,
-};
+use strew_protocol::{Invalid, lock};
 use tokio::{
     task::JoinSet,
     time::{self, Instant},
 };
-use tracing::{info, warn};
+use tracing::info;
+
+use self::client::{Client, ErrorKind};
+pub use self::{client::EtcdConfig, records::Records};
+use super::storage::Failure;
 
 const LEASE: Duration = Duration::from_secs(4);
 const RENEWAL_INTERVAL: Duration = Duration::from_millis(500);
-const CAMPAIGN_INTERVAL: Duration = Duration::from_millis(250);
+const RETRY_INTERVAL: Duration = Duration::from_millis(250);
+/// A refusal lasts until someone acts, and each check of a password costs etcd 100 ms.
+const REFUSED_INTERVAL: Duration = Duration::from_secs(1);
 /// A member that hangs must leave time to ask another before the lease ends.
-const RENEWAL_PATIENCE: Duration = Duration::from_millis(1200);
-const REQUEST_PATIENCE: Duration = Duration::from_secs(3);
-/// By default, etcd takes 128 operations and 1.5 MiB in one request. A larger record is cut up.
-const OPERATIONS_MAX: usize = 100;
-const CHUNK_BYTES: usize = 512 << 10;
-const PAGE_KEYS: usize = 500;
-
-pub struct EtcdConfig {
-    pub urls: Vec<String>,
-    /// PEM files: whom to trust, and our certificate with its key.
-    pub authority: Option<PathBuf>,
-    pub identity: Option<PathBuf>,
-}
+const RENEWAL_TIMEOUT: Duration = Duration::from_millis(1200);
+const REQUEST_TIMEOUT: Duration = Duration::from_secs(3);
 
 #[derive(Clone)]
 pub struct Etcd {
-    http: reqwest::Client,
-    urls: Arc<[String]>,
-    /// Moves on with each failure.
-    turn: Arc<AtomicUsize>,
+    client: Arc<Client>,
     prefix: String,
 }
 
 pub struct Lease {
     etcd: Etcd,
     id: u64,
+    /// Of the leader's key. Both are 0 before the election, as etcd has them for a key that does not exist.
     epoch: u64,
+    version: u64,
+    /// The outcome of every write so far is known.
+    is_settled: bool,
     ends_at: Arc<Mutex<Instant>>,
-    /// The records that are cut up, each with the tag of its chunks.
-    large: BTreeMap<Vec<u8>, u64>,
     renewing: JoinSet<()>,
 }
 
-/// Starts a record's value in etcd.
-const WHOLE: u8 = 0;
-const CUT_UP: u8 = 1;
-
 impl Etcd {
     pub fn new(config: EtcdConfig, cluster: u64) -> Result<Self, Invalid> {
-        let complete = |url: &String| {
-            let (url, scheme) =
-                (url.trim().trim_end_matches('/'), if url.contains("://") { "" } else { "http://" });
-            match reqwest::Url::parse(&format!("{scheme}{url}")) {
-                Ok(parsed) if matches!(parsed.scheme(), "http" | "https") && parsed.username().is_empty() => {
-                    Ok(format!("{scheme}{url}"))
-                }
-                _ => invalid!("--etcd takes URLs such as https://etcd1:2379, with no user or password"),
-            }
-        };
-        let urls = config.urls.iter().map(complete).collect::<Result<_, Invalid>>()?;
-        let read = |path: PathBuf| {
-            std::fs::read(&path).map_err(|error| Invalid(format!("cannot read {}: {error}", path.display())))
-        };
-        let unusable = |error| Invalid(format!("cannot use the certificates for etcd: {error}"));
-        let mut http = reqwest::Client::builder().no_proxy().redirect(reqwest::redirect::Policy::none());
-        if let Some(path) = config.authority {
-            http =
-                http.tls_certs_only(reqwest::Certificate::from_pem_bundle(&read(path)?).map_err(unusable)?);
-        } else if config.urls.iter().all(|url| !url.contains("https://")) {
-            http = http.tls_certs_only([]);
-        }
-        if let Some(path) = config.identity {
-            http = http.identity(reqwest::Identity::from_pem(&read(path)?).map_err(unusable)?);
-        }
-        let prefix = format!("strew/{cluster:016x}/");
-        Ok(Self { http: http.build().map_err(unusable)?, urls, turn: Arc::default(), prefix })
+        Ok(Self { client: Client::new(config)?.into(), prefix: format!("strew/{cluster:016x}/") })
     }
 
     /// Returns when this tracker leads.
     pub async fn campaign(&self) -> Lease {
-        let mut said = None;
+        let mut is_standing_by = false;
         loop {
-            let problem = match self.try_to_lead().await {
+            let mut pause = RETRY_INTERVAL;
+            match self.try_to_lead().await {
                 Ok(Some(lease)) => {
                     info!("leading, in epoch {}", lease.epoch);
                     return lease;
                 }
-                tried => tried.err(),
-            };
-            match &problem {
-                _ if said.as_ref() == Some(&problem.is_some()) => {}
-                Some(why) => warn!("{why}; still trying"),
-                None => info!("standing by, since another tracker leads"),
+                Ok(None) if is_standing_by => {}
+                Ok(None) => {
+                    info!("standing by, since another tracker leads");
+                    is_standing_by = true;
+                }
+                Err(kind) => {
+                    is_standing_by = false;
+                    // An etcd that is restored from a backup lets a token from before time out.
+                    self.client.forget_token();
+                    if kind != ErrorKind::Unavailable {
+                        pause = REFUSED_INTERVAL;
+                    }
+                }
             }
-            said = Some(problem.is_some());
-            time::sleep(CAMPAIGN_INTERVAL).await;
+            time::sleep(pause).await;
         }
     }
 
-    async fn try_to_lead(&self) -> Result<Option<Lease>, String> {
-        let leader = self.key("leader", &[]);
-        if self.call("kv/range", &json!({ "key": leader }), REQUEST_PATIENCE).await?["kvs"].is_array() {
+    /// `None` means that another tracker leads. Errors are in the log already.
+    async fn try_to_lead(&self) -> Result<Option<Lease>, ErrorKind> {
+        let call = |path, request| async move {
+            self.client.call(path, &request, REQUEST_TIMEOUT).await.map_err(|error| error.kind)
+        };
+        let leader = call("kv/range", json!({ "key": self.leader_key() })).await?;
+        if leader["kvs"].is_array() {
             return Ok(None);
         }
         let ends_at = Arc::new(Mutex::new(Instant::now() + LEASE));
-        let id = number(
-            &self.call("lease/grant", &json!({ "TTL": LEASE.as_secs() }), REQUEST_PATIENCE).await?["ID"],
-        );
-        let put = json!({ "request_put": { "key": leader, "lease": id.to_string() } });
-        let answer = self.call("kv/txn", &self.transaction(0, &[put]), REQUEST_PATIENCE).await?;
-        Ok((answer["succeeded"] == true).then(|| Lease {
-            etcd: self.clone(),
-            id,
-            epoch: number(&answer["header"]["revision"]),
-            renewing: [self.clone().renew(id, ends_at.clone())].into_iter().collect(),
-            ends_at,
-            large: BTreeMap::new(),
-        }))
+        let granted = call("lease/grant", json!({ "TTL": LEASE.as_secs() })).await?;
+        let id = number(&granted["ID"]);
+        let renewing = [self.clone().renew(id, ends_at.clone())].into_iter().collect();
+        let mut lease =
+            Lease { etcd: self.clone(), id, epoch: 0, version: 0, is_settled: true, ends_at, renewing };
+        if lease.write(Vec::new()).await.is_ok() {
+            return Ok(Some(lease));
+        }
+        // Without its lease, a bid that is still on its way fails.
+        lease.give_up().await;
+        Err(ErrorKind::Unavailable)
     }
 
     /// Our count starts before etcd's, so we stop leading before another can begin.
     async fn renew(self, id: u64, ends_at: Arc<Mutex<Instant>>) {
+        let request = json!({ "ID": id.to_string() });
         loop {
             time::sleep(RENEWAL_INTERVAL).await;
             let asked_at = Instant::now();
-            let answer =
-                self.call("lease/keepalive", &json!({ "ID": id.to_string() }), RENEWAL_PATIENCE).await;
+            let answer = self.client.call("lease/keepalive", &request, RENEWAL_TIMEOUT).await;
             if let Some(result) = answer.as_ref().ok().and_then(|answer| answer.get("result")) {
                 *lock(&ends_at) = asked_at + LEASE.min(Duration::from_secs(number(&result["TTL"])));
             }
         }
     }
 
-    fn transaction(&self, epoch: u64, operations: &[Value]) -> Value {
-        let (key, epoch) = (self.key("leader", &[]), epoch.to_string());
-        json!({ "compare": [{ "key": key, "target": "CREATE", "result": "EQUAL", "create_revision": epoch }], "success": operations })
+    fn leader_key(&self) -> String {
+        self.key("leader", &[])
     }
 
     fn key(&self, kind: &str, rest: &[u8]) -> String {
         BASE64.encode([self.prefix.as_bytes(), kind.as_bytes(), rest].concat())
-    }
-
-    async fn call(&self, path: &str, request: &Value, patience: Duration) -> Result<Value, String> {
-        let turn = self.turn.load(Relaxed);
-        let url = &self.urls[turn % self.urls.len()];
-        let ask = async {
-            let request =
-                self.http.post(format!("{url}/v3/{path}")).timeout(patience).body(request.to_string());
-            let response = request.send().await?;
-            let (status, bytes) = (response.status(), response.bytes().await?);
-            match serde_json::from_slice::<Value>(&bytes) {
-                Ok(answer) if status.is_success() => Ok(answer),
-                answer => {
-                    Err(format!("{status} {}", answer.unwrap_or_default()["message"].as_str().unwrap_or(""))
-                        .into())
-                }
-            }
-        };
-        ask.await.map_err(|error: Box<dyn std::error::Error + Send + Sync>| {
-            self.turn.store(turn + 1, Relaxed);
-            let causes =
-                std::iter::successors(Some(&*error as &dyn std::error::Error), |error| error.source());
-            format!(
-                "cannot use etcd at {url}: {}",
-                causes.last().map(ToString::to_string).unwrap_or_default()
-            )
-        })
     }
 }
 
@@ -195,126 +137,75 @@ impl Lease {
         self.epoch
     }
 
-    pub async fn read(&mut self) -> Result<Vec<Entry>, String> {
-        let (mut entries, mut chunks) = (Vec::new(), self.list("chunks").await?);
-        for (key, value) in self.list("records").await? {
-            let value = match value.split_first() {
-                Some((&WHOLE, value)) => value.into(),
-                Some((&CUT_UP, tag)) if let Ok(bytes) = tag.try_into() => {
-                    self.large.insert(key.clone(), u64::from_be_bytes(bytes));
-                    chunks
-                        .extract_if(.., |(key, _)| key.starts_with(tag))
-                        .flat_map(|(_, chunk)| chunk)
-                        .collect()
-                }
-                _ => value,
-            };
-            entries.push((key, value));
+    /// Applies the operations in one step, with the next version of the leader's key. The first write is the
+    /// election.
+    ///
+    /// After a failure, they may have been applied. The next write must then have no operations: it
+    /// settles the matter, but cannot tell whether it or the failed one has moved the version.
+    pub async fn write(&mut self, mut operations: Vec<Value>) -> Result<(), Failure> {
+        assert!(self.is_settled || operations.is_empty(), "a failed write is settled before the next");
+        self.is_settled = false;
+        let key = self.etcd.leader_key();
+        let read_key = json!({ "request_range": { "key": key } });
+        operations.push(json!({ "request_put": { "key": key, "lease": self.id.to_string() } }));
+        operations.push(read_key.clone());
+        let transaction = json!({
+            "compare": [
+                { "key": key, "target": "CREATE", "result": "EQUAL", "create_revision": self.epoch.to_string() },
+                { "key": key, "target": "VERSION", "result": "EQUAL", "version": self.version.to_string() },
+            ],
+            "success": operations,
+            "failure": [read_key],
+        });
+        let answer = self.call_until_answered("kv/txn", |_| transaction.clone()).await?;
+        // The key tells whether this try or an earlier one was applied.
+        let last = answer["responses"].as_array().and_then(|responses| responses.last());
+        let leader = &last.unwrap_or(&Value::Null)["response_range"]["kvs"][0];
+        if number(&leader["lease"]) != self.id || number(&leader["version"]) != self.version + 1 {
+            return Err(Failure::Deposed("another tracker has been elected".into()));
         }
-        // A leader has died between a record's chunks and the record.
-        for (key, _) in chunks {
-            self.transact(&[json!({ "request_delete_range": { "key": self.etcd.key("chunks/", &key) } })])
-                .await?;
-        }
-        Ok(entries)
+        self.epoch = number(&leader["create_revision"]);
+        self.version += 1;
+        self.is_settled = true;
+        Ok(())
     }
 
-    async fn list(&self, kind: &str) -> Result<Vec<Entry>, String> {
-        let (mut entries, start) = (Vec::<Entry>::new(), self.etcd.prefix.len() + kind.len() + 1);
-        loop {
-            let after = entries.last().map(|(key, _)| [&key[..], &[0]].concat()).unwrap_or_default();
-            // In ASCII, 0 follows the slash.
-            let (first, end) = (self.etcd.key(&format!("{kind}/"), &after), self.etcd.key(kind, b"0"));
-            let page = self
-                .insist("kv/range", &json!({ "key": first, "range_end": end, "limit": PAGE_KEYS }))
-                .await?;
-            let bytes = |text: &Value| BASE64.decode(text.as_str().unwrap_or("")).unwrap_or_default();
-            for pair in page["kvs"].as_array().into_iter().flatten() {
-                entries.push((
-                    bytes(&pair["key"]).get(start..).unwrap_or_default().into(),
-                    bytes(&pair["value"]),
-                ));
-            }
-            if page["more"] != true {
-                return Ok(entries);
-            }
-        }
-    }
-
-    /// A leader that dies meanwhile leaves some first part of the updates.
-    pub async fn commit(&mut self, updates: Vec<Update>) -> Result<(), String> {
-        let (mut operations, mut keys, mut bytes) = (Vec::new(), BTreeSet::new(), 0);
-        for (key, value) in updates {
-            // etcd refuses a transaction that writes one key twice.
-            if operations.len() >= OPERATIONS_MAX || bytes > CHUNK_BYTES || keys.contains(&key) {
-                self.transact(&std::mem::take(&mut operations)).await?;
-                (keys, bytes) = Default::default();
-            }
-            if let Some(tag) = self.large.remove(&key) {
-                let [first, end] = [tag, tag + 1].map(|tag| self.etcd.key("chunks/", &tag.to_be_bytes()));
-                operations.push(json!({ "request_delete_range": { "key": first, "range_end": end } }));
-            }
-            let name = self.etcd.key("records/", &key);
-            operations.push(match value {
-                None => json!({ "request_delete_range": { "key": name } }),
-                Some(value) => {
-                    let stored = self.stage(&key, &value).await?;
-                    bytes += key.len() + stored.len();
-                    json!({ "request_put": { "key": name, "value": BASE64.encode(stored) } })
-                }
-            });
-            keys.insert(key);
-        }
-        if !operations.is_empty() {
-            self.transact(&operations).await?;
-        }
-        self.check()
-    }
-
-    /// Returns what stands for the value.
-    async fn stage(&mut self, key: &[u8], value: &[u8]) -> Result<Vec<u8>, String> {
-        if value.len() <= CHUNK_BYTES {
-            return Ok([&[WHOLE], value].concat());
-        }
-        let tag = u64::from_le_bytes(signing::random()) >> 1;
-        for (index, chunk) in (0_u64..).zip(value.chunks(CHUNK_BYTES)) {
-            let name = self.etcd.key("chunks/", &[tag.to_be_bytes(), index.to_be_bytes()].concat());
-            self.transact(&[json!({ "request_put": { "key": name, "value": BASE64.encode(chunk) } })])
-                .await?;
-        }
-        self.large.insert(key.into(), tag);
-        Ok([&[CUT_UP][..], &tag.to_be_bytes()].concat())
-    }
-
-    async fn transact(&self, operations: &[Value]) -> Result<(), String> {
-        let answer = self.insist("kv/txn", &self.etcd.transaction(self.epoch, operations)).await?;
-        if answer["succeeded"] == true { Ok(()) } else { Err("another tracker has been elected".into()) }
-    }
-
-    /// Tries every member. All requests are safe to repeat.
-    async fn insist(&self, path: &str, request: &Value) -> Result<Value, String> {
+    /// Tries member after member. `request` is given the number of tries that have failed.
+    async fn call_until_answered(
+        &self,
+        path: &'static str,
+        mut request: impl FnMut(u32) -> Value,
+    ) -> Result<Value, Failure> {
         let give_up_at = Instant::now() + 2 * LEASE;
+        let mut failures = 0;
         loop {
             self.check()?;
-            match self.etcd.call(path, request, REQUEST_PATIENCE).await {
-                Err(_) if Instant::now() < give_up_at => time::sleep(CAMPAIGN_INTERVAL).await,
-                answer => return answer,
+            match self.etcd.client.call(path, &request(failures), REQUEST_TIMEOUT).await {
+                Ok(answer) => return Ok(answer),
+                Err(error) if error.kind == ErrorKind::Full => {
+                    return Err(Failure::Unwritable(error.to_string()));
+                }
+                Err(error) if Instant::now() >= give_up_at => {
+                    return Err(Failure::Deposed(error.to_string()));
+                }
+                Err(_) => time::sleep(RETRY_INTERVAL).await,
             }
+            failures += 1;
         }
     }
 
-    fn check(&self) -> Result<(), String> {
-        if Instant::now() < *lock(&self.ends_at) {
-            Ok(())
-        } else {
-            Err("its lease in etcd has run out".into())
+    fn check(&self) -> Result<(), Failure> {
+        if Instant::now() >= *lock(&self.ends_at) {
+            return Err(Failure::Deposed("its lease in etcd has run out".into()));
         }
+        Ok(())
     }
 
     /// Spares the next leader the wait.
     pub async fn give_up(mut self) {
         self.renewing.abort_all();
-        let _ = self.etcd.call("lease/revoke", &json!({ "ID": self.id.to_string() }), RENEWAL_PATIENCE).await;
+        let request = json!({ "ID": self.id.to_string() });
+        let _ = self.etcd.client.call("lease/revoke", &request, RENEWAL_TIMEOUT).await;
     }
 }
 
