@@ -111,6 +111,10 @@ impl Clients {
         self.0.remove(&session);
     }
 
+    pub fn node_count(&self) -> usize {
+        self.0.values().filter(|client| client.kind == Kind::Node).count()
+    }
+
     /// The orders that end every command and every request. Nodes stay.
     pub fn refuse_all(&mut self, why: &str, plugin: Option<&dyn Plugin>) -> Vec<(SessionId, Order)> {
         let mut orders = Vec::new();

@@ -6,7 +6,14 @@
 //! - A write fails. They start over from what is stored, and are read-only: changes are refused, and what
 //!   they save by themselves is dropped. When writes work again, they start over once more.
 
-use std::{collections::BTreeMap, convert::Infallible, mem, pin::pin, sync::Arc, time::Duration};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    convert::Infallible,
+    mem,
+    pin::pin,
+    sync::Arc,
+    time::Duration,
+};
 
 use strew_protocol::{
     Clock, Invalid, Seconds,
@@ -37,6 +44,8 @@ use crate::{Action, Record, SessionId, Settings, Tracker};
 const STORAGE_TIMEOUT: Duration = Duration::from_secs(10);
 /// How often a read-only tracker tries to write.
 const WRITE_CHECK_INTERVAL: Duration = Duration::from_secs(1);
+/// A node that is cut off connects again at once.
+const REJOIN_TIMEOUT: Duration = Duration::from_secs(1);
 /// The orders that are held back while storage hangs. Beyond that, whoever reports is cut off.
 const HELD_ORDERS_MAX: usize = 1 << 20;
 
@@ -322,6 +331,7 @@ impl Leader<'_> {
         self.tracker = start_machines(self.host, entries, read_only, self.clock.now())?;
         self.output = Output::default();
         let to_writers = format!("{why}; a change that was under way may have been saved before that");
+        let nodes = self.clients.node_count();
         for (session, refusal) in self.clients.dismiss_all(&to_writers) {
             match refusal {
                 Some(refusal) => self.sessions.send(session, &refusal),
@@ -334,6 +344,30 @@ impl Leader<'_> {
             let term = Term { ledger: self.tracker.ledger(), epoch: leadership.epoch() };
             self.sessions = Sessions::start(self.host.endpoint.clone(), term);
         }
+        self.await_nodes(nodes).await;
         Ok(())
+    }
+
+    /// Lets that many nodes join before anyone else is heard, so that no command is told that they are down.
+    async fn await_nodes(&mut self, count: usize) {
+        let deadline = Instant::now() + REJOIN_TIMEOUT;
+        let mut inputs = Vec::new();
+        let mut nodes = BTreeSet::new();
+        while nodes.len() < count
+            && Instant::now() < deadline
+            && let Ok(batch) = time::timeout_at(deadline, self.sessions.next_batch()).await
+        {
+            for (session, input) in batch {
+                if let Input::Report { report: Report::Join(_), .. } = input {
+                    nodes.insert(session);
+                }
+                inputs.push((session, input));
+            }
+        }
+        inputs.sort_by_key(|(session, _)| !nodes.contains(session));
+        let now = self.clock.now();
+        for (session, input) in inputs {
+            self.handle_input(session, input, now);
+        }
     }
 }
