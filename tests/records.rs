@@ -132,7 +132,10 @@ fn free_disk(cluster: &Cluster) {
 fn publish_on(cluster: &Cluster, node: &str) -> Result<(), String> {
     let config = Config::default().data_dir(cluster.path(node).join("data"));
     let publish = async { Client::connect(config).await?.broadcast(&"value".to_owned()).await.map(drop) };
-    Runtime::new().unwrap().block_on(publish).map_err(|error| error.to_string())
+    let runtime = Runtime::new().unwrap();
+    let publishing = runtime.spawn(publish);
+    wait_until("publishing has ended", || publishing.is_finished());
+    runtime.block_on(publishing).unwrap().map_err(|error| error.to_string())
 }
 
 #[test]
