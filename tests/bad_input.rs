@@ -39,6 +39,36 @@ fn bad_sources_dests_and_flags() {
 }
 
 #[test]
+fn files_and_ranges_past_a_limit_are_refused_in_little_memory() {
+    let mut cluster = Cluster::empty();
+    cluster.address = "127.0.0.1:1".into();
+    cluster.wrapper = vec!["prlimit".into(), "--data=400000000".into()];
+    cluster.file("data", 10);
+    fs::write(cluster.path("repeats"), "n[1-4000]\n".repeat(100_000)).unwrap();
+    let hosts = "1-999,".repeat(100_000);
+    let scenario = format!("peers = 999\nsize = '1MB'\nrate = '1Gbit'\n[[group]]\nhosts = '{hosts}1'");
+    fs::write(cluster.path("scenario"), scenario).unwrap();
+    let long = format!("{}[1-199999]", "x".repeat(20_000));
+    let ssh = "send data --dest /x --ssh-command false --ssh";
+    let cases = [
+        (format!("send data --to {long}"), 2, "is too long"),
+        ("send data --to @/dev/zero".into(), 2, "limit of 64 MiB"),
+        ("send data --to @repeats".into(), 2, "line 251"),
+        (format!("{ssh} @/dev/zero"), 2, "limit of 16 MiB"),
+        (format!("{ssh} @repeats"), 2, "counting repeats"),
+        (format!("{ssh} n[1-4097]"), 2, "more than 4096"),
+        ("ls --env-file /dev/zero".into(), 2, "limit of 1 MiB"),
+        ("sim --scenario /dev/zero".into(), 2, "limit of 1 MiB"),
+        ("sim --scenario scenario".into(), 2, "more than 2000000 hosts"),
+        ("ls --key /dev/zero".into(), 1, "limit of 1 MiB"),
+        ("key issue new.pem --role peer --ca /dev/zero".into(), 1, "limit of 1 MiB"),
+    ];
+    for (line, code, cause) in cases {
+        cluster.run(&line).fails(code, cause);
+    }
+}
+
+#[test]
 fn a_pipe_that_ends_early_replaces_nothing() {
     let cluster = Cluster::new(1);
     let bytes = cluster.file("data", 10);

@@ -7,9 +7,13 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use strew_protocol::selector::Selector;
+use strew_protocol::{selector::Selector, small_file};
 
 use crate::Error;
+
+const SETTINGS_MEBIBYTES_MAX: u64 = 1;
+/// Room for the most names that a selector can have, each of the greatest length.
+const SELECTOR_MEBIBYTES_MAX: u64 = 64;
 
 /// A variable beats the env file.
 #[derive(Default)]
@@ -59,19 +63,15 @@ impl Variables {
     }
 }
 
-/// Reads a file that a person has written: UTF-8, or whatever its byte-order mark says, with any kind of line end.
+/// Reads a file of settings that a person has written.
 pub fn read_text(path: &Path) -> Result<String, Error> {
-    let bytes = std::fs::read(path)
-        .map_err(|error| Error::usage(format!("cannot read {}: {error}", path.display())))?;
-    match encoding_rs::UTF_8.decode(&bytes) {
-        (text, _, false) if !text.contains('\0') => Ok(text.replace("\r\n", "\n").replace('\r', "\n")),
-        _ => Err(Error::usage(format!("{} is not UTF-8 text", path.display()))),
-    }
+    small_file::read_text(path, SETTINGS_MEBIBYTES_MAX).map_err(Error::usage)
 }
 
 pub fn parse_selector(text: &str) -> Result<Selector, Error> {
     match text.strip_prefix('@') {
-        Some(path) => Selector::from_lines(&read_text(path.as_ref())?),
+        Some(path) => small_file::read_text(path.as_ref(), SELECTOR_MEBIBYTES_MAX)
+            .and_then(|text| Selector::from_lines(&text)),
         None => text.parse(),
     }
     .map_err(Error::usage)

@@ -1,6 +1,6 @@
 //! Node names, zones and labels, and the ranges that names fold into.
 
-use std::{collections::BTreeMap, fmt, str::FromStr};
+use std::{collections::BTreeMap, fmt, ops::RangeInclusive, str::FromStr};
 
 use serde::{Deserialize, Serialize};
 
@@ -9,8 +9,12 @@ use crate::{Invalid, invalid};
 /// The most names that ranges may expand to, and the most nodes that a tracker remembers.
 pub const NAMES_MAX: usize = 200_000;
 
+/// The ranges of one list may overlap, but not so often that expanding them takes long.
+const EXPANDED_MAX: usize = 5 * NAMES_MAX;
+
 /// The longest host name.
 const BYTES_MAX: usize = 253;
+const QUOTED_CHARS_MAX: usize = 100;
 
 /// A node name, a zone, or one half of a label: text that a selector can refer to.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -56,7 +60,7 @@ impl fmt::Display for Name {
 pub fn parse_label(text: &str) -> Result<(Name, Name), Invalid> {
     match text.split_once('=').map(|(key, value)| (key.trim(), value.trim())) {
         Some((key, value)) if !key.is_empty() && !value.is_empty() => Ok((key.parse()?, value.parse()?)),
-        _ => invalid!("{text:?} is not a label; write KEY=VALUE, as in pool=gpu"),
+        _ => invalid!("{:?} is not a label; write KEY=VALUE, as in pool=gpu", excerpt(text)),
     }
 }
 
@@ -74,40 +78,115 @@ pub fn split_list(list: &str) -> impl Iterator<Item = &str> {
 
 /// Expands `gpu[001-064,070]`. A name may hold several ranges.
 pub fn expand(pattern: &str) -> Result<Vec<Name>, Invalid> {
-    if pattern.matches('[').count() > BYTES_MAX {
-        invalid!("a name has at most {BYTES_MAX} bytes");
-    }
-    let (mut names, mut rest) = (vec![String::new()], pattern);
-    while let Some((text, after)) = rest.split_once('[') {
-        let Some((list, after)) = after.split_once(']') else {
-            invalid!("{pattern:?} has a [ without a ]");
-        };
-        let numbers = numbers(list, NAMES_MAX / names.len())
-            .map_err(|Invalid(problem)| Invalid(format!("{pattern:?} {problem}")))?;
-        let extend = |name: String| numbers.iter().map(move |n| format!("{name}{text}{n}"));
-        names = names.into_iter().flat_map(extend).collect();
-        rest = after;
-    }
-    names.into_iter().map(|name| (name + rest).try_into()).collect()
+    Expander::new(NAMES_MAX).expand(pattern)
 }
 
-fn numbers(list: &str, count_max: usize) -> Result<Vec<String>, Invalid> {
-    let mut numbers = Vec::new();
-    for item in list.split(',') {
+/// Expands the patterns of one list. Each is measured first, so what is past a limit costs nothing.
+pub struct Expander {
+    /// For one pattern.
+    names_max: usize,
+    /// From all ranges so far, repeats included.
+    expanded: usize,
+}
+
+/// The numbers between one pair of brackets, and the text before them.
+struct Part<'a> {
+    text: &'a str,
+    ranges: Vec<Range>,
+}
+
+struct Range {
+    numbers: RangeInclusive<u64>,
+    /// Zeros fill a number up to this many digits.
+    width: usize,
+}
+
+impl Expander {
+    pub fn new(names_max: usize) -> Self {
+        Self { names_max, expanded: 0 }
+    }
+
+    pub fn expand(&mut self, pattern: &str) -> Result<Vec<Name>, Invalid> {
+        let (parts, end) =
+            self.parse(pattern).map_err(|problem| Invalid(format!("{:?} {problem}", excerpt(pattern))))?;
+        let mut names = vec![String::new()];
+        for Part { text, ranges } in parts {
+            let mut longer = Vec::new();
+            for name in &names {
+                for Range { numbers, width } in &ranges {
+                    longer.extend(numbers.clone().map(|number| format!("{name}{text}{number:0width$}")));
+                }
+            }
+            names = longer;
+        }
+        names.into_iter().map(|name| (name + end).try_into()).collect()
+    }
+
+    /// Returns the parts, and the text after the last. An error goes on from the pattern.
+    fn parse<'a>(&mut self, pattern: &'a str) -> Result<(Vec<Part<'a>>, &'a str), Invalid> {
+        let mut parts = Vec::new();
+        let mut count = 1;
+        let mut longest = 0;
+        let mut rest = pattern;
+        while longest <= BYTES_MAX
+            && let Some((text, after)) = rest.split_once('[')
+        {
+            let Some((list, after)) = after.split_once(']') else { invalid!("has a [ without a ]") };
+            let mut ranges = Vec::new();
+            let mut numbers = 0_usize;
+            for item in list.split(',') {
+                let range = Range::parse(item)?;
+                numbers = numbers.saturating_add(range.count());
+                if numbers > self.names_max / count {
+                    invalid!("gives more than {} names", self.names_max);
+                }
+                ranges.push(range);
+            }
+            count *= numbers;
+            longest += text.len() + ranges.iter().map(Range::digits_max).max().unwrap_or(0);
+            parts.push(Part { text, ranges });
+            rest = after;
+        }
+        if longest + rest.len() > BYTES_MAX {
+            invalid!("is too long; a name has 1 to {BYTES_MAX} bytes");
+        }
+        if count > 1 {
+            self.expanded += count;
+        }
+        if self.expanded > EXPANDED_MAX {
+            invalid!("brings the list's ranges to more than {EXPANDED_MAX} names, counting repeats");
+        }
+        Ok((parts, rest))
+    }
+}
+
+impl Range {
+    fn parse(item: &str) -> Result<Self, Invalid> {
         let (from, to) = item.split_once('-').unwrap_or((item, item));
-        let width = from.trim().len().min(BYTES_MAX);
         let (Ok(first), Ok(last)) = (from.trim().parse::<u64>(), to.trim().parse::<u64>()) else {
-            invalid!("has {item:?} where a number or a range such as 01-16 belongs");
+            invalid!("has {:?} where a number or a range such as 01-16 belongs", excerpt(item));
         };
         if last < first {
             invalid!("has a range that runs backwards");
         }
-        if last - first >= (count_max - numbers.len()) as u64 {
-            invalid!("gives more than {NAMES_MAX} names");
-        }
-        numbers.extend((first..=last).map(|number| format!("{number:0width$}")));
+        Ok(Self { numbers: first..=last, width: from.trim().len() })
     }
-    Ok(numbers)
+
+    fn count(&self) -> usize {
+        self.numbers.size_hint().0
+    }
+
+    fn digits_max(&self) -> usize {
+        self.width.max(self.numbers.end().to_string().len())
+    }
+}
+
+/// As much of a list's item as an error should quote.
+fn excerpt(text: &str) -> String {
+    match text.char_indices().nth(QUOTED_CHARS_MAX) {
+        Some((end, _)) => format!("{}…", &text[..end]),
+        None => text.into(),
+    }
 }
 
 /// Folds names into ranges that [`expand`] reads back.
@@ -155,6 +234,19 @@ mod tests {
             assert_eq!(fold(&expand(pattern).unwrap()), pattern);
         }
         assert_eq!(fold(&expand("r[1-2]n[1-2]").unwrap()), "r1n[1-2],r2n[1-2]");
+    }
+
+    #[test]
+    fn the_limits_are_exact() {
+        let stem = "x".repeat(BYTES_MAX - 2);
+        assert_eq!(expand(&format!("{stem}[1-99]")).unwrap().len(), 99);
+        for long in [format!("{stem}[1-100]"), format!("{stem}[001]"), format!("a[{}1]", "0".repeat(70_000))]
+        {
+            let Invalid(why) = expand(&long).unwrap_err();
+            assert!(why.contains("is too long") && why.len() < 200, "{why}");
+        }
+        assert_eq!(expand("a[1-400]b[1-250,251-500]").unwrap().len(), NAMES_MAX);
+        assert!(expand("a[1-400]b[1-250,251-501]").is_err());
     }
 
     #[test]

@@ -12,7 +12,7 @@ use crate::{
     Invalid,
     control::Profile,
     invalid,
-    name::{self, NAMES_MAX, Name},
+    name::{self, Expander, NAMES_MAX, Name},
 };
 
 /// A node must have one of the names, if any are given, and one of the values of each label.
@@ -34,7 +34,7 @@ impl Selector {
 
     /// Reads a file's text: items on lines of their own, with comments after `#`.
     pub fn from_lines(text: &str) -> Result<Self, Invalid> {
-        let mut parser = Parser::default();
+        let mut parser = Parser::new();
         for (number, line) in (1..).zip(text.trim_start_matches('\u{feff}').lines()) {
             let line = line.split('#').next().unwrap_or_default();
             parser.add_list(line).map_err(|error| Invalid(format!("line {number}: {error}")))?;
@@ -47,7 +47,7 @@ impl FromStr for Selector {
     type Err = Invalid;
 
     fn from_str(text: &str) -> Result<Self, Invalid> {
-        let mut parser = Parser::default();
+        let mut parser = Parser::new();
         parser.add_list(text)?;
         parser.finish()
     }
@@ -63,25 +63,31 @@ impl fmt::Display for Selector {
     }
 }
 
-#[derive(Default)]
 struct Parser {
     selector: Selector,
     all: bool,
+    expander: Expander,
+    label_count: usize,
 }
 
 impl Parser {
+    fn new() -> Self {
+        Self { selector: Selector::default(), all: false, expander: Expander::new(NAMES_MAX), label_count: 0 }
+    }
+
     fn add_list(&mut self, list: &str) -> Result<(), Invalid> {
         for item in name::split_list(list) {
             match item {
                 "all" => self.all = true,
                 item if item.contains('=') => {
                     let (key, value) = name::parse_label(item)?;
-                    self.selector.labels.entry(key).or_default().insert(value);
+                    let is_new = self.selector.labels.entry(key).or_default().insert(value);
+                    self.label_count += usize::from(is_new);
                 }
-                item => self.selector.names.extend(name::expand(item)?),
+                item => self.selector.names.extend(self.expander.expand(item)?),
             }
-            if self.selector.names.len() > NAMES_MAX {
-                invalid!("a selector has at most {NAMES_MAX} names");
+            if self.selector.names.len().max(self.label_count) > NAMES_MAX {
+                invalid!("a selector has at most {NAMES_MAX} names, and as many labels");
             }
         }
         Ok(())
@@ -127,6 +133,14 @@ mod tests {
             assert!(bad.parse::<Selector>().is_err(), "{bad:?}");
         }
         assert!(Selector::from_lines("# nobody\n\n").is_err());
+    }
+
+    #[test]
+    fn a_large_selector_parses_and_a_larger_one_does_not() {
+        let large: Selector = "gpu-node-[000001-199999].rack.datacenter.example.com".parse().unwrap();
+        assert_eq!(large.names.len(), 199_999);
+        let labels: String = (0..=NAMES_MAX).map(|number| format!("rack={number}\n")).collect();
+        assert!(Selector::from_lines(&labels).unwrap_err().0.contains("as many labels"));
     }
 
     #[test]

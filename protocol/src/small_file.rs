@@ -6,6 +6,8 @@ use std::{
     path::Path,
 };
 
+use crate::{Invalid, invalid};
+
 /// Refuses a file of more than `mebibytes_max`, and reads no further than that. So a device, a pipe or
 /// a model that was named by mistake costs little memory.
 pub fn read(path: &Path, mebibytes_max: u64) -> io::Result<Vec<u8>> {
@@ -17,4 +19,15 @@ pub fn read(path: &Path, mebibytes_max: u64) -> io::Result<Vec<u8>> {
         return Err(io::Error::new(io::ErrorKind::FileTooLarge, why));
     }
     Ok(bytes)
+}
+
+/// Reads a file that a person has written: UTF-8, or whatever its byte-order mark says, with any kind of line end.
+pub fn read_text(path: &Path, mebibytes_max: u64) -> Result<String, Invalid> {
+    let shown = path.display();
+    let bytes =
+        read(path, mebibytes_max).map_err(|error| Invalid(format!("cannot read {shown}: {error}")))?;
+    match encoding_rs::UTF_8.decode(&bytes) {
+        (text, _, false) if !text.contains('\0') => Ok(text.replace("\r\n", "\n").replace('\r', "\n")),
+        _ => invalid!("{shown} is not UTF-8 text"),
+    }
 }

@@ -14,8 +14,8 @@ use rcgen::{
 };
 use time::OffsetDateTime;
 
-use super::{Credential, Key, Role};
-use crate::{Invalid, invalid, name::Name};
+use super::{Credential, FILE_MEBIBYTES_MAX, Key, Role};
+use crate::{Invalid, invalid, name::Name, small_file};
 
 pub const LIFETIME: Duration = Duration::from_secs(3653 * 86_400);
 /// New keys must work on a node whose clock is behind.
@@ -39,7 +39,8 @@ impl Authority {
 
     pub fn load(path: &Path) -> Result<Self, Invalid> {
         let shown = path.display();
-        let bytes = fs::read(path).map_err(|error| Invalid(format!("cannot read {shown}: {error}")))?;
+        let bytes = small_file::read(path, FILE_MEBIBYTES_MAX)
+            .map_err(|error| Invalid(format!("cannot read {shown}: {error}")))?;
         let text = String::from_utf8_lossy(&bytes);
         let parse = || {
             let (key, certificate) = text.split_at(text.find("-----BEGIN CERTIFICATE")?);

@@ -3,7 +3,7 @@
 mod authority;
 
 use std::{
-    fmt, fs,
+    fmt,
     path::{Path, PathBuf},
     str::FromStr,
     sync::Arc,
@@ -18,10 +18,11 @@ use time::OffsetDateTime;
 use x509_parser::extensions::GeneralName;
 
 pub use self::authority::{Authority, LIFETIME, init};
-use crate::{Invalid, invalid, name::Name};
+use crate::{Invalid, invalid, name::Name, small_file};
 
 pub const REVOKED_MAX: usize = 50_000;
 const WARNING_DAYS: i64 = 30;
+const FILE_MEBIBYTES_MAX: u64 = 1;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Role {
@@ -165,8 +166,8 @@ impl Key {
         if shown.to_string().contains("-----BEGIN") {
             invalid!("give the path of the key file, and not its text");
         }
-        let text =
-            fs::read(path).map_err(|error| Invalid(format!("cannot read the key file {shown}: {error}")))?;
+        let text = small_file::read(path, FILE_MEBIBYTES_MAX)
+            .map_err(|error| Invalid(format!("cannot read the key file {shown}: {error}")))?;
         match Self::parse(&text) {
             Some(key) => Ok(Self { path: Some(path.into()), ..key }),
             None => {

@@ -12,6 +12,8 @@ use super::values::{Block, Count, Many, One, Pick, Rate, Seed, Size, Time};
 use crate::cli::{units, variables};
 
 const RUNS_MAX: usize = 100_000;
+/// The hosts of all groups and incidents together, counting repeats.
+const PICKED_MAX: usize = 2_000_000;
 /// Simulated timers tick every second, so a longer send would take too long to compute.
 const IDEAL_SECONDS_MAX: f64 = 30.0 * 86_400.0;
 
@@ -253,6 +255,14 @@ impl Settings {
     }
 
     fn check_entries(&self, peers: usize, source: &Source) -> Result<()> {
+        let of_groups = self.group.iter().map(|group| &group.get_ref().hosts);
+        let of_incidents = self.incident.iter().filter_map(|incident| incident.get_ref().hosts.as_ref());
+        let picks = of_groups.chain(of_incidents).flat_map(|picks| &picks.0);
+        ensure!(
+            picks.map(|pick| pick.count(peers)).sum::<usize>() <= PICKED_MAX,
+            "{}: its groups and incidents name more than {PICKED_MAX} hosts, counting repeats",
+            source.name
+        );
         let exist = |picks: &Many<Pick>| match picks
             .0
             .iter()

@@ -176,6 +176,14 @@ impl FromStr for Pick {
 }
 
 impl Pick {
+    /// How many [`Self::hosts`] would give.
+    pub fn count(self, peers: usize) -> usize {
+        match self {
+            Self::Range(first, last) => (last.min(peers) + 1).saturating_sub(first),
+            Self::Share(share) => (peers as f64 * share / 100.0) as usize,
+        }
+    }
+
     pub fn hosts(self, peers: usize) -> Vec<usize> {
         match self {
             Self::Range(first, last) => (first..=last.min(peers)).collect(),
