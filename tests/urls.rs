@@ -11,14 +11,14 @@ use serde_json::json;
 
 use crate::cluster::{BLOCK, Cluster, Ended, noise};
 
-struct Server {
-    url: String,
+pub struct Server {
+    pub url: String,
     /// The heads of the requests, in lower case.
-    requests: Arc<Mutex<Vec<String>>>,
+    pub requests: Arc<Mutex<Vec<String>>>,
 }
 
 /// `answer` gets a request's head and how many have come for its path before, and gives raw bytes.
-fn serve(answer: impl Fn(&str, usize) -> Vec<u8> + Send + 'static) -> Server {
+pub fn serve(answer: impl Fn(&str, usize) -> Vec<u8> + Send + 'static) -> Server {
     let listener = TcpListener::bind("127.0.0.1:0").unwrap();
     let server =
         Server { url: format!("http://{}", listener.local_addr().unwrap()), requests: Arc::default() };
@@ -38,11 +38,17 @@ fn serve(answer: impl Fn(&str, usize) -> Vec<u8> + Send + 'static) -> Server {
     server
 }
 
-fn path(head: &str) -> &str {
+impl Server {
+    pub fn has_seen(&self, text: &str) -> bool {
+        self.requests.lock().unwrap().iter().any(|head| head.contains(text))
+    }
+}
+
+pub fn path(head: &str) -> &str {
     head.split(' ').nth(1).unwrap_or_default()
 }
 
-fn reply(status: u16, headers: &str, body: &[u8]) -> Vec<u8> {
+pub fn reply(status: u16, headers: &str, body: &[u8]) -> Vec<u8> {
     let head = format!(
         "HTTP/1.1 {status} x\r\nconnection: close\r\n{headers}content-length: {}\r\n\r\n",
         body.len()
@@ -51,7 +57,7 @@ fn reply(status: u16, headers: &str, body: &[u8]) -> Vec<u8> {
 }
 
 /// Honours a range's start.
-fn object(head: &str, headers: &str, body: &[u8]) -> Vec<u8> {
+pub fn object(head: &str, headers: &str, body: &[u8]) -> Vec<u8> {
     let Some(from) =
         head.split_once("range: bytes=").map(|(_, range)| range.split('-').next().unwrap().parse().unwrap())
     else {
@@ -64,13 +70,35 @@ fn object(head: &str, headers: &str, body: &[u8]) -> Vec<u8> {
     )
 }
 
-fn cut(mut reply: Vec<u8>, missing: usize) -> Vec<u8> {
+pub fn redirect(location: &str) -> Vec<u8> {
+    reply(302, &format!("location: {location}\r\n"), b"")
+}
+
+/// Redirects once more within itself before it answers, and so takes a request two hops from its start.
+pub fn other_server(answer: impl Fn(&str) -> Vec<u8> + Send + 'static) -> Server {
+    serve(move |head, _| match path(head).strip_prefix("/first") {
+        Some(rest) => redirect(&format!("/second{rest}")),
+        None => answer(head),
+    })
+}
+
+/// The first reply breaks off, and then come more failures in a row than a first request would bear.
+fn with_outage(before: usize, whole: Vec<u8>) -> Vec<u8> {
+    match before {
+        0 => cut(whole, 100),
+        1 | 3 | 5 => Vec::new(),
+        2 | 4 | 6 => reply(503, "", b""),
+        _ => whole,
+    }
+}
+
+pub fn cut(mut reply: Vec<u8>, missing: usize) -> Vec<u8> {
     reply.truncate(reply.len() - missing);
     reply
 }
 
-const TAG: &str = "etag: \"1\"\r\n";
-const NEW_TAG: &str = "etag: \"2\"\r\n";
+pub const TAG: &str = "etag: \"1\"\r\n";
+pub const NEW_TAG: &str = "etag: \"2\"\r\n";
 
 fn unruly_server() -> (Server, Vec<u8>) {
     let (bytes, other) = (noise("object", 20 * BLOCK), noise("other", 20 * BLOCK));
@@ -140,6 +168,97 @@ fn a_reply_that_may_be_wrong_is_never_delivered_and_no_secret_is_shown() {
     assert_eq!(cluster.json("ls"), json!([]));
 }
 
+#[test]
+fn a_password_follows_redirects_only_within_its_server() {
+    const PASSWORD: &str = "authorization: basic dxnlcjpzzwnyzxq=";
+    let other = other_server(|head| object(head, TAG, b"bytes"));
+    let elsewhere = format!("{}/first", other.url);
+    let home = serve(move |head, _| match path(head) {
+        _ if !head.contains(PASSWORD) => reply(401, "", b""),
+        "/data" => redirect("/moved"),
+        _ => redirect(&elsewhere),
+    });
+    let cluster = Cluster::new(1);
+    cluster.run(&format!("send {}/data --to all", home.url.replace("//", "//user:secret@"))).ok();
+    assert!(cluster.holds("n1", "data", b"bytes"));
+    assert!(!other.has_seen("authorization"));
+}
+
+#[test]
+fn a_redirector_may_lead_to_another_mirror_each_time() {
+    let bytes = noise("object", 4 * BLOCK);
+    let body = bytes.clone();
+    let first = serve(move |head, before| match (path(head), before) {
+        ("/whole", _) | ("/resumed", 1..) => object(head, TAG, &body),
+        (_, 0) => cut(object(head, TAG, &body), 100),
+        ("/down", _) => Vec::new(),
+        _ => reply(404, "", b""),
+    });
+    let body = bytes.clone();
+    let second = serve(move |head, _| match path(head) {
+        "/unlike" => object(head, TAG, &noise("other", 4 * BLOCK)),
+        _ => object(head, NEW_TAG, &body),
+    });
+    let mirrors = [first.url.clone(), second.url.clone()];
+    let redirector =
+        serve(move |head, before| redirect(&format!("{}{}", mirrors[before.min(1)], path(head))));
+    let cluster = Cluster::new(1);
+    let send = |name| cluster.run(&format!("send {}/{name} --to all", redirector.url));
+    for name in ["whole", "resumed", "gone", "down"] {
+        send(name).ok();
+        assert!(cluster.holds("n1", name, &bytes), "{name}");
+        assert_eq!(second.has_seen(name), matches!(name, "gone" | "down"), "{name}");
+    }
+    // The tag and the size are the same, and the bytes are not.
+    send("unlike").fails(1, "changed while it was being read");
+}
+
+#[test]
+fn a_reply_without_a_validator_is_read_again_and_compared() {
+    let bytes = noise("object", 4 * BLOCK);
+    let body = bytes.clone();
+    let server = serve(move |head, before| match (path(head), before) {
+        (_, 0) => cut(reply(200, "", &body), 100),
+        ("/same", _) => object(head, "", &body),
+        _ => object(head, "", &noise("other", 4 * BLOCK)),
+    });
+    let cluster = Cluster::new(1);
+    cluster.run(&format!("send {}/same --to all", server.url)).ok();
+    assert!(cluster.holds("n1", "same", &bytes));
+    cluster.run(&format!("send {}/other --to all", server.url)).fails(1, "changed while it was being read");
+}
+
+/// The three run side by side, since each waits through its pauses.
+#[test]
+fn every_kind_of_source_outlasts_an_outage_and_needs_no_ca_store_for_plain_http() {
+    let bytes = noise("object", 4 * BLOCK);
+    let body = bytes.clone();
+    let server = serve(move |head, before| match path(head) {
+        "/api/models/org/model/revision/main" => reply(200, "", br#"{"sha": "c1"}"#),
+        path if path.contains("/tree/") => {
+            reply(200, "", json!([{"type": "file", "path": "w", "size": body.len()}]).to_string().as_bytes())
+        }
+        // S3 is first asked for the size.
+        "/bucket/key" if before == 0 => object(head, TAG, &body),
+        "/bucket/key" => with_outage(before - 1, object(head, TAG, &body)),
+        _ => with_outage(before, object(head, TAG, &body)),
+    });
+    let cluster = Cluster::new(1);
+    let start = |source: &str| {
+        let mut command = cluster.command(&format!("send {source} --to all"));
+        command.env("HOME", cluster.path("")).env("SSL_CERT_FILE", "missing").env("SSL_CERT_DIR", "missing");
+        command.env("HF_ENDPOINT", &server.url).env("AWS_ENDPOINT_URL", &server.url);
+        cluster.start(command.env("AWS_ACCESS_KEY_ID", "key").env("AWS_SECRET_ACCESS_KEY", "secret"))
+    };
+    for send in [&format!("{}/plain", server.url), "hf://org/model", "s3://bucket/key"].map(start) {
+        send.wait().ok();
+    }
+    for dest in ["plain", "model/w", "key"] {
+        assert!(cluster.holds("n1", dest, &bytes), "{dest}");
+    }
+    start(&format!("{}/plain", server.url.replace("http", "https"))).wait().fails(1, "needs CA certificates");
+}
+
 fn send_from_hub(cluster: &Cluster, hub: &Server, source: &str) -> Ended {
     let mut command = cluster.command(&format!("send {source} --to all"));
     cluster.start(command.env("HF_ENDPOINT", &hub.url).env("HF_TOKEN", "secret")).wait()
@@ -196,28 +315,21 @@ fn the_hub_is_paged_at_one_commit_and_its_token_goes_nowhere_else() {
 }
 
 #[test]
-fn an_s3_object_that_changes_between_two_ranges_is_not_delivered() {
-    const SIZE: usize = 9 << 20;
-    let server = serve(|head, _| {
-        let facts = |tag| format!("{tag}last-modified: Thu, 01 Jan 2026 00:00:00 GMT\r\n");
-        match head.split_once("range: bytes=") {
-            None => cut(reply(200, &facts(TAG), &vec![0; SIZE]), SIZE),
-            Some((_, range)) if range.starts_with("0-") => reply(
-                206,
-                &format!("{}content-range: bytes 0-8388607/{SIZE}\r\n", facts(TAG)),
-                &vec![0; 8 << 20],
-            ),
-            Some(_) if head.contains("if-match: \"1\"") => reply(412, "", b""),
-            Some(_) => reply(
-                206,
-                &format!("{}content-range: bytes 8388608-{}/{SIZE}\r\n", facts(TAG), SIZE - 1),
-                &vec![1; 1 << 20],
-            ),
+fn the_token_follows_neither_a_next_page_nor_two_redirects_to_another_server() {
+    let other = other_server(|head| match path(head) {
+        "/second/page" => reply(200, "", br#"[{"type": "file", "path": "w", "size": 5}]"#),
+        _ => object(head, "", b"bytes"),
+    });
+    let elsewhere = other.url.clone();
+    let hub = serve(move |head, _| match path(head) {
+        path if path.contains("/revision/") => reply(200, "", br#"{"sha": "c1"}"#),
+        path if path.contains("/tree/") => {
+            reply(200, &format!("link: <{elsewhere}/first/page>; rel=\"next\"\r\n"), b"[]")
         }
+        _ => redirect(&format!("{elsewhere}/first/w")),
     });
     let cluster = Cluster::new(1);
-    cluster
-        .run_with_s3(&server.url, "secret", "send s3://bucket/key --to all")
-        .fails(1, "changed while it was being read");
-    assert_eq!(cluster.json("ls"), json!([]));
+    send_from_hub(&cluster, &hub, "hf://org/model").ok();
+    assert!(cluster.holds("n1", "model/w", b"bytes"));
+    assert!(hub.has_seen("bearer secret") && !other.has_seen("secret"));
 }

@@ -169,24 +169,31 @@ impl Tree {
         objects: impl Iterator<Item = (&'a str, Option<u64>)>,
         excludes: &[Exclude],
     ) -> Result<Self, Invalid> {
-        let (mut tree, mut folders) = (Self::default(), BTreeSet::new());
+        let mut tree = Self::default();
+        let mut folders = BTreeSet::new();
         for (path, size) in objects {
-            listing::check_path(path.as_bytes())?;
+            let mut is_left_out = size.is_some() && is_excluded(excludes, path.as_bytes(), false);
+            let check = listing::check_path(path.as_bytes());
             let above =
                 path.match_indices('/').map(|(len, _)| &path[..len]).chain(size.is_none().then_some(path));
-            let mut is_shut_out = false;
-            folders.extend(above.take_while(|folder| {
-                is_shut_out = is_excluded(excludes, folder.as_bytes(), true);
-                !is_shut_out
-            }));
-            if let Some(size) =
-                size.filter(|_| !is_shut_out && !is_excluded(excludes, path.as_bytes(), false))
-            {
-                tree.add(Node {
-                    path: path.as_bytes().into(),
-                    mode: FILE_MODE,
-                    kind: NodeKind::File { size, stamp: None },
-                })?;
+            for folder in above.take_while(|folder| folder.len() <= listing::PATH_BYTES_MAX) {
+                if is_excluded(excludes, folder.as_bytes(), true) {
+                    is_left_out = true;
+                    break;
+                }
+                // A name that no file could have does no harm if it is left out, along with such folders.
+                if check.is_ok() || listing::check_path(folder.as_bytes()).is_ok() {
+                    folders.insert(folder);
+                }
+            }
+            listing::check_count(folders.len() as u64)?;
+            if is_left_out {
+                continue;
+            }
+            check.map_err(|why| Invalid(format!("{why}; --exclude leaves it out")))?;
+            if let Some(size) = size {
+                let kind = NodeKind::File { size, stamp: None };
+                tree.add(Node { path: path.as_bytes().into(), mode: FILE_MODE, kind })?;
             }
         }
         let mut folders = folders.into_iter().map(|path| path.as_bytes().into());
@@ -249,6 +256,15 @@ mod tests {
         assert_eq!(listed(&["/a.pyc", "log/", "b/x"]), "b b/a.pyc b/log");
         assert_eq!(listed(&["./b/**/y", "*/*.pyc"]), "a.pyc b b/log b/x log log/z");
         assert!("".parse::<Exclude>().is_err() && "a[".parse::<Exclude>().is_err());
+    }
+
+    #[test]
+    fn an_odd_name_may_be_excluded() {
+        let excludes = ["*.tmp", "old/"].map(|pattern| pattern.parse().unwrap());
+        let long = format!("{}.tmp", "x".repeat(300));
+        let objects = ["a//b.tmp", "../c.tmp", "old/./d", &long, "e"].into_iter().map(|path| (path, Some(1)));
+        let nodes = Tree::of_objects(objects, &excludes).unwrap().nodes;
+        assert_eq!(Vec::from_iter(nodes.iter().map(|node| &*node.path)), [b"a", b"e"]);
     }
 
     #[test]

@@ -1,62 +1,56 @@
-//! `http://` and `https://`: redirects, retries, and resuming a reply that was cut short.
+//! `http://` and `https://`: one object over one connection, resumed when its reply is cut short.
 
-use std::time::{Duration, SystemTime};
+use std::sync::Arc;
 
 use bytes::Bytes;
 use reqwest::{
-    RequestBuilder, Response, StatusCode, Url, Version,
-    header::{self, HeaderName, HeaderValue},
-    redirect,
+    Response, StatusCode, Url, Version,
+    header::{self, HeaderMap, HeaderName, HeaderValue},
 };
 use strew_protocol::{Invalid, invalid};
 use tracing::warn;
 
 use super::{
-    explain,
+    changed,
+    client::{self, Client, Reply, Secrets, shown},
+    retry::{Backoff, Failure},
     stream::{Download, Sink, Stream},
 };
 use crate::origin::Input;
 
-pub const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
-pub const READ_TIMEOUT: Duration = Duration::from_secs(30);
-/// Tries in a row without progress. The pause between them doubles.
-pub const ATTEMPTS: u32 = 6;
-const FIRST_PAUSE: Duration = Duration::from_millis(250);
-/// The longest that a server may ask us to wait. Hugging Face counts in windows of five minutes.
-const PAUSE_MAX: Duration = Duration::from_secs(600);
-const REDIRECTS_MAX: usize = 20;
-
-#[derive(Clone)]
-pub struct Client {
-    http: reqwest::Client,
-    /// A bearer token, and the only server that gets it.
-    token: Option<(String, Url)>,
-}
+/// Times in a row that an object is read again from its start, and gets no further than before.
+const RESTARTS_MAX: u32 = 5;
 
 /// One object, from its first reply to its end.
 pub struct Transfer {
-    client: Client,
+    client: Arc<Client>,
+    /// As it was given. The reply has the URL that this led to.
     url: Url,
-    response: Response,
+    secrets: Option<Secrets>,
+    reply: Reply,
     size: Option<u64>,
-    /// The header that changes when the object does, and its value.
-    validator: Option<(HeaderName, HeaderValue)>,
     /// The URL names bytes that never change.
     is_pinned: bool,
+    /// The bytes that have been passed on.
+    done: u64,
+    /// Their hash, if the rest may have to come from a reply for which no validator vouches.
+    done_hash: Option<blake3::Hasher>,
+    /// Where in the object the reply has got to. It is behind `done` after a restart.
+    position: u64,
+    /// The hash of the reply up to `done`, while it has yet to show that it is of the same object.
+    repeated_hash: Option<blake3::Hasher>,
 }
 
 pub async fn open(text: &str, is_size_known: bool) -> Result<Input, Invalid> {
-    let url = Url::parse(text).map_err(|error| Invalid(format!("the source is not a URL: {error}")))?;
+    let mut url = Url::parse(text).map_err(|error| Invalid(format!("the source is not a URL: {error}")))?;
     let name = shown(&url);
-    let transfer = Client::new(None)?
-        .begin(url, None)
+    let client = Arc::new(Client::new()?);
+    let secrets = Secrets::take_from(&mut url, &client);
+    let transfer = Transfer::begin(client, url, secrets, None)
         .await
         .map_err(|why| Invalid(format!("cannot read {name}: {why}")))?;
-    let (size, response) = (transfer.size, &transfer.response);
-    let is_framed = size.is_some()
-        || response.version() >= Version::HTTP_2
-        || response.headers().contains_key(header::TRANSFER_ENCODING);
-    if !is_framed && !is_size_known {
+    let size = transfer.size;
+    if size.is_none() && !marks_its_end(&transfer.reply.response) && !is_size_known {
         invalid!(
             "{name} comes without a length, so a reply that is cut short would look whole; give --expect-size"
         );
@@ -65,198 +59,199 @@ pub async fn open(text: &str, is_size_known: bool) -> Result<Input, Invalid> {
     Ok(Input::stream(name, Stream::new([download].into_iter()), size, None))
 }
 
-/// Without the password and the query, which may be a signature.
-fn shown(url: &Url) -> String {
-    format!("{}{}", url.origin().ascii_serialization(), url.path())
-}
-
-impl Client {
-    pub fn new(token: Option<(String, Url)>) -> Result<Self, Invalid> {
-        let policy = redirect::Policy::custom(|attempt| {
-            if attempt.previous().len() > REDIRECTS_MAX {
-                attempt.error("too many redirects")
-            } else if attempt.url().scheme() != "https"
-                && attempt.previous().iter().any(|url| url.scheme() == "https")
-            {
-                attempt.error("a redirect leads from https to plain http")
-            } else {
-                attempt.follow()
-            }
-        });
-        // With HTTP/1, each download has a connection and a window of its own.
-        let builder = reqwest::Client::builder().http1_only().redirect(policy).referer(false);
-        let builder = builder.user_agent(concat!("strew/", env!("CARGO_PKG_VERSION")));
-        let http = builder.connect_timeout(CONNECT_TIMEOUT).read_timeout(READ_TIMEOUT).build();
-        Ok(Self { http: http.map_err(|error| explain(&error))?, token })
-    }
-
-    /// reqwest drops the token at a redirect to another server.
-    fn request(&self, url: &Url) -> RequestBuilder {
-        let request = self.http.get(url.clone()).header(header::ACCEPT_ENCODING, "identity");
-        match self.token.as_ref().filter(|(_, server)| server.origin() == url.origin()) {
-            Some((token, _)) => request.bearer_auth(token),
-            None => request,
-        }
-    }
-
-    /// Tries again after what may pass, for as long as the server asks.
-    pub async fn get(&self, url: &Url, from: u64) -> Result<Response, Invalid> {
-        let mut attempt = 0;
-        loop {
-            let request = self.request(url);
-            let request =
-                if from > 0 { request.header(header::RANGE, format!("bytes={from}-")) } else { request };
-            let (why, asked) = match request.send().await.map_err(reqwest::Error::without_url) {
-                Ok(response) if response.status().is_success() => return Ok(response),
-                Ok(response) if matches!(response.status().as_u16(), 408 | 429 | 500 | 502..=504) => {
-                    (refusal(&response), asked_pause(&response))
-                }
-                Ok(response) => return Err(refusal(&response)),
-                Err(error) if error.is_redirect() || error.is_builder() => return Err(explain(&error)),
-                Err(error) => (explain(&error), None),
-            };
-            pause(url, why, asked, &mut attempt).await?;
-        }
-    }
-
-    /// With `pinned_size`, the URL names bytes that never change.
-    pub async fn begin(self, url: Url, pinned_size: Option<u64>) -> Result<Transfer, Invalid> {
-        let response = self.get(&url, 0).await?;
-        if response.status() != StatusCode::OK {
-            return Err(refusal(&response));
-        }
-        let (size, validator) = (pinned_size.or(response.content_length()), validator(&response));
-        Ok(Transfer { client: self, url, response, size, validator, is_pinned: pinned_size.is_some() })
-    }
-}
-
 impl Transfer {
+    /// With `pinned_size`, the URL names bytes that never change.
+    pub async fn begin(
+        client: Arc<Client>,
+        url: Url,
+        secrets: Option<Secrets>,
+        pinned_size: Option<u64>,
+    ) -> Result<Self, Invalid> {
+        let headers = HeaderMap::new();
+        let reply = client.retry(&shown(&url), || client.get(&url, &headers, secrets.as_ref())).await?;
+        let response = &reply.response;
+        if response.status() != StatusCode::OK {
+            return Err(client::refusal(response, None).why());
+        }
+        let is_pinned = pinned_size.is_some();
+        let needs_hash = !is_pinned && (*response.url() != url || validator(response).is_none());
+        Ok(Self {
+            size: pinned_size.or(response.content_length()),
+            client,
+            url,
+            secrets,
+            reply,
+            is_pinned,
+            done: 0,
+            done_hash: needs_hash.then(blake3::Hasher::new),
+            position: 0,
+            repeated_hash: None,
+        })
+    }
+
     /// `see` is shown each byte once.
     pub async fn run(mut self, sink: &Sink, mut see: impl FnMut(&Bytes)) -> Result<(), Invalid> {
-        let (mut done, mut skip, mut attempt) = (0_u64, 0_u64, 0);
+        let mut backoff = Backoff::default();
+        let mut restarts = 0;
         loop {
-            let why = match self.response.chunk().await {
-                Ok(Some(mut bytes)) => {
-                    skip -= bytes.split_to(skip.min(bytes.len() as u64) as usize).len() as u64;
+            let why = match self.reply.response.chunk().await {
+                Ok(Some(bytes)) => {
+                    let bytes = self.take_new(bytes)?;
                     if !bytes.is_empty() {
-                        (done, attempt) = (done + bytes.len() as u64, 0);
+                        backoff = Backoff::default();
+                        restarts = 0;
                         see(&bytes);
                         sink.put(bytes).await;
                     }
                     continue;
                 }
-                Ok(None) if skip == 0 && self.size.is_none_or(|size| done >= size) => {
+                Ok(None) if self.position == self.done && self.size.is_none_or(|size| self.done >= size) => {
                     return self.check_unchanged().await;
                 }
-                Ok(None) => "it ended early".into(),
-                Err(error) => explain(&error.without_url()).0,
+                Ok(None) => Invalid("it ended early".into()),
+                Err(error) => client::broken(error).why(),
             };
-            let why = format!("the reply was cut short after {done} bytes ({why})");
-            if self.validator.is_none() && !self.is_pinned {
-                invalid!("{why}, and the server gives no way to tell that the rest would fit");
+            let cut = Invalid(format!("the reply was cut short after {} bytes ({why})", self.done));
+            if restarts == RESTARTS_MAX {
+                return Err(cut);
             }
-            pause(&self.url, Invalid(why), None, &mut attempt).await?;
-            self.response = self.client.get(&self.url, done).await?;
-            // A server without ranges starts again.
-            skip = done - self.start().filter(|&start| start <= done).ok_or_else(changed)?;
+            self.resume(&cut, &mut backoff).await?;
+            // Restarts are counted and not timed, since reading the same bytes again may take hours.
+            if self.position == 0 && self.done > 0 {
+                restarts += 1;
+                backoff = Backoff::default();
+            }
         }
     }
 
-    /// Where a later reply starts, if it is of the same object.
-    fn start(&self) -> Option<u64> {
-        let (start, size) = match self.response.status() {
-            StatusCode::PARTIAL_CONTENT => {
-                let (range, size) =
-                    text(&self.response, &header::CONTENT_RANGE)?.strip_prefix("bytes ")?.split_once('/')?;
-                (range.split_once('-')?.0.parse().ok()?, size.parse().ok())
+    /// Returns the part of the reply's next bytes that has not been passed on yet.
+    fn take_new(&mut self, mut bytes: Bytes) -> Result<Bytes, Invalid> {
+        let repeated = bytes.split_to((self.done - self.position).min(bytes.len() as u64) as usize);
+        self.position += repeated.len() as u64;
+        if let Some(hash) = &mut self.repeated_hash {
+            hash.update(&repeated);
+        }
+        if self.position == self.done
+            && let Some(hash) = self.repeated_hash.take()
+            && Some(hash.finalize()) != self.done_hash.as_ref().map(blake3::Hasher::finalize)
+        {
+            return Err(changed());
+        }
+        if let Some(hash) = &mut self.done_hash {
+            hash.update(&bytes);
+        }
+        self.position += bytes.len() as u64;
+        self.done += bytes.len() as u64;
+        Ok(bytes)
+    }
+
+    /// Replaces a reply that has broken off with `cut`.
+    async fn resume(&mut self, cut: &Invalid, backoff: &mut Backoff) -> Result<(), Invalid> {
+        let mut failure = Failure::temporary(cut.clone());
+        loop {
+            backoff.wait(&self.client.history, &shown(&self.url), failure).await?;
+            match self.reopen(backoff.has_waited_long(&self.client.history)).await {
+                Ok(()) => return Ok(()),
+                Err(next) => {
+                    failure =
+                        next.map(|why| format!("the reply was cut short after {} bytes: {why}", self.done));
+                }
             }
-            _ => (0, self.response.content_length()),
+        }
+    }
+
+    async fn reopen(&mut self, has_waited_long: bool) -> Result<(), Failure> {
+        let can_resume =
+            self.is_pinned || self.repeated_hash.is_none() && validator(&self.reply.response).is_some();
+        // The last byte is asked for again if only the end may be missing, since an empty range is an error.
+        let from = self.done.min(self.size.unwrap_or(self.done).saturating_sub(1));
+        let headers = if can_resume && from > 0 { client::range(from, None) } else { HeaderMap::new() };
+        let mut reply = self.ask_again(&headers, has_waited_long).await?;
+
+        let is_vouched_for = self.is_pinned || can_resume && self.has_same_validator(&reply.response)?;
+        if !is_vouched_for {
+            if self.done_hash.is_none() {
+                return Err(changed().into());
+            }
+            if reply.response.status() != StatusCode::OK {
+                let url = reply.response.url().clone();
+                reply = self.client.get(&url, &HeaderMap::new(), reply.secrets.as_ref()).await?;
+            }
+        }
+        let Some((start, size)) = client::start_and_size(&reply.response) else {
+            return Err(client::refusal(&reply.response, None));
         };
-        let is_same = self.is_pinned
-            || self
-                .validator
-                .as_ref()
-                .is_some_and(|(name, value)| self.response.headers().get(name) == Some(value));
-        (is_same && size.zip(self.size).is_none_or(|(now, before)| now == before)).then_some(start)
+        let start_max = if is_vouched_for { self.done } else { 0 };
+        if start > start_max || size.zip(self.size).is_some_and(|(now, before)| now != before) {
+            return Err(changed().into());
+        }
+        self.size = self.size.or(size);
+        if self.size.is_none() && marks_its_end(&self.reply.response) && !marks_its_end(&reply.response) {
+            invalid!("the next reply comes without a length");
+        }
+        if start == 0 && self.done > 0 {
+            warn!("{} cannot resume, so {} bytes are read again", shown(reply.response.url()), self.done);
+        }
+        self.repeated_hash = (!is_vouched_for && self.done > 0).then(blake3::Hasher::new);
+        self.position = start;
+        self.reply = reply;
+        Ok(())
+    }
+
+    /// Another mirror would have to start again, so the one that has served so far is worth a wait.
+    async fn ask_again(&self, headers: &HeaderMap, has_waited_long: bool) -> Result<Reply, Failure> {
+        let mirror = self.reply.response.url();
+        if !self.is_pinned && *mirror != self.url {
+            match self.client.get(mirror, headers, self.reply.secrets.as_ref()).await {
+                Ok(reply) => return Ok(reply),
+                Err(failure @ Failure::Temporary { .. }) if !has_waited_long => return Err(failure),
+                // A signed link may have expired, and the first URL gives a new one.
+                Err(_) => {}
+            }
+        }
+        self.client.get(&self.url, headers, self.secrets.as_ref()).await
+    }
+
+    /// A validator belongs to one URL: two mirrors may tag the same bytes differently, or other bytes alike.
+    fn has_same_validator(&self, next: &Response) -> Result<bool, Invalid> {
+        let before = &self.reply.response;
+        let is_same = validator(before).is_some_and(|(name, value)| next.headers().get(name) == Some(value));
+        if next.url() == before.url() && !is_same {
+            return Err(changed());
+        }
+        // A signed link is the same but for its query.
+        Ok(is_same && shown(next.url()) == shown(before.url()))
     }
 
     /// A server that reads a file while someone writes it sends a mix, with no sign of that. No
     /// answer counts as no change, since some links work only once.
     async fn check_unchanged(&self) -> Result<(), Invalid> {
-        let Some((name, value)) = self.validator.as_ref().filter(|_| !self.is_pinned) else { return Ok(()) };
+        let Reply { response, secrets } = &self.reply;
+        let Some((name, value)) = validator(response).filter(|_| !self.is_pinned) else { return Ok(()) };
         let condition = if name == header::ETAG { header::IF_NONE_MATCH } else { header::IF_MODIFIED_SINCE };
-        match self
-            .client
-            .request(&self.url)
-            .header(condition, value)
-            .header(header::RANGE, "bytes=0-0")
-            .send()
-            .await
+        let mut headers = client::range(0, Some(0));
+        headers.insert(condition, value.clone());
+        if let Ok(Reply { response: now, .. }) =
+            self.client.request(response.url(), &headers, secrets.as_ref()).await
+            && now.status().is_success()
+            && now.headers().get(name).is_some_and(|now| now != value)
         {
-            Ok(now)
-                if now.status().is_success() && now.headers().get(name).is_some_and(|now| now != value) =>
-            {
-                Err(changed())
-            }
-            _ => Ok(()),
+            return Err(changed());
         }
+        Ok(())
     }
 }
 
-/// A weak tag may stay while bytes change, and a page that is made for each request is dated now.
-fn validator(response: &Response) -> Option<(HeaderName, HeaderValue)> {
+/// The header that changes when the object does, and its value. A weak tag may stay while bytes
+/// change, and a page that is made for each request is dated now.
+fn validator(response: &Response) -> Option<(HeaderName, &HeaderValue)> {
     let headers = response.headers();
-    let tag = headers
-        .get(header::ETAG)
-        .filter(|tag| !tag.as_bytes().starts_with(b"W/"))
-        .map(|tag| (header::ETAG, tag));
+    let tag = headers.get(header::ETAG).filter(|tag| !tag.as_bytes().starts_with(b"W/"));
     let date = headers.get(header::LAST_MODIFIED).filter(|&date| Some(date) != headers.get(header::DATE));
-    tag.or(date.map(|date| (header::LAST_MODIFIED, date))).map(|(name, value)| (name, value.clone()))
+    tag.map(|tag| (header::ETAG, tag)).or(date.map(|date| (header::LAST_MODIFIED, date)))
 }
 
-pub fn changed() -> Invalid {
-    Invalid("it changed while it was being read; send it again".into())
-}
-
-pub fn text<'a>(response: &'a Response, name: &HeaderName) -> Option<&'a str> {
-    response.headers().get(name)?.to_str().ok()
-}
-
-fn refusal(response: &Response) -> Invalid {
-    let reason =
-        text(response, &HeaderName::from_static("x-error-message")).map(|reason| format!(": {reason}"));
-    Invalid(format!("the server answers {}{}", response.status(), reason.unwrap_or_default()))
-}
-
-/// From `Retry-After`, or from the seconds to the reset in `RateLimit: "api";r=0;t=55`.
-fn asked_pause(response: &Response) -> Option<Duration> {
-    let seconds = |text: &str| text.trim().parse().ok().map(Duration::from_secs);
-    let until = |date: &str| {
-        Some(httpdate::parse_http_date(date).ok()?.duration_since(SystemTime::now()).unwrap_or_default())
-    };
-    let reset = || {
-        let limit =
-            text(response, &HeaderName::from_static("ratelimit")).filter(|_| response.status() == 429)?;
-        limit.split([';', ',']).find_map(|field| seconds(field.trim().strip_prefix("t=")?))
-    };
-    text(response, &header::RETRY_AFTER)
-        .and_then(|after| seconds(after).or_else(|| until(after)))
-        .or_else(reset)
-}
-
-/// Returns `why` as the error when it is time to give up.
-pub async fn pause(
-    url: &Url,
-    why: Invalid,
-    asked: Option<Duration>,
-    attempt: &mut u32,
-) -> Result<(), Invalid> {
-    let pause = asked.unwrap_or_default().max(FIRST_PAUSE * 2_u32.pow(*attempt));
-    *attempt += 1;
-    if *attempt >= ATTEMPTS || pause > PAUSE_MAX {
-        return Err(why);
-    }
-    warn!("{}: {why}; trying again in {:.1} s", shown(url), pause.as_secs_f64());
-    tokio::time::sleep(pause).await;
-    Ok(())
+/// Whether a body without a length can be told from one that was cut short.
+fn marks_its_end(response: &Response) -> bool {
+    response.version() >= Version::HTTP_2 || response.headers().contains_key(header::TRANSFER_ENCODING)
 }

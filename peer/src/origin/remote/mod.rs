@@ -1,13 +1,19 @@
 //! Inputs at URLs. Each is read once, as a stream, and nothing of it reaches the sender's disk.
 
+mod client;
 mod http;
 mod hub;
+mod retry;
 mod s3;
 mod stream;
 
 use strew_protocol::{Invalid, invalid};
 
 use super::{Exclude, Input};
+
+/// Of one listing.
+const PAGES_MAX: usize = 100_000;
+const QUOTED_CHARS_MAX: usize = 500;
 
 /// A source that names a scheme.
 pub struct Url(String);
@@ -73,6 +79,24 @@ fn select<T>(
 /// An empty variable counts as unset.
 fn variable(name: &str) -> Option<String> {
     std::env::var(name).ok().map(|value| value.trim().to_owned()).filter(|value| !value.is_empty())
+}
+
+/// Reads the `text` of the setting `name`. The error leaves it out, since it may hold a password.
+fn parse_endpoint(name: &str, text: &str) -> Result<reqwest::Url, Invalid> {
+    match reqwest::Url::parse(text) {
+        Ok(url) if matches!(url.scheme(), "http" | "https") => Ok(url),
+        _ if text.is_empty() => invalid!("{name} is empty; give an http:// or https:// URL, or unset it"),
+        _ => invalid!("{name} is not an http:// or https:// URL"),
+    }
+}
+
+fn changed() -> Invalid {
+    Invalid("it changed while it was being read; send it again".into())
+}
+
+/// A server's words, made fit for one line of a terminal.
+fn printable(text: &str) -> String {
+    text.chars().take(QUOTED_CHARS_MAX).map(|c| if c.is_control() { ' ' } else { c }).collect()
 }
 
 /// Libraries keep the real cause several levels down.
