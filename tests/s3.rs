@@ -237,7 +237,7 @@ fn profiles_give_keys_a_region_and_an_endpoint() {
          [profile typo]\naws_secret_access_key hush\n"
     );
     let credentials =
-        "[default]\naws_access_key_id = usual\naws_secret_access_key = s\naws_session_token = t1\n";
+        "[default]\naws_access_key_id = \"usual\"\naws_secret_access_key = s\naws_session_token = t1\n";
     fs::create_dir(cluster.path(".aws")).unwrap();
     fs::write(cluster.path(".aws/config"), config.replace('\n', "\r\n")).unwrap();
     fs::write(cluster.path(".aws/credentials"), credentials).unwrap();

@@ -69,17 +69,19 @@ impl Profile {
             || Invalid(format!("{}: a line under [{title}] is not NAME = VALUE", file.path.display()));
         for (key, value) in section {
             let key = key.to_ascii_lowercase();
-            let value = value.as_ref().ok_or_else(malformed)?;
+            let value = value.as_deref().ok_or_else(malformed)?;
             let Some(nested) = value.strip_prefix('\n') else {
                 if value.contains('\n') {
                     invalid!("{}: the line after {key} under [{title}] is indented", file.path.display());
                 }
-                self.settings.insert(key, value.clone());
+                // In a command, quotes hold a word together.
+                let value = if key == "credential_process" { value } else { unquote(value) };
+                self.settings.insert(key, value.into());
                 continue;
             };
             for line in nested.lines().filter(|line| !line.is_empty()) {
                 let (inner, value) = line.split_once('=').ok_or_else(malformed)?;
-                self.settings.insert(format!("{key}.{}", inner.trim()), value.trim().into());
+                self.settings.insert(format!("{key}.{}", inner.trim()), unquote(value.trim()).into());
             }
         }
         self.exists = true;
@@ -109,4 +111,9 @@ impl File {
             Err(why) => invalid!("{}, {why}", path.display()),
         }
     }
+}
+
+fn unquote(value: &str) -> &str {
+    let inside = |quote: char| value.strip_prefix(quote)?.strip_suffix(quote);
+    inside('"').or(inside('\'')).unwrap_or(value)
 }

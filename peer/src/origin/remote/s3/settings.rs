@@ -127,7 +127,10 @@ impl Identity {
             return Ok(Self::Keys(keys));
         }
         if !profile.exists && profile.name != "default" {
-            invalid!("there is no AWS profile {:?}; check AWS_PROFILE and ~/.aws/config", profile.name);
+            let name = &profile.name;
+            invalid!(
+                "there is no AWS profile {name:?}: no [profile {name}] in the config file, and no [{name}] in the credentials file"
+            );
         }
         if is_for_aws && let Some(role) = Self::named_role(variables, profile)? {
             return Ok(role);
@@ -231,8 +234,8 @@ fn is_aws(endpoint: &Url) -> bool {
 
 fn parse_service(name: &str, text: &str) -> Result<Url, Invalid> {
     let url = parse_endpoint(name, text)?;
-    if url.authority().contains('@') || text.contains(char::is_whitespace) {
-        invalid!("{name} must be a URL without a user, a password or spaces");
+    if url.authority().contains('@') || text.contains(['?', '#']) || text.contains(char::is_whitespace) {
+        invalid!("{name} must be a URL without a password, a query or spaces");
     }
     // The signing library takes this for granted, and is stricter than `Url`.
     if url.as_str().parse::<http::Uri>().is_err() {
