@@ -77,6 +77,22 @@ fn a_node_whose_disk_hangs_is_shown_and_named_and_the_others_finish() {
 }
 
 #[test]
+fn those_below_a_hung_node_in_a_chain_are_not_blamed() {
+    if program("strace").is_none() {
+        return skip("strace");
+    }
+    let mut cluster = Cluster::new(2);
+    cluster.file("data", 1 << 20);
+    let _tracer = delay_n2(&mut cluster, "pwrite64", FOR_GOOD);
+    for name in ["n3", "n4", "n5", "n6"] {
+        cluster.start_peer(name, "");
+    }
+    cluster.await_peers(6);
+    let sent = cluster.run("send data --to all --strategy chain --stall-timeout 4s --json").fails(3, "n2");
+    assert_eq!(column(&sent.json()["targets"], "ok"), json!([true, false, true, true, true, true]));
+}
+
+#[test]
 fn a_node_whose_daemon_hangs_ends_an_rm_too() {
     if program("strace").is_none() {
         return skip("strace");

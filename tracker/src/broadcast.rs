@@ -188,7 +188,8 @@ impl Broadcast {
 
     /// Makes a live node a member. The caller tells it so.
     pub fn enlist(&mut self, id: NodeId, node: &Node, delivers: bool, now: Seconds) {
-        if delivers || self.member(id).target.state != TargetState::Fetching {
+        // A node that keeps leaving and coming back does not start afresh each time.
+        if self.member(id).target.state.is_settled() {
             self.member(id).watch = Watch::default();
         }
         self.member(id).delivers |= delivers;

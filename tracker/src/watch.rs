@@ -2,7 +2,7 @@
 
 use strew_protocol::{
     Seconds,
-    control::{Activity, Summary, TargetState, Wait},
+    control::{Activity, Complaint, Summary, TargetState, Wait},
     spec::NodeId,
 };
 
@@ -12,8 +12,10 @@ pub const NO_PATH_TIMEOUT: Seconds = 30.0;
 const STALL_SHOWN_AFTER: Seconds = 5.0;
 /// Nodes report each second, and the tracker looks each second, so a healthy node may seem idle for this long.
 const REPORT_LAG: Seconds = 2.0;
-/// A node that cannot make its links, or is starved, complains several times within this.
+/// A node that cannot make its links complains several times within this.
 const COMPLAINT_LIFETIME: Seconds = 15.0;
+/// A node that stays starved says so again within this time.
+pub const STARVED_FOR: Seconds = 5.0;
 
 /// Of one node in one broadcast or errand.
 #[derive(Default)]
@@ -22,6 +24,7 @@ pub struct Watch {
     pause: Option<(Activity, Seconds)>,
     seen: Summary,
     complained_at: Option<Seconds>,
+    starved_at: Option<Seconds>,
     pub failed_links: FailedLinks,
     /// It has stored the whole content, and has only to put it in place.
     pub has_stored: bool,
@@ -57,8 +60,20 @@ impl Watch {
         self.pause = activity.map(|activity| (activity, so_far + elapsed));
     }
 
-    pub fn note_complaint(&mut self, now: Seconds) {
+    pub fn note_complaint(&mut self, complaint: Complaint, now: Seconds) {
         self.complained_at = Some(now);
+        if complaint == Complaint::Starved {
+            self.starved_at = Some(now);
+        }
+    }
+
+    /// Whether it is ready for blocks, and its sources have none for it.
+    pub fn is_starved(&self, now: Seconds) -> bool {
+        self.starved_at.is_some_and(|at| now - at < STARVED_FOR)
+    }
+
+    pub fn is_stalled(&self) -> bool {
+        self.activity() == Some(Activity::Stalled)
     }
 
     /// Whether the node's daemon is known to be running, and to be looking for blocks.

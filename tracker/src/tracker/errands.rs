@@ -18,11 +18,8 @@ use crate::{
     broadcast::{Broadcast, TARGET_GRACE},
     outbox::SessionId,
     versions::ChangeRecord,
-    watch::Watch,
+    watch::{STARVED_FOR, Watch},
 };
-
-/// A node that stays starved says so again within this time.
-const STARVED_FOR: Seconds = 5.0;
 
 pub struct Errand {
     dest: Dest,

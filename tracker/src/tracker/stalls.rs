@@ -37,7 +37,7 @@ impl Tracker {
     ) {
         let Some(broadcast) = self.broadcasts.get_mut(&id) else { return };
         if let Some(member) = broadcast.members.get_mut(&complainer) {
-            member.watch.note_complaint(now);
+            member.watch.note_complaint(complaint, now);
         }
         let Complaint::Broken(other) = complaint else { return };
         let is_origin = complainer == broadcast.hold.spec.origin.node();
@@ -62,15 +62,20 @@ impl Tracker {
             if !progressed.is_empty() {
                 broadcast.origin_links.clear();
             }
-            let activity_of = |(&id, member): (&NodeId, &Member)| {
-                let is_paused = member.target.state == TargetState::Fetching && !progressed.contains(&id);
-                let node = self.nodes.get(id).filter(|_| is_paused);
-                let activity = node.and_then(|node| activity(broadcast, member, node));
-                // Under a low max degree, nodes wait their turn for as long as others make use of theirs.
-                let is_queued = || !progressed.is_empty() && !broadcast.has_sources(id);
-                (id, activity.filter(|&activity| activity != Activity::Stalled || !is_queued()))
-            };
-            for (id, activity) in broadcast.members.iter().map(activity_of).collect::<Vec<_>>() {
+            for id in Vec::from_iter(broadcast.members.keys().copied()) {
+                let member = &broadcast.members[&id];
+                let node = match member.target.state {
+                    TargetState::Away => continue,
+                    TargetState::Fetching if !progressed.contains(&id) => self.nodes.get(id),
+                    _ => None,
+                };
+                let mut activity = node.and_then(|node| activity(broadcast, member, node));
+                if activity != Some(Activity::Stalled) {
+                    broadcast.members.entry(id).and_modify(|member| member.watch.failed_links.clear());
+                } else if !progressed.is_empty() && !broadcast.has_sources(id) {
+                    // Under a low max degree, nodes wait their turn for as long as others make use of theirs.
+                    activity = None;
+                }
                 broadcast.advance_watch(id, activity, elapsed, now);
             }
         }
@@ -78,22 +83,45 @@ impl Tracker {
 
     /// Fails the targets of each send that have had their time. They catch up later, like any node that has failed.
     pub(super) fn give_up_on_targets(&mut self, now: Seconds) {
-        let mut stuck = Vec::new();
-        for (&id, broadcast) in &self.broadcasts {
-            let session = broadcast.sender.as_ref().and_then(|sender| sender.session);
-            let Some(timeout) = session.and_then(|session| self.stall_timeout(session)) else { continue };
-            for (&node, member) in broadcast.members.iter().filter(|&(&node, _)| broadcast.is_target(node)) {
-                if member.target.state == TargetState::Fetching {
-                    stuck.extend(
-                        self.member_failure(broadcast, node, timeout, now).map(|why| (id, node, why)),
-                    );
-                }
+        for id in Vec::from_iter(self.broadcasts.keys().copied()) {
+            let failures = self.target_failures(&self.broadcasts[&id], now);
+            if failures.is_empty() {
+                continue;
+            }
+            for (node, why) in failures {
+                self.out.send(self.nodes.session(node), Order::Abandon { broadcast: id });
+                self.dropped(node, id, Some(why), now);
+            }
+            // Those that the failed ones have starved now get other sources, and their time anew.
+            let members = self.broadcasts.get_mut(&id).into_iter().flat_map(|b| b.members.values_mut());
+            for member in members.filter(|member| member.watch.is_starved(now)) {
+                member.watch.advance(None, 0.0);
             }
         }
-        for (broadcast, node, why) in stuck {
-            self.out.send(self.nodes.session(node), Order::Abandon { broadcast });
-            self.dropped(node, broadcast, Some(why), now);
-        }
+    }
+
+    fn target_failures(&self, broadcast: &Broadcast, now: Seconds) -> Vec<(NodeId, String)> {
+        let session = broadcast.sender.as_ref().and_then(|sender| sender.session);
+        let Some(timeout) = session.and_then(|session| self.stall_timeout(session)) else {
+            return Vec::new();
+        };
+        let targets = || {
+            let members = broadcast.members.iter().map(|(&id, member)| (id, member));
+            members.filter(|&(id, member)| {
+                broadcast.is_target(id) && member.target.state == TargetState::Fetching
+            })
+        };
+        // In a tree, a node whose disk hangs starves all that are below it, and they are not to blame.
+        let has_culprit =
+            targets().any(|(_, member)| member.watch.is_stalled() && !member.watch.is_starved(now));
+        let failure = |(id, member): (NodeId, &Member)| {
+            let why = match has_culprit && member.watch.is_starved(now) {
+                true => self.missing_path(broadcast, id, now),
+                false => self.member_failure(broadcast, id, timeout, now),
+            };
+            Some((id, why?))
+        };
+        targets().filter_map(failure).collect()
     }
 
     /// `None` for a command that has asked for none, as those of wire version 1 cannot.
@@ -116,10 +144,14 @@ impl Tracker {
 
     /// Names the two ends, if links to this member have kept failing.
     pub(super) fn missing_path(&self, broadcast: &Broadcast, id: NodeId, now: Seconds) -> Option<String> {
+        let watch = &broadcast.members.get(&id)?.watch;
         // Links also fail when the member's own daemon hangs, but then it does not complain.
-        let watch = Some(&broadcast.members.get(&id)?.watch).filter(|watch| watch.is_complaining(now))?;
-        let source =
-            watch.failed_links.unreachable(now).or_else(|| broadcast.origin_links.unreachable(now))?;
+        if !(watch.is_stalled() && watch.is_complaining(now)) {
+            return None;
+        }
+        // An origin that reaches nobody does not get round to trying each.
+        let origin = || broadcast.origin_links.unreachable(now).filter(|_| watch.has_lasted(NO_PATH_TIMEOUT));
+        let source = watch.failed_links.unreachable(now).or_else(origin)?;
         let (dialler, dialled) = match self.nodes.get(source) {
             Some(holder) => (self.nodes.get(id)?.name().as_str(), holder),
             None if source == broadcast.hold.spec.origin.node() => ("the sender", self.nodes.get(id)?),

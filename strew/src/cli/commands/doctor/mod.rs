@@ -69,8 +69,8 @@ async fn examine(cluster: &args::Cluster) -> Result<Vec<Finding>> {
     };
     let (endpoint, mut found) = (Endpoint::client(&key)?, findings::key(&key));
     let asked = match &cluster.tracker {
-        Some(trackers) => ask(&endpoint, trackers, key.credential.role).await.map_err(|why| why.to_string()),
-        None => Err("no tracker is given".into()),
+        Some(trackers) => ask(&endpoint, trackers, key.credential.role).await,
+        None => Err(anyhow::anyhow!("no tracker is given")),
     };
     let mut machines = Vec::new();
     match asked {
@@ -82,11 +82,11 @@ async fn examine(cluster: &args::Cluster) -> Result<Vec<Finding>> {
             found.extend(findings::silent(&survey, &machines));
         }
         Err(why) => {
-            found.push(Finding::failed(
-                "tracker",
-                why,
-                "check --tracker or STREW_TRACKER, and open UDP port 7440 there",
-            ));
+            let remedy = match why.is::<Refused>() {
+                true => "mend that on the tracker's machine; its log may say more",
+                false => "check --tracker or STREW_TRACKER, and open UDP port 7440 there",
+            };
+            found.push(Finding::failed("tracker", why.to_string(), remedy));
             machines.push(Machine::own(endpoint.examine(Vec::new(), None).await));
         }
     }
@@ -98,12 +98,17 @@ async fn examine(cluster: &args::Cluster) -> Result<Vec<Finding>> {
     Ok(found)
 }
 
+/// The tracker was reached, and has said why it does not answer.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+struct Refused(String);
+
 async fn ask(endpoint: &Endpoint, trackers: &Trackers, role: Role) -> Result<(Session, Survey)> {
     let mut session = Session::connect(endpoint, trackers, None).await?;
     session.send(&if role == Role::Admin { Report::Examine } else { Report::Survey });
     match session.next().await? {
         Order::Survey(survey) => Ok((session, survey)),
-        Order::Refused(why) => bail!(why),
+        Order::Refused(why) => bail!(Refused(why)),
         _ => Err(super::lists::unexpected()),
     }
 }
