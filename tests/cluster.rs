@@ -192,9 +192,20 @@ impl Cluster {
     }
 
     pub fn start(&self, command: &mut Command) -> Process {
+        self.start_with(command, None, None)
+    }
+
+    /// A stream that is given is not recorded.
+    pub fn start_with(&self, command: &mut Command, out: Option<Stdio>, err: Option<Stdio>) -> Process {
         let number = self.logs.fetch_add(1, Ordering::Relaxed);
         let [stdout, stderr] = ["out", "err"].map(|kind| self.path(format!("log{number}.{kind}")));
         command.stdout(File::create(&stdout).unwrap()).stderr(File::create(&stderr).unwrap());
+        if let Some(out) = out {
+            command.stdout(out);
+        }
+        if let Some(err) = err {
+            command.stderr(err);
+        }
         Process { child: command.spawn().unwrap(), stdout, stderr }
     }
 

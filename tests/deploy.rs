@@ -1,5 +1,7 @@
 //! A master, workers, and the programs that they run.
 
+mod output;
+
 use std::{fs, os::unix::fs::PermissionsExt};
 
 use rustix::process::Signal;
@@ -241,6 +243,7 @@ fn logs_are_rolled_and_old_folders_are_cleared_but_no_running_one() {
     assert!(logs.stdout.len() <= 64 << 10 && logs.stderr.contains("no longer kept"));
     let short = cluster.run("submit --json -- true").ok().json();
     cluster.daemon("w1").await_log(&format!("cleared the folder of {}", short["id"].as_str().unwrap()));
+    cluster.run("logs 2").fails(3, "w1 has no log of rank 0: its folder has been cleared");
     assert!(cluster.path("w1/data/work").join(id.trim()).join("files/run").exists());
     assert_eq!(cluster.json("drain w1")[0]["state"], "DECOMMISSIONED");
 }

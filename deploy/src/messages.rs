@@ -14,6 +14,8 @@ pub const NO_MASTER: &str = "the tracker is no master; run `strew master` in its
 pub const GPUS_MAX: usize = 256;
 /// The most that one worker puts in one answer.
 pub const LOG_BYTES_MAX: u32 = 1 << 20;
+/// As [`Chunk::kept`], it says that the run has no folder on its worker. Version 0.1 reads it as an empty log.
+pub const NO_LOG: (u64, u64) = (1, 0);
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub enum ToMaster {
@@ -198,7 +200,7 @@ pub struct Chunk {
     /// Later than what was asked for, if that is gone.
     pub offset: u64,
     pub bytes: Vec<u8>,
-    /// The offsets of what the log still has.
+    /// The first offset that the log still has, and its end. There may be gaps in between.
     pub kept: (u64, u64),
 }
 

@@ -2,7 +2,7 @@
 //! and leaves only when no descendant is left. It is what still acts when the worker has been killed.
 //!
 //! Its input is the job; then one byte means "end it gently", and the input's end "end it now". Its output
-//! is each state of the run.
+//! is each state of the run, and the gaps in its logs.
 
 use std::{
     collections::BTreeMap,
@@ -29,7 +29,12 @@ use nix::{
 use serde::{Deserialize, Serialize};
 use strew_protocol::{frame, printable};
 
-use super::{User, cgroups::Cgroups, logs};
+use super::{
+    User,
+    cgroups::Cgroups,
+    log_writer::LogWriter,
+    recorder::{Gap, Recorder},
+};
 use crate::{app::RunState, messages::Stream};
 
 /// The binary acts as a keeper when it is started under this name.
@@ -47,6 +52,13 @@ pub(super) struct Job {
     pub log_bytes_max: u64,
     pub user: Option<User>,
     pub cgroups: Option<Cgroups>,
+}
+
+/// The keeper and its worker are the same binary, so this is no stable format.
+#[derive(Serialize, Deserialize)]
+pub(super) enum Report {
+    State(RunState),
+    Gap(Gap),
 }
 
 enum News {
@@ -72,12 +84,12 @@ pub fn main() -> io::Result<()> {
         Err(error) => RunState::Failed(format!("cannot make a folder for its logs: {error}")),
         Ok(Err(error)) => explain(&job, &error),
         Ok(Ok(child)) => {
-            tell(&RunState::Running);
+            send(&Report::State(RunState::Running));
             keep(&job, child)
         }
     };
     job.cgroups.iter().for_each(Cgroups::remove);
-    tell(&state);
+    send(&Report::State(state));
     Ok(())
 }
 
@@ -85,9 +97,9 @@ fn path(bytes: &[u8]) -> &Path {
     OsStr::from_bytes(bytes).as_ref()
 }
 
-fn tell(state: &RunState) {
+fn send(report: &Report) {
     let mut bytes = Vec::new();
-    frame::put(&mut bytes, state);
+    frame::put(&mut bytes, report);
     let _ = io::stdout().write_all(&bytes).and_then(|()| io::stdout().flush());
 }
 
@@ -164,7 +176,7 @@ fn explain(job: &Job, error: &io::Error) -> RunState {
 
 fn keep(job: &Job, mut child: Child) -> RunState {
     let ((news, inbox), pid) = (mpsc::channel(), Pid::from_raw(child.id() as i32));
-    let (worker, (recording, recorded)) = (news.clone(), mpsc::channel::<()>());
+    let worker = news.clone();
     thread::spawn(move || {
         while io::stdin().read_exact(&mut [0]).is_ok() {
             let _ = worker.send(News::Kill);
@@ -181,15 +193,16 @@ fn keep(job: &Job, mut child: Child) -> RunState {
         }
     });
     let outputs = [child.stdout.take().map(std::os::fd::OwnedFd::from), child.stderr.take().map(Into::into)];
+    let mut recorders = Vec::new();
     for (output, stream) in outputs.into_iter().flatten().zip(Stream::BOTH) {
-        let (folder, bytes_max, recording) =
-            (path(&job.log_folder).to_owned(), job.log_bytes_max, recording.clone());
-        thread::spawn(move || (logs::record(fs::File::from(output), &folder, stream, bytes_max), recording));
+        let log = LogWriter::new(path(&job.log_folder), stream, job.log_bytes_max);
+        recorders.push(Recorder::start(fs::File::from(output), stream, log, |gap| send(&Report::Gap(gap))));
     }
-    drop(recording);
     let state = await_end(job, &inbox);
-    // A process outside the tree may have been handed one of the pipes.
-    let _ = recorded.recv_timeout(GRACE);
+    let deadline = Instant::now() + GRACE;
+    for gap in recorders.into_iter().filter_map(|recorder| recorder.finish(deadline)) {
+        send(&Report::Gap(gap));
+    }
     state
 }
 

@@ -12,16 +12,18 @@ use tokio::{
     sync::{mpsc, oneshot},
     task::spawn_blocking,
 };
+use tracing::warn;
 
 use super::{
     User,
     cgroups::Cgroups,
     files::WorkDir,
-    keeper::{self, Job},
-    logs,
+    keeper::{self, Job, Report},
+    logs::Logs,
+    recorder::Gap,
 };
 use crate::{
-    app::{Part, RunState},
+    app::{Part, RunId, RunState},
     messages::Launch,
     worker::Event,
 };
@@ -35,6 +37,7 @@ const GANG_PORTS: std::ops::Range<u16> = 20_000..29_000;
 /// What all runs share.
 pub struct Site {
     pub work_dir: WorkDir,
+    pub logs: Arc<Logs>,
     pub data_dir: PathBuf,
     pub run_as: Option<User>,
     pub cgroups: Option<Cgroups>,
@@ -80,18 +83,30 @@ impl Site {
             env: self.environment(&launch),
             command: launch.program.command,
             folder: folder.into_os_string().into_vec(),
-            log_folder: logs::folder_of(&self.work_dir.path, id).into_os_string().into_vec(),
+            log_folder: self.logs.folder_of(id).into_os_string().into_vec(),
             log_bytes_max: self.log_bytes_max,
             user: self.run_as.clone(),
             cgroups: cgroups.clone(),
         };
         let on_start = || drop(self.news.send(Event::StateChanged(id, RunState::Running)));
-        match keep(&job, killed, on_start).await {
+        match keep(&job, killed, on_start, |gap| self.handle_gap(id, gap)).await {
             Ok(state) => state,
             Err(error) => {
                 let _ = spawn_blocking(move || cgroups.iter().for_each(Cgroups::remove)).await;
                 RunState::Failed(format!("lost the process that keeps it: {error}"))
             }
+        }
+    }
+
+    fn handle_gap(&self, id: RunId, Gap { stream, end, cause }: Gap) {
+        if self.logs.add_gap(id, stream, end) {
+            let folder = self.work_dir.path.display();
+            warn!(
+                "dropping {} of {} of {}: cannot write to {folder}: {cause}",
+                stream.name(),
+                id.part,
+                id.app
+            );
         }
     }
 
@@ -137,20 +152,28 @@ fn reserve_port() -> Option<(u16, TcpListener)> {
 }
 
 /// Runs a keeper, and returns when the job has no process left.
-async fn keep(job: &Job, mut killed: oneshot::Receiver<()>, on_start: impl Fn()) -> io::Result<RunState> {
+async fn keep(
+    job: &Job,
+    mut killed: oneshot::Receiver<()>,
+    on_start: impl Fn(),
+    on_gap: impl Fn(Gap),
+) -> io::Result<RunState> {
     let mut command = Command::new("/proc/self/exe");
     command.arg0(keeper::NAME).env_clear().process_group(0).stdin(Stdio::piped()).stdout(Stdio::piped());
     let mut child = command.spawn()?;
-    let (mut orders, states) =
+    let (mut orders, reports) =
         child.stdin.take().zip(child.stdout.take()).ok_or(io::ErrorKind::BrokenPipe)?;
-    let (mut bytes, mut states, mut is_killed) = (Vec::new(), FrameReader::new(states, 1 << 20), false);
+    let mut reports = FrameReader::new(reports, 1 << 20);
+    let mut is_killed = false;
+    let mut bytes = Vec::new();
     frame::put(&mut bytes, job);
     orders.write_all(&bytes).await?;
     loop {
         tokio::select! {
-            state = states.next() => match state.map_err(io::Error::other)? {
-                RunState::Running => on_start(),
-                state => return child.wait().await.map(|_| state),
+            report = reports.next() => match report.map_err(io::Error::other)? {
+                Report::Gap(gap) => on_gap(gap),
+                Report::State(RunState::Running) => on_start(),
+                Report::State(state) => return child.wait().await.map(|_| state),
             },
             _ = &mut killed, if !is_killed => {
                 is_killed = true;

@@ -1,96 +1,143 @@
-//! A process's output on disk. A log is a few segments, each named by its offset, as in `stdout.0`, and the
-//! symlink `stdout` names the newest.
+//! Reads a process's output from disk. A log is a few segments, each named by its offset, as in `stdout.0`, and
+//! the symlink `stdout` names the newest. Offsets that no segment holds are output that the disk did not take.
 
 use std::{
-    collections::VecDeque,
+    collections::BTreeMap,
     fs::{self, File},
-    io::{self, Read, Seek, SeekFrom, Write},
+    io::{self, Read, Seek, SeekFrom},
     path::{Path, PathBuf},
+    sync::Mutex,
 };
+
+use strew_protocol::lock;
+use tracing::debug;
 
 use crate::{
     app::RunId,
-    messages::{Chunk, Cursor, LOG_BYTES_MAX, Stream},
+    messages::{Chunk, Cursor, LOG_BYTES_MAX, NO_LOG, Stream},
 };
 
-const SEGMENTS: usize = 4;
 /// Fits both logs of every process that a worker could run, and of their earlier attempts.
-const CURSORS_MAX: usize = 50_000;
+const LOGS_MAX: usize = 50_000;
 
-pub fn folder_of(work_dir: &Path, run: RunId) -> PathBuf {
-    work_dir.join(run.app.to_string()).join(run.folder())
+/// The logs in one work folder.
+#[derive(Default)]
+pub struct Logs {
+    work_dir: PathBuf,
+    /// Where the last gap of a log ends. A disk that drops output may also refuse to record that it has.
+    gap_ends: Mutex<BTreeMap<(RunId, Stream), u64>>,
 }
 
-/// Blocks until the input ends. What the disk does not take is dropped, so that the process goes on.
-pub fn record(mut input: impl Read, folder: &Path, stream: Stream, bytes_max: u64) {
-    let (path, segment_bytes) = (folder.join(stream.name()), (bytes_max / SEGMENTS as u64).max(1));
-    let (mut segments, mut offset, mut buffer) = (VecDeque::new(), 0, vec![0; 64 << 10]);
-    let mut begin = |offset: u64| {
-        if segments.len() >= SEGMENTS {
-            segments.pop_front().map(fs::remove_file);
+struct Segment {
+    start: u64,
+    end: u64,
+    path: PathBuf,
+}
+
+impl Logs {
+    pub fn new(work_dir: &Path) -> Self {
+        Self { work_dir: work_dir.into(), gap_ends: Mutex::default() }
+    }
+
+    pub fn folder_of(&self, run: RunId) -> PathBuf {
+        self.work_dir.join(run.app.to_string()).join(run.folder())
+    }
+
+    /// Returns whether this is the first gap in that log.
+    pub fn add_gap(&self, run: RunId, stream: Stream, end: u64) -> bool {
+        let mut gap_ends = lock(&self.gap_ends);
+        if gap_ends.len() >= LOGS_MAX {
+            gap_ends.pop_first();
         }
-        let (name, link) = (format!("{}.{offset}", stream.name()), path.with_extension("next"));
-        let file = File::create(folder.join(&name)).ok()?;
-        let _ = std::os::unix::fs::symlink(&name, &link).and_then(|()| fs::rename(link, &path));
-        segments.push_back(folder.join(name));
-        Some(file)
-    };
-    let (mut file, mut room) = (begin(0), segment_bytes);
-    loop {
-        let most = buffer.len().min(if room == 0 { segment_bytes } else { room } as usize);
-        let count = match input.read(&mut buffer[..most]) {
-            Err(error) if error.kind() == io::ErrorKind::Interrupted => continue,
-            Ok(0) | Err(_) => return,
-            Ok(count) => count,
+        gap_ends.insert((run, stream), end).is_none()
+    }
+
+    /// This call blocks. The cursors share `bytes_max`. A log that cannot be read is left out, so that it counts
+    /// as out of reach and not as empty.
+    pub fn read_all(&self, cursors: &[Cursor], bytes_max: u32) -> Vec<Chunk> {
+        let cursors = &cursors[..cursors.len().min(LOGS_MAX)];
+        let mut left = bytes_max.min(LOG_BYTES_MAX) as usize;
+        let mut chunks = Vec::new();
+        for (index, cursor) in cursors.iter().enumerate() {
+            match self.read(cursor, (left / (cursors.len() - index)).max(left / 4)) {
+                Ok(chunk) => {
+                    left -= chunk.bytes.len();
+                    chunks.push(chunk);
+                }
+                Err(error) => debug!("cannot read {}: {error}", self.folder_of(cursor.run).display()),
+            }
+        }
+        chunks
+    }
+
+    /// This call blocks. The chunk starts after any gap at the cursor, and ends before the next.
+    pub fn read(&self, &Cursor { run, stream, offset }: &Cursor, bytes_max: usize) -> io::Result<Chunk> {
+        // This comes before the listing, so that all that was written ahead of the gap is listed.
+        let gap_end = lock(&self.gap_ends).get(&(run, stream)).copied().unwrap_or(0);
+        let Some(segments) = unless_missing(list(&self.folder_of(run), stream))? else {
+            return Ok(Chunk { run, stream, offset: 0, bytes: Vec::new(), kept: NO_LOG });
         };
-        if room == 0 {
-            (file, room) = (begin(offset), segment_bytes);
+        let first = segments.first().map_or(0, |first| first.start);
+        let end = segments.last().map_or(0, |last| last.end).max(gap_end);
+        let wanted = offset.unwrap_or_else(|| start_of_last(&segments, bytes_max as u64));
+        let mut chunk = Chunk { run, stream, offset: end, bytes: Vec::new(), kept: (first, end) };
+        for segment in segments.iter().filter(|segment| segment.end > wanted.max(segment.start)) {
+            let from = wanted.max(segment.start);
+            if chunk.bytes.is_empty() {
+                chunk.offset = from;
+            } else if chunk.offset + chunk.bytes.len() as u64 != from {
+                break;
+            }
+            let Some(mut file) = unless_missing(File::open(&segment.path))? else {
+                // It has been rolled away since the listing.
+                if chunk.bytes.is_empty() {
+                    chunk.kept.0 = segment.end;
+                }
+                continue;
+            };
+            file.seek(SeekFrom::Start(from - segment.start))?;
+            let room = (bytes_max - chunk.bytes.len()) as u64;
+            file.take(room.min(segment.end - from)).read_to_end(&mut chunk.bytes)?;
+            if chunk.bytes.len() == bytes_max {
+                break;
+            }
         }
-        file.take_if(|file| file.write_all(&buffer[..count]).is_err());
-        (offset, room) = (offset + count as u64, room - count as u64);
+        Ok(chunk)
     }
 }
 
-/// Blocks. The cursors share `bytes_max`.
-pub fn read_all(work_dir: &Path, cursors: &[Cursor], bytes_max: u32) -> Vec<Chunk> {
-    let (cursors, mut left) =
-        (&cursors[..cursors.len().min(CURSORS_MAX)], bytes_max.min(LOG_BYTES_MAX) as usize);
-    let read_one = |(index, cursor): (usize, &Cursor)| {
-        let chunk = read(work_dir, cursor, (left / (cursors.len() - index)).max(left / 4));
-        left -= chunk.bytes.len();
-        chunk
+/// The segments of a log, the oldest first.
+fn list(folder: &Path, stream: Stream) -> io::Result<Vec<Segment>> {
+    // All names are read before any size. A segment that has a successor is then complete, and shows no false gap.
+    let entries = fs::read_dir(folder)?.collect::<io::Result<Vec<_>>>()?;
+    let start_of = |entry: &fs::DirEntry| {
+        entry.file_name().to_str()?.strip_prefix(stream.name())?.strip_prefix('.')?.parse::<u64>().ok()
     };
-    cursors.iter().enumerate().map(read_one).collect()
-}
-
-/// Blocks. A log that does not exist is empty.
-pub fn read(work_dir: &Path, &Cursor { run, stream, offset }: &Cursor, bytes_max: usize) -> Chunk {
-    let folder = folder_of(work_dir, run);
-    let segment = |entry: fs::DirEntry| {
-        let start: u64 =
-            entry.file_name().to_str()?.strip_prefix(stream.name())?.strip_prefix('.')?.parse().ok()?;
-        let found = entry.metadata().ok().filter(fs::Metadata::is_file)?;
-        Some((start, start.checked_add(found.len())?, entry.path()))
-    };
-    let mut segments: Vec<_> =
-        fs::read_dir(folder).into_iter().flatten().flatten().filter_map(segment).collect();
-    segments.sort();
-    let kept = (segments.first().map_or(0, |first| first.0), segments.last().map_or(0, |last| last.1));
-    let wanted = offset.unwrap_or(kept.1.saturating_sub(bytes_max as u64));
-    let mut chunk = Chunk { run, stream, offset: wanted.min(kept.1), bytes: Vec::new(), kept };
-    for (start, end, path) in segments.into_iter().filter(|&(_, end, _)| end > wanted) {
-        if chunk.bytes.is_empty() {
-            chunk.offset = wanted.max(start);
-        }
-        let Some(skip) = (chunk.offset + chunk.bytes.len() as u64).checked_sub(start) else { break };
-        let most = (bytes_max - chunk.bytes.len()).min((end - start).saturating_sub(skip) as usize);
-        let _ = File::open(path).and_then(|mut file| {
-            file.seek(SeekFrom::Start(skip))?;
-            file.take(most as u64).read_to_end(&mut chunk.bytes)
-        });
-        if chunk.bytes.len() == bytes_max {
-            break;
+    let mut segments = Vec::new();
+    for entry in entries {
+        if let Some(start) = start_of(&entry)
+            && let Some(found) = unless_missing(entry.metadata())?.filter(fs::Metadata::is_file)
+            && let Some(end) = start.checked_add(found.len())
+        {
+            segments.push(Segment { start, end, path: entry.path() });
         }
     }
-    chunk
+    segments.sort_by_key(|segment| segment.start);
+    Ok(segments)
+}
+
+/// Where the last `bytes_max` of the kept output begin, without reaching back over a gap.
+fn start_of_last(segments: &[Segment], bytes_max: u64) -> u64 {
+    let mut filled = segments.iter().rev().filter(|segment| segment.end > segment.start);
+    let Some(last) = filled.next() else { return 0 };
+    let start =
+        filled.fold(last.start, |start, earlier| if earlier.end == start { earlier.start } else { start });
+    start.max(last.end.saturating_sub(bytes_max))
+}
+
+fn unless_missing<T>(result: io::Result<T>) -> io::Result<Option<T>> {
+    match result {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
+        result => result.map(Some),
+    }
 }

@@ -4,8 +4,10 @@ mod cgroups;
 mod files;
 pub mod keeper;
 mod launch;
+pub(crate) mod log_writer;
 pub mod logs;
 pub mod machine;
+mod recorder;
 
 use std::{
     collections::{BTreeMap, VecDeque},
@@ -25,7 +27,7 @@ use tokio::{
 use tracing::{info, warn};
 
 pub use self::machine::User;
-use self::{cgroups::Cgroups, files::WorkDir, launch::Site};
+use self::{cgroups::Cgroups, files::WorkDir, launch::Site, logs::Logs};
 use crate::{
     app::{Resources, RunId, RunState},
     messages::{FromWorker, Launch, Offer, ToMaster, ToWorker},
@@ -56,7 +58,7 @@ pub struct Config {
 pub struct Board {
     pub is_registered: bool,
     pub total: Resources,
-    pub work_dir: PathBuf,
+    pub logs: Arc<Logs>,
     /// The newest first.
     pub runs: VecDeque<Shown>,
 }
@@ -93,7 +95,8 @@ impl Runner {
             config;
         let offer = Offer { instance: u64::from_le_bytes(signing::random()), cores, memory, gpus };
         let work_dir = WorkDir::open(&work_dir, plug.requests.clone(), run_as.clone())?;
-        let board = Board { total: offer.resources(), work_dir: work_dir.path.clone(), ..Board::default() };
+        let logs = Arc::new(Logs::new(&work_dir.path));
+        let board = Board { total: offer.resources(), logs: logs.clone(), ..Board::default() };
         let cgroups = config.uses_cgroups.then(Cgroups::find);
         let cgroups = cgroups.and_then(|found| {
             found.inspect_err(|why| warn!("cores and memory are booked, but not enforced: {why}")).ok()
@@ -110,7 +113,7 @@ impl Runner {
         Ok(Self {
             worker: Worker::new(settings, clock.now()),
             plug,
-            site: Arc::new(Site { work_dir, data_dir, run_as, cgroups, log_bytes_max, news }),
+            site: Arc::new(Site { work_dir, logs, data_dir, run_as, cgroups, log_bytes_max, news }),
             app_data_ttl,
             clock,
             master: None,
@@ -189,7 +192,7 @@ impl Runner {
             Action::Start(launch) => self.start(*launch),
             Action::Kill(id) => drop(self.kills.remove(&id)),
             Action::ReadLogs { query, cursors, bytes_max } => drop(spawn_blocking(move || {
-                let chunks = logs::read_all(&site.work_dir.path, &cursors, bytes_max);
+                let chunks = site.logs.read_all(&cursors, bytes_max);
                 reports.blocking_send(encode(FromWorker::Logs { query, chunks }))
             })),
             Action::WorkDirCleanup => drop(spawn_blocking(move || {

@@ -11,7 +11,7 @@ use crate::{
     app::{AppId, AppState, Part, Request, Resources, RunId, RunState},
     master::placement::deal,
     messages::{Answer, Ask, Cursor, Stream},
-    runner::{logs, machine},
+    runner::{log_writer::LogWriter, logs::Logs, machine},
     worker::{Action, Worker},
 };
 
@@ -241,17 +241,46 @@ fn a_log_is_rolled_and_keeps_its_offsets() {
         tempfile::tempdir().unwrap(),
         RunId { app: AppId { number: 1, unix_seconds: 0 }, part: Part::Rank(0), attempt: 1 },
     );
-    let (folder, bytes) = (logs::folder_of(work.path(), run), Vec::from_iter(0..=254_u8));
+    let logs = Logs::new(work.path());
+    let folder = logs.folder_of(run);
+    let bytes = Vec::from_iter(0..=254_u8);
     std::fs::create_dir_all(&folder).unwrap();
-    logs::record(&bytes[..], &folder, Stream::Stdout, 100);
+    LogWriter::new(&folder, Stream::Stdout, 100).write(&bytes).unwrap();
     assert_eq!(std::fs::read(folder.join("stdout")).unwrap(), bytes[250..]);
     for (offset, most, wanted) in
         [(Some(0), 999, 175..255), (Some(190), 40, 190..230), (None, 10, 245..255), (Some(999), 9, 255..255)]
     {
-        let chunk = logs::read(work.path(), &Cursor { run, stream: Stream::Stdout, offset }, most);
+        let chunk = logs.read(&Cursor { run, stream: Stream::Stdout, offset }, most).unwrap();
         assert_eq!(
             (chunk.offset as usize, &chunk.bytes[..], chunk.kept),
             (wanted.start, &bytes[wanted], (175, 255))
         );
+    }
+}
+
+#[test]
+fn a_read_skips_a_gap_and_never_spans_one() {
+    let work = tempfile::tempdir().unwrap();
+    let run = RunId { app: AppId { number: 1, unix_seconds: 0 }, part: Part::Rank(0), attempt: 1 };
+    let logs = Logs::new(work.path());
+    let folder = logs.folder_of(run);
+    let read = |offset| {
+        let chunk = logs.read(&Cursor { run, stream: Stream::Stdout, offset }, 99).unwrap();
+        (chunk.offset, String::from_utf8(chunk.bytes).unwrap(), chunk.kept)
+    };
+    assert_eq!(read(Some(0)).2, crate::messages::NO_LOG);
+    std::fs::create_dir_all(&folder).unwrap();
+    // The second segment finds its disk full.
+    std::os::unix::fs::symlink("/dev/full", folder.join("stdout.4")).unwrap();
+    let mut writer = LogWriter::new(&folder, Stream::Stdout, 16);
+    writer.write(b"abcdef").unwrap_err();
+    std::fs::remove_file(folder.join("stdout.6")).unwrap();
+    logs.add_gap(run, Stream::Stdout, 6);
+    assert_eq!(read(Some(4)), (6, String::new(), (0, 6)));
+
+    std::fs::write(folder.join("stdout.6"), "gh").unwrap();
+    assert_eq!(read(Some(0)), (0, "abcd".into(), (0, 8)));
+    for offset in [Some(4), None] {
+        assert_eq!(read(offset), (6, "gh".into(), (0, 8)));
     }
 }

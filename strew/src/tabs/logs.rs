@@ -9,10 +9,7 @@ use std::{
 use maud::{Markup, html};
 use serde::Serialize;
 use serde_json::{Value, json};
-use strew_deploy::{
-    messages::{Answer, Ask, Cursor, LOG_BYTES_MAX, Stream},
-    runner::logs,
-};
+use strew_deploy::messages::{Answer, Ask, Cursor, LOG_BYTES_MAX, NO_LOG, Stream};
 use strew_protocol::{lock, units};
 use strew_ui::{Problem, Request, Tab};
 
@@ -42,6 +39,12 @@ struct Excerpt {
     end: u64,
     first_kept: u64,
     total: u64,
+    /// The worker has no folder for this run.
+    #[serde(skip)]
+    is_missing: bool,
+    /// Next to these bytes is output that the disk did not take.
+    #[serde(skip)]
+    borders_gap: bool,
     #[serde(rename = "text", serialize_with = "lossy")]
     bytes: Vec<u8>,
 }
@@ -111,6 +114,8 @@ async fn load_own(log: OwnLog, request: Request) -> Result<Excerpt, Problem> {
         end: start + bytes.len() as u64,
         first_kept: *first_kept,
         total,
+        is_missing: false,
+        borders_gap: false,
         bytes,
     })
 }
@@ -147,26 +152,36 @@ async fn load_run(subject: Subject, request: Request) -> Result<Excerpt, Problem
                 id.folder() == folder && Some(&*id.app.to_string()) == request.get("app")
             };
             let run = lock(board).runs.iter().map(|run| run.id).find(is_meant).ok_or_else(unknown)?;
-            let work_dir = lock(board).work_dir.clone();
-            let reading = tokio::task::spawn_blocking(move || {
-                logs::read(&work_dir, &Cursor { run, stream, offset }, length)
-            });
-            reading.await.map_err(|_| unknown())?
+            let logs = lock(board).logs.clone();
+            let reading =
+                tokio::task::spawn_blocking(move || logs.read(&Cursor { run, stream, offset }, length));
+            let read = reading.await.map_err(|_| unknown())?;
+            read.map_err(|error| Problem::unavailable(format!("The log cannot be read: {error}.")))?
         }
         _ => return Err(unknown()),
     };
+    let is_missing = chunk.kept == NO_LOG;
+    if is_missing {
+        chunk.kept = (0, 0);
+    }
     // A worker gives the master as much as it may.
     let skipped = if offset.is_none() { chunk.bytes.len().saturating_sub(length) } else { 0 };
     chunk.bytes.drain(..skipped);
     chunk.bytes.truncate(length);
     let (run, start) = (chunk.run, chunk.offset.saturating_add(skipped as u64));
+    let end = start.saturating_add(chunk.bytes.len() as u64);
+    let (first_kept, total) = chunk.kept;
+    let has_gap_before = offset.is_some_and(|offset| start > offset.max(first_kept));
+    let has_gap_after = end < total && chunk.bytes.len() < length;
     Ok(Excerpt {
+        is_missing,
+        borders_gap: has_gap_before || has_gap_after || (total > 0 && first_kept == total),
         title: format!("{} of {}, attempt {}, in {}", stream.name(), run.part, run.attempt, run.app),
         path: format!("logs/{}/{}/{}", run.app, run.folder(), stream.name()),
         start,
-        end: start.saturating_add(chunk.bytes.len() as u64),
-        first_kept: chunk.kept.0,
-        total: chunk.kept.1,
+        end,
+        first_kept,
+        total,
         bytes: chunk.bytes,
     })
 }
@@ -191,8 +206,10 @@ fn render(log: &Excerpt, _: &Request) -> Markup {
         &log.title,
         pager,
         html! {
-            @if log.total == 0 { p.empty { "Nothing has been written yet." } }
-            @if log.start == log.first_kept && log.start > 0 { p.muted { "What came before this has been rolled away." } }
+            @if log.is_missing { p.empty { "The process has not started, or its folder has been cleared." } }
+            @else if log.total == 0 { p.empty { "Nothing has been written yet." } }
+            @if log.borders_gap { p.muted { "Output is missing here, as the work disk was full or failing." } }
+            @if log.start == log.first_kept && (1..log.total).contains(&log.start) { p.muted { "What came before this has been rolled away." } }
             pre.log tabindex="0" data-tail[is_tail] data-still[!is_tail] { (String::from_utf8_lossy(&log.bytes)) }
         },
     )

@@ -12,7 +12,8 @@ use strew_protocol::{
     session::{News, SessionError, Standing, Trackers},
 };
 
-use crate::cli::{commands::lists::unexpected, output};
+use super::printer::Printer;
+use crate::cli::commands::lists::unexpected;
 
 /// Between questions that have brought no news.
 pub const PAUSE: Duration = Duration::from_millis(100);
@@ -25,6 +26,8 @@ pub struct Master {
     /// A master that does not answer is waited for.
     pub is_patient: bool,
     is_connected: bool,
+    /// For the command's own remarks, which must not wait behind a program's output.
+    pub notes: Printer,
 }
 
 impl Master {
@@ -36,14 +39,13 @@ impl Master {
             pending: None,
             is_patient: false,
             is_connected: false,
+            notes: Printer::new(),
         })
     }
 
     /// Cancel-safe, though the master may then still act on it.
     pub async fn ask(&mut self, ask: Ask) -> Result<Answer> {
-        if self.pending.is_some() {
-            self.answer().await?;
-        }
+        self.pending_answer().await?;
         let question = Report::Plugin(frame::encode(&ToMaster::Command(ask)));
         loop {
             self.session.send(self.pending.insert(question.clone()));
@@ -53,6 +55,14 @@ impl Master {
                 answer => return Ok(answer),
             }
         }
+    }
+
+    /// The answer to the question of an [`Self::ask`] that was cancelled. Cancel-safe.
+    pub async fn pending_answer(&mut self) -> Result<Option<Answer>> {
+        if self.pending.is_none() {
+            return Ok(None);
+        }
+        self.answer().await.map(Some)
     }
 
     pub async fn ask_about(&mut self, ask: Ask) -> Result<AppInfo> {
@@ -85,14 +95,18 @@ impl Master {
                 News::Lost(SessionError::Lost(why))
                     if std::mem::take(&mut self.is_connected) || self.is_patient =>
                 {
-                    output::note(&format!("{why}; still trying"));
+                    // It would only repeat itself to a reader that is not reading.
+                    if self.notes.is_flushed() {
+                        self.notes.note(&format!("{why}; still trying"));
+                    }
                 }
                 News::Lost(error) => bail!(error),
             }
         }
     }
 
-    pub async fn close(&self) {
+    pub async fn close(&mut self) {
+        self.notes.flush_until(std::future::ready(())).await;
         self.endpoint.close().await;
     }
 }

@@ -1,17 +1,21 @@
 //! The commands that speak to a master.
 
 pub mod apps;
+mod attached;
+mod follower;
 mod logs;
 mod master;
+mod printer;
 mod submit;
+mod tail;
 
 use std::time::Duration;
 
 use anyhow::Result;
-use strew_deploy::app::Part;
+use strew_deploy::{app::Part, messages::Stream};
 use strew_protocol::selector::Selector;
 
-use self::master::Master;
+use self::{master::Master, printer::Printer};
 use crate::cli::{Outcome, args, stop_signal, units};
 
 #[derive(clap::Subcommand)]
@@ -87,7 +91,11 @@ pub async fn run(command: Command, json: bool) -> Result<Outcome> {
         }
         Command::Logs { app, rank, driver, follow, reach } => {
             let part = rank.map(Part::Rank).or(driver.then_some(Part::Driver));
-            reach.with(async |master| logs::run(master, &app, part, follow, json).await).await
+            let query = logs::Query { app, part, follows: follow, timeout: reach.timeout };
+            let mut master = Master::new(reach.cluster.load()?)?;
+            let result = logs::run(&mut master, query, json).await;
+            master.close().await;
+            result
         }
         Command::Kill { app, reach } => reach.with(async |master| apps::kill(master, app, json).await).await,
         Command::Workers { wait, reach } => {
@@ -109,4 +117,17 @@ impl Reach {
         master.close().await;
         result
     }
+}
+
+/// Prints an error as other commands do, but gives up on a reader that is not reading, once `stop` has ended.
+async fn print_error(error: &anyhow::Error, json: bool, stop: impl Future + Clone) -> Outcome {
+    let mut stderr = Printer::new();
+    stderr.note(&format!("error: {error:#}"));
+    stderr.flush_until(stop.clone()).await;
+    if json {
+        let mut stdout = Printer::new();
+        stdout.line(Stream::Stdout, &serde_json::json!({ "error": format!("{error:#}") }).to_string());
+        stdout.flush_until(stop).await;
+    }
+    Outcome::Failed
 }

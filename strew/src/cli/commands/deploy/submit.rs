@@ -1,10 +1,11 @@
 //! `submit`: sends the bundle if no node has it, hands the request over, and follows the application.
 
-use std::{collections::BTreeMap, path::PathBuf, time::Duration};
+use std::{path::PathBuf, time::Duration};
 
 use anyhow::{Context, Result, bail};
+use futures_util::FutureExt;
 use strew_deploy::{
-    app::{AppState, Bundle, EXECUTORS_MAX, Part, Program, Request, Resources},
+    app::{Bundle, EXECUTORS_MAX, Program, Request, Resources},
     messages::{Answer, AppInfo, Ask},
 };
 use strew_peer::origin::{self, Exclude};
@@ -12,17 +13,12 @@ use strew_protocol::{
     control::{Change, TargetState},
     dest::Dest,
     keys::Role,
-    name::{self, Name},
     selector::Selector,
     signing,
     spec::Strategy,
 };
 
-use super::{
-    apps,
-    logs::{Follower, Sink},
-    master::Master,
-};
+use super::{apps, attached, master::Master, print_error};
 use crate::cli::{
     Outcome, Usage, args,
     commands::{lists::unexpected, send},
@@ -108,52 +104,49 @@ pub async fn run(args: Args, json: bool) -> Result<Outcome> {
     result
 }
 
-async fn submit(args: &Args, mut request: Request, master: &mut Master, json: bool) -> Result<Outcome> {
-    let mut stop = std::pin::pin!(stop_signal(args.timeout)?);
+async fn submit(args: &Args, request: Request, master: &mut Master, json: bool) -> Result<Outcome> {
+    let stop = stop_signal(args.timeout)?.shared();
+    let app = match hand_over(args, request, master, stop.clone()).await {
+        Ok(app) => app,
+        Err(error) if error.is::<Usage>() => return Err(error),
+        Err(error) => return Ok(print_error(&error, json, stop).await),
+    };
+    if !args.detach {
+        return Ok(attached::run(master, app, stop, json).await);
+    }
+    if json {
+        output::json(&apps::to_json(&app))
+    } else {
+        output::line(&app.id.to_string())
+    }
+    Ok(Outcome::Done)
+}
+
+/// Returns the application if the master has accepted it, even after `stop`, so that it is not left running.
+async fn hand_over(
+    args: &Args,
+    mut request: Request,
+    master: &mut Master,
+    stop: impl Future<Output = String> + Clone,
+) -> Result<AppInfo> {
     tokio::select! {
         biased;
-        why = &mut stop => bail!("{why}; nothing has been submitted"),
+        why = stop.clone() => bail!("{why}; nothing has been submitted"),
         prepared = prepare(args, &mut request, master) => prepared?,
     }
-    let mut app = master.ask_about(Ask::Submit(request.into())).await?;
-    if args.detach {
-        if json {
-            output::json(&apps::to_json(&app))
-        } else {
-            output::line(&app.id.to_string())
-        }
-        return Ok(Outcome::Done);
-    }
-    output::note(&format!("Submitted {}.", app.id));
-    master.is_patient = true;
-    let (id, mut follower) =
-        (app.id.to_string(), Follower::new(None, true, if json { Sink::Stderr } else { Sink::Alike }));
-    let mut follow = async |master: &mut Master| {
-        while follower.advance(master, &mut app).await? {}
-        anyhow::Ok(())
+    let why = tokio::select! {
+        biased;
+        app = master.ask_about(Ask::Submit(request.into())) => return app,
+        why = stop => why,
     };
-    let stopped = tokio::select! {
-        followed = follow(master) => followed.map(|()| None)?,
-        why = stop => Some(why),
+    let unsure = || format!("{why}; it may have been submitted, so check with `strew apps`");
+    let again = stop_signal(None)?;
+    let answer = tokio::select! {
+        answer = master.pending_answer() => answer.with_context(unsure)?,
+        _ = again => bail!(unsure()),
     };
-    if let Some(why) = stopped {
-        output::note(&format!("{why}; killing {id}"));
-        master.is_patient = false;
-        let kill = async {
-            master.ask(Ask::Kill(id.clone())).await?;
-            follow(master).await
-        };
-        let killed = tokio::select! {
-            killed = kill => killed,
-            why = stop_signal(None)? => Err(anyhow::anyhow!(why)),
-        };
-        killed.with_context(|| format!("{id} may still run; check with `strew apps`"))?;
-    }
-    sum_up(&app);
-    if json {
-        output::json(&apps::to_json(&app));
-    }
-    Ok(if app.state == AppState::Finished { Outcome::Done } else { Outcome::Failed })
+    let Some(Answer::App(app)) = answer else { bail!("{why}; nothing has been submitted") };
+    Ok(*app)
 }
 
 /// Leaves the bundle on at least one node.
@@ -198,12 +191,13 @@ async fn prepare(args: &Args, request: &mut Request, master: &mut Master) -> Res
             path.display()
         );
     }
-    output::note(&format!(
+    master.notes.note(&format!(
         "Sent {} to {} in {}.",
         units::size(state.read_bytes),
         units::count(holders, "worker"),
         units::time(state.seconds)
     ));
+    master.notes.flush().await;
     Ok(())
 }
 
@@ -236,27 +230,4 @@ impl Args {
         };
         request.check().map(|()| request).map_err(|error| Usage(error.0))
     }
-}
-
-/// One line for each cause, with the parts and the nodes that it struck.
-fn sum_up(app: &AppInfo) {
-    let mut causes = BTreeMap::<_, (Vec<Name>, Vec<&Name>)>::new();
-    for (run, cause) in app.runs.iter().filter_map(|run| Some((run, run.state.cause()?))) {
-        let (parts, workers) = causes.entry(cause).or_default();
-        parts.extend(
-            if let Part::Rank(rank) = run.id.part { format!("rank{rank}") } else { "driver".into() }.parse(),
-        );
-        workers.push(&run.worker);
-    }
-    let kind = if app.state == AppState::Failed { "error" } else { "warning" };
-    for (cause, (parts, workers)) in &causes {
-        output::note(&format!(
-            "{kind}: {} on {}: {cause}",
-            name::fold(parts).replace("rank", "rank "),
-            name::fold(workers.iter().copied())
-        ));
-    }
-    let cause =
-        app.remark.as_ref().filter(|_| causes.is_empty()).map(|why| format!(": {why}")).unwrap_or_default();
-    output::note(&format!("{} is {} after {}{cause}.", app.id, app.state.name(), units::time(app.seconds)));
 }
