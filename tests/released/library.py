@@ -10,7 +10,9 @@ match sys.argv[1:]:
     case ["read", dest, name]:
         print((strew.get(dest) / name).read_text())
     case ["publish", text]:
-        print(strew.broadcast(text))
+        print(strew.broadcast(text), flush=True)
+        # Without a daemon, this process serves the value until its input ends.
+        sys.stdin.read()
     case ["value", handle]:
         try:
             print(strew.Broadcast(handle).value)

@@ -13,7 +13,11 @@ async fn main() -> Result<()> {
             let fetched = client.get(dest).await?;
             println!("{}", std::fs::read_to_string(fetched.path().join(name))?);
         }
-        ["publish", text] => println!("{}", client.broadcast(&text.to_owned()).await?),
+        ["publish", text] => {
+            println!("{}", client.broadcast(&text.to_owned()).await?);
+            // Without a daemon, this process serves the value until its input ends.
+            tokio::task::spawn_blocking(|| std::io::read_to_string(std::io::stdin())).await??;
+        }
         ["value", handle] => match handle.parse::<Broadcast<String>>()?.value(&client).await {
             Err(error) if error.kind() == ErrorKind::Destroyed => println!("destroyed"),
             value => println!("{}", value?),
