@@ -37,7 +37,8 @@ struct Books {
     /// The tracker's view: in touch, holding everything, and its sources as last ordered.
     is_joined: bool,
     is_holder: bool,
-    sources: Vec<(usize, Share)>,
+    /// Each has a bit for those of the first 16 blocks that its link carries, which covers every stripe.
+    sources: Vec<(usize, u16)>,
     pathless_since: Option<Seconds>,
 }
 
@@ -159,7 +160,10 @@ impl Checker {
     }
 
     pub fn ordered(&mut self, host: usize, order: &Order) {
-        let end = |contact: &Contact| (contact.node.0 as usize, contact.share);
+        let end = |contact: &Contact| {
+            let carried = (0..Block::from(Share::COUNT_MAX)).filter(|&block| contact.share.contains(block));
+            (contact.node.0 as usize, carried.fold(0, |bits, block| bits | 1 << block))
+        };
         match order {
             Order::Sources { sources, .. } => {
                 let own = &mut self.hosts[host].sources;
@@ -173,7 +177,7 @@ impl Checker {
                 leechers
                     .iter()
                     .map(end)
-                    .for_each(|(leecher, share)| self.hosts[leecher].sources.push((ORIGIN, share)));
+                    .for_each(|(leecher, blocks)| self.hosts[leecher].sources.push((ORIGIN, blocks)));
             }
             _ => return,
         }
@@ -207,7 +211,7 @@ impl Checker {
     fn is_own_ancestor(&self, host: usize) -> bool {
         (0..Block::from(Share::COUNT_MAX)).any(|block| {
             let parent = |&child: &usize| {
-                self.hosts[child].sources.iter().find(|(_, share)| share.contains(block)).map(|s| s.0)
+                self.hosts[child].sources.iter().find(|(_, blocks)| blocks >> block & 1 == 1).map(|s| s.0)
             };
             std::iter::successors(parent(&host), parent)
                 .take(self.hosts.len())
@@ -218,27 +222,24 @@ impl Checker {
     /// Every leecher soon has a path from a holder, for each block.
     pub fn review_paths(&mut self, now: Seconds) {
         let is_root = |books: &Books| books.is_joined && books.is_holder;
-        let mut has_path = vec![true; self.hosts.len()];
-        for block in 0..Block::from(Share::COUNT_MAX) {
-            let mut reached: Vec<_> = self.hosts.iter().map(is_root).collect();
-            let gains = |host: usize, reached: &[bool]| {
-                !reached[host]
-                    && self.hosts[host]
-                        .sources
-                        .iter()
-                        .any(|&(source, share)| reached[source] && share.contains(block))
-            };
-            while let Some(host) = (0..reached.len()).find(|&host| gains(host, &reached)) {
-                reached[host] = true;
+        let mut reached: Vec<u16> =
+            self.hosts.iter().map(|books| if is_root(books) { u16::MAX } else { 0 }).collect();
+        let mut has_grown = true;
+        while std::mem::take(&mut has_grown) {
+            for (host, books) in self.hosts.iter().enumerate() {
+                for &(source, blocks) in &books.sources {
+                    let gained = reached[source] & blocks & !reached[host];
+                    reached[host] |= gained;
+                    has_grown |= gained != 0;
+                }
             }
-            has_path.iter_mut().zip(reached).for_each(|(has_path, reached)| *has_path &= reached);
         }
         // Under `central` with a max degree, leechers queue by design.
         let may_wait = !self.hosts.iter().any(is_root)
             || self.plan.strategy == Strategy::Central && self.plan.max_degree < u32::MAX;
-        for (host, has_path) in has_path.into_iter().enumerate() {
+        for (host, blocks) in reached.into_iter().enumerate() {
             let books = &mut self.hosts[host];
-            let is_fine = has_path || may_wait || !books.is_joined;
+            let is_fine = blocks == u16::MAX || may_wait || !books.is_joined;
             books.pathless_since = (!is_fine).then(|| books.pathless_since.unwrap_or(now));
             let seconds = books.pathless_since.map_or(0.0, |since| now - since);
             self.require(seconds < PATHLESS_MAX, || {

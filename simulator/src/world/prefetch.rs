@@ -6,9 +6,14 @@ use super::{Arrival, World};
 /// How many messages ahead each step of a chain of pointers is requested.
 const FAR: usize = 8;
 const NEAR: usize = 3;
+/// Fewer hosts fit the processor's cache, and requests would only cost time.
+const HOSTS_MIN: usize = 64;
 
 impl World<'_> {
     pub(super) fn prefetch(&self) {
+        if self.hosts.len() < HOSTS_MIN {
+            return;
+        }
         if let Some((_, host, arrival)) = self.messages.get(FAR) {
             request(&self.hosts[*host as usize]);
             if let Arrival::ToSource(wire, _) | Arrival::ToLeecher(wire, _) | Arrival::Block { wire, .. } =
