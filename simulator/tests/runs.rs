@@ -27,6 +27,20 @@ fn every_strategy_finishes_once_its_faults_have_healed() {
 }
 
 #[test]
+fn a_node_whose_every_block_takes_over_ten_seconds_still_finishes() {
+    for seed in [1_002_932, 1_004_932, 1_011_720, 1_025_737] {
+        faults::run(seed, Strategy::Stripes).unwrap();
+    }
+}
+
+#[test]
+fn starved_leechers_neither_shun_their_only_source_nor_hold_every_slot_for_good() {
+    for seed in [1_001_519, 1_003_423, 1_017_875, 1_021_603] {
+        faults::run(seed, Strategy::Central).unwrap();
+    }
+}
+
+#[test]
 fn central_takes_a_copy_for_each_node() {
     for peers in [1, 5, 20] {
         assert_copies(&flat(peers, Strategy::Central), peers as f64, peers as f64 * 1.02);

@@ -147,6 +147,11 @@ impl Links {
         self.vertices[leecher].avoided.iter().any(|&(other, _)| other == source)
     }
 
+    /// Whether `leecher` has complained of `source` too recently to try it again.
+    pub fn is_paused(&self, leecher: V, source: V, now: Seconds) -> bool {
+        self.vertices[leecher].avoided.iter().any(|&(other, until)| other == source && now < until)
+    }
+
     /// The last resort: of the sources that `leecher` avoids, the one that has served its time first.
     pub fn forgiven(&self, leecher: V, now: Seconds, fits: impl Fn(V) -> bool) -> Option<V> {
         let due = self.vertices[leecher].avoided.iter().filter(|&&(v, until)| until <= now && fits(v));

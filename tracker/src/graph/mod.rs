@@ -108,7 +108,7 @@ impl Graph {
         let (other, pause) = match complaint {
             Complaint::Broken(other) | Complaint::Slow(other) => (other, BROKEN_PAUSE),
             Complaint::Corrupt(other) => (other, CORRUPT_PAUSE),
-            Complaint::Starved => return self.rescue(node),
+            Complaint::Starved => return self.rescue(node, now),
         };
         let (Some(v), Some(other)) = (self.vertex(node), self.vertex(other)) else { return };
         let (source, leecher) = if Some(v) == self.origin { (v, other) } else { (other, v) };
@@ -130,19 +130,26 @@ impl Graph {
     }
 
     /// Finds blocks that a spooling origin has forgotten: lifts the limits on the leecher's links, and
-    /// tries one more source at random, in place of the last such try.
-    fn rescue(&mut self, node: NodeId) {
+    /// tries one more source at random, in place of the last such try. A source that the leecher has
+    /// complained of may be the only one with the blocks, so it is tried too once its pause is over.
+    fn rescue(&mut self, node: NodeId, now: Seconds) {
         let Some(v) = self.vertex(node).filter(|&v| !self.links.vertices[v].complete) else { return };
         if !std::mem::replace(&mut self.links.vertices[v].is_widened, true) {
             self.links.new_sources.insert(v);
         }
-        let fits = |&source: &V| Some(source) != self.origin && swarm::fits(&self.links, source, v);
+        let fits = |&source: &V| {
+            Some(source) != self.origin
+                && swarm::is_open(&self.links, source, v)
+                && !self.links.is_paused(v, source, now)
+        };
         let candidates: Vec<V> = self.links.present().filter(fits).collect();
-        let Some(&source) = candidates.choose(&mut self.rng) else { return };
+        // The last try goes even if there is no other, or such links could take every slot for good.
         if let Some(last) = self.links.vertices[v].sources.iter().find(|edge| edge.mask == 0) {
             self.links.unlink(last.other, v);
         }
-        self.links.link(source, v, 0, 1);
+        if let Some(&source) = candidates.choose(&mut self.rng) {
+            self.links.link(source, v, 0, 1);
+        }
     }
 
     /// Returns whether any link has changed.

@@ -57,6 +57,21 @@ fn central_makes_a_leecher_wait_for_a_slot() {
     assert_eq!(play(Strategy::Central, 2, "+A +B =A -O"), "B<A");
 }
 
+#[test]
+fn a_starved_leecher_goes_back_to_its_only_source_after_a_pause() {
+    let (fed, starved) = (NodeId(1), NodeId(2));
+    let mut graph = graph(Strategy::Central, 1, 0);
+    graph.add(fed, &zone(0), false);
+    graph.add(starved, &zone(0), false);
+    graph.settle(0.0);
+    graph.complain(starved, Complaint::Starved, 0.0);
+    graph.complain(starved, Complaint::Corrupt(fed), 0.0);
+    graph.complain(starved, Complaint::Starved, CORRUPT_PAUSE / 2.0);
+    assert_eq!(graph.sources(starved), []);
+    graph.complain(starved, Complaint::Starved, CORRUPT_PAUSE);
+    assert_eq!(graph.sources(starved), [(fed, Share::ALL)]);
+}
+
 /// The nodes that `block` can reach from `holders`, going by the public lists alone.
 fn reached(graph: &Graph, holders: &BTreeSet<NodeId>, block: u32) -> BTreeSet<NodeId> {
     let (mut seen, mut work) = (holders.clone(), Vec::from_iter(holders.iter().copied()));

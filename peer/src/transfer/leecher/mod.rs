@@ -50,6 +50,9 @@ pub struct Leecher {
     pipe: Pipe,
     rng: ChaCha8Rng,
     review_at: Seconds,
+    /// How long a source may speak without delivering. A complaint costs the block that is on its way,
+    /// so this doubles with each, or a node whose blocks all take longer would never get one.
+    stuck_timeout: Seconds,
     progress_at: Seconds,
     idle_since: Option<Seconds>,
     idle_seconds: Seconds,
@@ -109,6 +112,7 @@ impl Leecher {
             pipe: Pipe::new(shared.plan.block_size),
             rng: ChaCha8Rng::seed_from_u64(seed),
             review_at: shared.now + REVIEW_INTERVAL,
+            stuck_timeout: STUCK_MIN,
             progress_at: shared.now,
             idle_since: Some(shared.now),
             idle_seconds: 0.0,
@@ -317,6 +321,7 @@ impl Leecher {
     /// Looks for sources that are dead, frozen or slow, on a time scale taken from the others.
     fn review(&mut self, shared: &mut Shared) {
         let (now, usual) = (shared.now, self.pipe.latency());
+        let stuck_timeout = self.stuck_timeout.max(SLOW_FACTOR * usual);
         let mut silent = Vec::new();
         for link in &mut self.links {
             let pages_since =
@@ -329,12 +334,15 @@ impl Leecher {
             if silent_since.is_some_and(|since| now - since > SILENCE_MIN.max(4.0 * usual)) {
                 silent.push(link.id);
             }
-            let is_stuck = owed_since.is_some_and(|since| now - since > STUCK_MIN.max(SLOW_FACTOR * usual));
+            let is_stuck = owed_since.is_some_and(|since| now - since > stuck_timeout);
             let is_slow = shared.plan.strategy == Strategy::Swarm
                 && now - link.opened_at > STUCK_MIN
                 && link.latency.mean.is_some_and(|mean| mean > SLOW_FACTOR * usual.max(0.01));
             if (is_stuck || is_slow) && !std::mem::replace(&mut link.called_slow, true) {
                 shared.act(Action::Complain(Complaint::Slow(link.node)));
+                if is_stuck {
+                    self.stuck_timeout = 2.0 * stuck_timeout;
+                }
             }
         }
         silent.into_iter().for_each(|link| self.lose(shared, link, Complaint::Broken));

@@ -7,7 +7,7 @@ use strew_protocol::{
     spec::{Block, Share, Strategy},
 };
 
-use super::{Leecher, Link, PageRequest, Request};
+use super::{Leecher, Link, PageRequest, Request, STUCK_MIN};
 use crate::transfer::{Action, LinkId, Shared};
 
 /// The rarest block is sought among this many of the earliest. That bounds the cost of a choice,
@@ -151,6 +151,8 @@ impl Leecher {
                 link.heard_at = Some(shared.now);
                 if let Some(request) = link.take_request(block) {
                     self.pipe.finish(request.start, &mut link.latency, shared.now);
+                    let seconds = shared.now - request.start.at;
+                    self.stuck_timeout = (2.0 * seconds).clamp(STUCK_MIN, self.stuck_timeout);
                 }
                 shared.act(Action::ToSource(link.id, ToSource::Got(block)));
             } else if self.overdue.contains(block) && link.is_asked_for(block) {

@@ -248,14 +248,14 @@ fn splice(links: &mut Links, source: V, leecher: V) {
     }
 }
 
-fn is_open(links: &Links, source: V, leecher: V) -> bool {
+pub fn is_open(links: &Links, source: V, leecher: V) -> bool {
     source != leecher
         && links.vertices[source].present
         && links.has_room(source)
         && links.edge(source, leecher).is_none()
 }
 
-pub fn fits(links: &Links, source: V, leecher: V) -> bool {
+fn fits(links: &Links, source: V, leecher: V) -> bool {
     is_open(links, source, leecher) && !links.avoids(leecher, source)
 }
 
