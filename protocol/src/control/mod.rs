@@ -34,6 +34,8 @@ pub const REPORT_BYTES_MAX: usize = 8 << 20;
 /// Fits the list of 200,000 peers.
 pub const ORDER_BYTES_MAX: usize = 64 << 20;
 pub const LABELS_MAX: usize = 64;
+/// As the `copies` of `Order::Leechers`: the origin reads no further until it gets another number.
+pub const COPIES_TO_PAUSE: u8 = u8::MAX;
 
 /// From a peer or a command to the tracker.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
