@@ -1,5 +1,7 @@
 //! One broadcast under way: its members, its links, and what its origin has been told.
 
+mod recovery;
+
 use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
@@ -11,6 +13,7 @@ use strew_protocol::{
     spec::{NodeId, Share, Spec},
 };
 
+use self::recovery::Recovery;
 use crate::{
     graph::Graph,
     membership::{Membership, Node},
@@ -38,6 +41,8 @@ pub struct Broadcast {
     unsettled: usize,
     graph: Graph,
     settle: Timer,
+    recovery: Recovery,
+    recovery_step: Timer,
 }
 
 pub struct Member {
@@ -115,17 +120,18 @@ impl Member {
 
 impl Broadcast {
     pub fn new(hold: Hold, graph: Graph, now: Seconds) -> Self {
-        let (members, throughput, settle) = Default::default();
         Self {
             hold,
             started: now,
             sender: None,
-            members,
-            throughput,
+            members: BTreeMap::new(),
+            throughput: Throughput::default(),
             origin_links: FailedLinks::default(),
             unsettled: 0,
             graph,
-            settle,
+            settle: Timer::default(),
+            recovery: Recovery::new(now),
+            recovery_step: Timer::default(),
         }
     }
 
@@ -208,6 +214,9 @@ impl Broadcast {
     pub fn drop_node(&mut self, id: NodeId, state: TargetState, now: Seconds) {
         self.graph.remove(id);
         self.settle.ask(now);
+        if self.members.contains_key(&id) {
+            self.recovery.handle_departure(id, &state, now);
+        }
         match self.members.get(&id) {
             Some(member) if member.target.state.is_settled() => {}
             Some(member) if member.position.is_some() => self.set_state(id, state, now),
@@ -220,12 +229,7 @@ impl Broadcast {
     }
 
     pub fn complain(&mut self, id: NodeId, complaint: Complaint, now: Seconds) {
-        let is_behind = |member: &Member| {
-            self.sender.as_ref().is_none_or(|sender| member.target.summary.held_bytes < sender.read_bytes)
-        };
-        if complaint != Complaint::Starved
-            || self.hold.spec.plan.spooled && self.members.get(&id).is_some_and(is_behind)
-        {
+        if complaint != Complaint::Starved || self.handle_starved(id, now) {
             self.graph.complain(id, complaint, now);
             self.settle.ask(now);
         }
@@ -314,6 +318,7 @@ impl Broadcast {
         if self.graph.review(|id| Some(self.members.get(&id)?.target.summary)) {
             self.settle.ask(now);
         }
+        self.recovery_step.ask(now);
         let is_late = |target: &Target| {
             target.state == TargetState::Away && self.started + target.seconds + TARGET_GRACE <= now
         };
@@ -328,6 +333,9 @@ impl Broadcast {
     }
 
     pub fn tick(&mut self, nodes: &Membership, now: Seconds, out: &mut Outbox) {
+        if self.recovery_step.fires(now, 0.0) {
+            self.recover(now, out);
+        }
         // A pass costs time in proportion to the graph, so a large one takes them less often.
         if self.settle.fires(now, 0.002 + 20e-6 * self.graph.size() as f64) {
             self.assign_sources(nodes, now, out);
@@ -361,16 +369,15 @@ impl Broadcast {
         if settled.waiting {
             self.settle.ask(now + RETRY_INTERVAL);
         }
-        if let Some(sender) = &mut self.sender {
-            let is_working = |member: &&Member| {
-                matches!(member.target.state, TargetState::Fetching | TargetState::Delivered)
-            };
-            let copies = self.members.values().filter(is_working).take(2).count().max(1) as u8;
-            if std::mem::replace(&mut sender.copies, copies) != copies || settled.origin_changed {
-                let leechers =
-                    contacts(&sender.record.zone, self.graph.leechers(self.hold.spec.origin.node()));
-                out.send(sender.session, Order::Leechers { leechers, copies });
-            }
+        if settled.origin_changed || !settled.leechers.is_empty() {
+            self.recovery.handle_new_links(now);
+        }
+        let copies = self.copies();
+        if let Some(sender) = &mut self.sender
+            && (std::mem::replace(&mut sender.copies, copies) != copies || settled.origin_changed)
+        {
+            let leechers = contacts(&sender.record.zone, self.graph.leechers(self.hold.spec.origin.node()));
+            out.send(sender.session, Order::Leechers { leechers, copies });
         }
         for id in settled.leechers {
             let (sources, zone) =

@@ -13,7 +13,7 @@ use std::{
 
 use strew_protocol::{
     Invalid,
-    control::{Change, Order, Register, Report, Summary, Target, TargetState},
+    control::{COPIES_TO_PAUSE, Change, Order, Register, Report, Summary, Target, TargetState},
     endpoint::Endpoint,
     invalid,
     keys::{Key, Role},
@@ -111,6 +111,8 @@ struct Flow {
     page_due: Option<Instant>,
     started: Instant,
     paused: Duration,
+    /// While the tracker searches the peers for forgotten blocks, the manifest must not grow.
+    is_searching: bool,
 }
 
 /// Returns when every target has the content, has failed or is down, or when `stop` ends.
@@ -157,7 +159,7 @@ impl Send {
         let (mut ask_again, mut reported_bytes, mut reported_at) = (false, 0, Instant::now());
         loop {
             let page_due = self.flow.as_ref().and_then(|flow| flow.page_due);
-            let hashed = async { self.flow.as_mut()?.hashed.recv().await };
+            let hashed = async { self.flow.as_mut().filter(|flow| !flow.is_searching)?.hashed.recv().await };
             tokio::select! {
                 news = self.tracker.next() => {
                     ask_again |= matches!(news, News::Order(Order::NotYet));
@@ -215,7 +217,8 @@ impl Send {
                 self.begin(spec, targets)
             }
             News::Order(Order::Leechers { leechers, copies }) => {
-                if let Some(flow) = &self.flow {
+                if let Some(flow) = &mut self.flow {
+                    flow.is_searching = copies == COPIES_TO_PAUSE;
                     flow.handle.tell(Event::Leechers { leechers, copies }).await;
                 }
             }
@@ -272,6 +275,7 @@ impl Send {
             page_due: None,
             started: Instant::now(),
             paused: Duration::ZERO,
+            is_searching: false,
         });
     }
 

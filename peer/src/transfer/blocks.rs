@@ -49,6 +49,11 @@ impl BlockSet {
         (0..self.words.len()).flat_map(|index| bits(index, self.words[index]))
     }
 
+    pub fn first_missing(&self) -> Block {
+        let index = self.words.iter().take_while(|&&word| word == u64::MAX).count();
+        index as u32 * 64 + self.word(index).trailing_ones()
+    }
+
     /// The blocks from `first` on that `other` lacks, in order.
     pub fn without<'a>(&'a self, other: &'a Self, first: Block) -> impl Iterator<Item = Block> {
         let indices = first as usize / 64..self.words.len();

@@ -5,6 +5,7 @@
 
 mod forest;
 mod links;
+mod ring;
 mod swarm;
 #[cfg(test)]
 mod tests;
@@ -32,6 +33,8 @@ const SPARES: usize = 4;
 
 pub struct Graph {
     strategy: Strategy,
+    is_spooled: bool,
+    is_ring: bool,
     links: Links,
     swarm: Swarm,
     vertices: BTreeMap<NodeId, V>,
@@ -65,6 +68,8 @@ impl Graph {
         };
         Self {
             strategy,
+            is_spooled: plan.spooled,
+            is_ring: false,
             links: Links::new(stripes, plan.max_degree),
             swarm: Swarm::new(stripes, plan),
             vertices: BTreeMap::new(),
@@ -144,7 +149,7 @@ impl Graph {
         };
         let candidates: Vec<V> = self.links.present().filter(fits).collect();
         // The last try goes even if there is no other, or such links could take every slot for good.
-        if let Some(last) = self.links.vertices[v].sources.iter().find(|edge| edge.mask == 0) {
+        while let Some(last) = self.links.vertices[v].sources.iter().find(|edge| edge.mask == 0) {
             self.links.unlink(last.other, v);
         }
         if let Some(&source) = candidates.choose(&mut self.rng) {
@@ -161,11 +166,14 @@ impl Graph {
     }
 
     pub fn settle(&mut self, now: Seconds) -> Settled {
-        let all_served = match self.strategy {
+        let mut all_served = match self.strategy {
             Strategy::Swarm => self.swarm.settle(&mut self.links, self.origin, now, &mut self.rng),
             Strategy::Central => self.settle_central(now),
             Strategy::Tree | Strategy::Chain | Strategy::Stripes => forest::settle(&mut self.links, now),
         };
+        if self.is_ring {
+            all_served &= self.close_ring(now);
+        }
         let origin_changed = self.origin.is_some_and(|origin| self.links.new_leechers.contains(&origin));
         self.links.new_leechers.clear();
         let changed = std::mem::take(&mut self.links.new_sources).into_iter();
@@ -198,7 +206,22 @@ impl Graph {
                 None => all_served = false,
             }
         }
+        if self.is_spooled {
+            self.add_second_holder(now);
+        }
         all_served
+    }
+
+    /// A spooling origin waits for two holders of each block. If it feeds only one, a leecher that waits
+    /// for a slot becomes the other.
+    fn add_second_holder(&mut self, now: Seconds) {
+        let links = &mut self.links;
+        let Some(origin) = self.origin else { return };
+        let [Edge { other: first, .. }] = links.vertices[origin].leechers[..] else { return };
+        let second = links.unfinished().find(|&v| v != first && !links.is_paused(v, first, now));
+        if let Some(second) = second.filter(|_| links.vertices[first].leechers.is_empty()) {
+            links.link(first, second, 0, 1);
+        }
     }
 
     pub fn sources(&self, node: NodeId) -> Vec<(NodeId, Share)> {
@@ -220,6 +243,15 @@ impl Graph {
             self.links.vertices[v].present && is_new
         });
         others.take(SPARES).map(|v| (self.nodes[v], Share::ALL)).collect()
+    }
+
+    pub fn has_origin(&self) -> bool {
+        self.origin.is_some()
+    }
+
+    /// Whether some peer holds all of the content.
+    pub fn has_holder(&self) -> bool {
+        self.links.present().any(|v| self.links.vertices[v].complete && Some(v) != self.origin)
     }
 
     /// Counts every node that has ever been in the graph.

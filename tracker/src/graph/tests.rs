@@ -72,6 +72,37 @@ fn a_starved_leecher_goes_back_to_its_only_source_after_a_pause() {
     assert_eq!(graph.sources(starved), [(fed, Share::ALL)]);
 }
 
+#[test]
+fn starved_leechers_do_not_keep_every_slot() {
+    let mut graph = graph(Strategy::Central, 1, 0);
+    let nodes = [1, 2].map(NodeId);
+    for node in nodes {
+        graph.add(node, &zone(0), false);
+    }
+    for node in nodes {
+        graph.complain(node, Complaint::Starved, 0.0);
+    }
+    assert_eq!(graph.leechers(nodes[1]), [(nodes[0], Share::ALL)]);
+    graph.complain(nodes[0], Complaint::Starved, 3.0);
+    assert_eq!(graph.leechers(nodes[1]), []);
+}
+
+#[test]
+fn a_ring_joins_every_leecher_to_every_other_and_closes_again_after_a_death() {
+    let mut graph = crowd(Strategy::Swarm, 20, 3);
+    graph.form_ring();
+    assert!(!graph.is_closed_ring());
+    graph.settle(0.0);
+    graph.remove(NodeId(1000));
+    assert!(!graph.is_closed_ring());
+    assert!(!graph.settle(0.0).waiting && graph.is_closed_ring());
+    let leechers: BTreeSet<_> = (1001..1020).map(NodeId).collect();
+    for &node in &leechers {
+        assert_eq!(graph.leechers(node).len(), 1);
+        assert_eq!(reached(&graph, &[node].into(), 0), leechers);
+    }
+}
+
 /// The nodes that `block` can reach from `holders`, going by the public lists alone.
 fn reached(graph: &Graph, holders: &BTreeSet<NodeId>, block: u32) -> BTreeSet<NodeId> {
     let (mut seen, mut work) = (holders.clone(), Vec::from_iter(holders.iter().copied()));

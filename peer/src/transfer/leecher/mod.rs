@@ -1,6 +1,7 @@
 //! The fetching half of a transfer: which sources it has, and what they have told it.
 
 mod requests;
+mod spooled;
 
 use rand::SeedableRng;
 use rand_chacha::ChaCha8Rng;
@@ -11,6 +12,7 @@ use strew_protocol::{
     spec::{BLOCKS_MAX, Block, NodeId, Share, Strategy},
 };
 
+use self::spooled::Gap;
 use super::{
     Action, LinkId, Shared, Span,
     blocks::{BlockSet, Counts},
@@ -54,6 +56,7 @@ pub struct Leecher {
     /// so this doubles with each, or a node whose blocks all take longer would never get one.
     stuck_timeout: Seconds,
     progress_at: Seconds,
+    gap: Option<Gap>,
     idle_since: Option<Seconds>,
     idle_seconds: Seconds,
 }
@@ -63,6 +66,8 @@ struct Link {
     node: NodeId,
     share: Share,
     has: BlockSet,
+    /// The blocks that [`Leecher::confirm_copies`] has told it of.
+    confirmed: BlockSet,
     /// How often it has named a block that it had named before.
     repeats: u32,
     pages: u32,
@@ -114,6 +119,7 @@ impl Leecher {
             review_at: shared.now + REVIEW_INTERVAL,
             stuck_timeout: STUCK_MIN,
             progress_at: shared.now,
+            gap: None,
             idle_since: Some(shared.now),
             idle_seconds: 0.0,
         }
@@ -166,6 +172,7 @@ impl Leecher {
             node,
             share,
             has: BlockSet::default(),
+            confirmed: BlockSet::default(),
             repeats: 0,
             pages: 0,
             cursor: None,
@@ -347,11 +354,16 @@ impl Leecher {
         }
         silent.into_iter().for_each(|link| self.lose(shared, link, Complaint::Broken));
 
-        let is_starved = self.idle_since.is_some()
+        let is_idle = self.idle_since.is_some()
             && self.sought.is_empty()
             && now - self.progress_at > STARVED_AFTER.max(4.0 * usual);
+        if is_idle && shared.plan.spooled {
+            self.confirm_copies(shared);
+        }
+        let is_starved = is_idle || shared.plan.spooled && self.has_old_gap(shared);
         if is_starved {
             self.progress_at = now;
+            self.gap = None;
             shared.act(Action::Complain(Complaint::Starved));
         }
         if !self.has_tracker && (is_starved || self.links.len() < self.assigned.len().max(1)) {

@@ -76,8 +76,9 @@ struct Link {
     /// The mean of the blocks that it has asked for lately.
     position: f64,
     jobs: Vec<Job>,
-    /// Kept by a spooling origin only.
+    /// What it has stored, and what it has passed on to another peer. Kept by a spooling origin only.
     got: BlockSet,
+    passed: BlockSet,
     latency: LinkLatency,
     heard_at: Seconds,
     spoke_at: Seconds,
@@ -163,6 +164,7 @@ impl Source {
             position: 0.0,
             jobs: Vec::new(),
             got: BlockSet::default(),
+            passed: BlockSet::default(),
             latency: LinkLatency::default(),
             heard_at: shared.now,
             spoke_at: shared.now,
@@ -226,7 +228,7 @@ impl Source {
                 return Some(block);
             }
             ToSource::Got(_) => self.lose(shared, id),
-            ToSource::Passed(block) => self.note_passed(shared, block),
+            ToSource::Passed(block) => self.note_passed(shared, id, block),
         }
         None
     }

@@ -34,9 +34,6 @@ pub struct Origin {
 
 #[derive(Default)]
 struct Spooled {
-    /// The first peer that has got it.
-    holder: Option<NodeId>,
-    has_second_holder: bool,
     offered_at: Seconds,
 }
 
@@ -65,7 +62,7 @@ impl Source {
         }
         self.dial_assigned(shared);
         let spooled: Vec<_> = self.origin.iter().flat_map(|origin| origin.spool.keys().copied()).collect();
-        spooled.into_iter().for_each(|block| self.release_if_safe(shared, block));
+        spooled.into_iter().for_each(|block| self.forget_if_safe(shared, block));
     }
 
     fn dial_assigned(&mut self, shared: &mut Shared) {
@@ -107,7 +104,11 @@ impl Source {
 
     /// The blocks of a lost link may have no other copy, so they are offered again first.
     pub(super) fn take_back(&mut self, shared: &mut Shared, link: &Link) {
-        if let Some(origin) = self.origin.as_mut().filter(|_| link.is_rationed) {
+        let Some(origin) = self.origin.as_mut().filter(|origin| origin.is_rationing) else { return };
+        let is_held = |block: Block| self.links.values().any(|other| other.got.contains(block));
+        let orphans = origin.spool.keys().filter(|&&block| link.got.contains(block) && !is_held(block));
+        origin.unoffered.extend(orphans);
+        if link.is_rationed {
             origin
                 .unoffered
                 .extend(link.jobs.iter().map(|job| job.block).filter(|&block| shared.held.contains(block)));
@@ -199,42 +200,48 @@ impl Source {
         let (Some(origin), Some(link)) = (&mut self.origin, self.links.get_mut(&id)) else { return };
         origin.unoffered.remove(&block);
         if let Some(spooled) = origin.spool.get_mut(&block) {
-            spooled.has_second_holder |= *spooled.holder.get_or_insert(link.node) != link.node;
             if was_reused {
                 // Others are likely to have it too, and then it is never passed on.
                 spooled.offered_at = Seconds::NEG_INFINITY;
             }
             if shared.plan.spooled {
                 link.got.insert(block);
+                self.forget_if_safe(shared, block);
+            } else {
+                // A file can be read again.
+                origin.spool.remove(&block);
+                shared.act(Action::Release(block));
             }
-            self.release_if_safe(shared, block);
         }
     }
 
-    pub(super) fn note_passed(&mut self, shared: &mut Shared, block: Block) {
-        if let Some(spooled) = self.origin.as_mut().and_then(|origin| origin.spool.get_mut(&block)) {
-            spooled.has_second_holder = true;
-            self.release_if_safe(shared, block);
+    pub(super) fn note_passed(&mut self, shared: &mut Shared, id: LinkId, block: Block) {
+        if let Some(link) = self.links.get_mut(&id).filter(|link| link.got.contains(block)) {
+            link.passed.insert(block);
+            self.forget_if_safe(shared, block);
         }
     }
 
-    /// A file can be read again. Any other input needs enough holders, and must also have reached
-    /// each leecher that has no other source for the block.
-    fn release_if_safe(&mut self, shared: &mut Shared, block: Block) {
-        let Some(origin) = &mut self.origin else { return };
-        let Some(spooled) = origin.spool.get(&block).filter(|spooled| spooled.holder.is_some()) else {
+    /// Input that is read once needs enough holders, and must also have reached each leecher that has
+    /// no other source for the block. Only open links count: a peer whose link has gone may have failed.
+    fn forget_if_safe(&mut self, shared: &mut Shared, block: Block) {
+        let Some(origin) = self.origin.as_mut().filter(|origin| origin.spool.contains_key(&block)) else {
             return;
         };
-        if shared.plan.spooled {
-            let still_needs =
-                |link: &Link| !link.is_rationed && link.share.contains(block) && !link.got.contains(block);
-            if origin.copies > 1 && !spooled.has_second_holder || self.links.values().any(still_needs) {
-                return;
-            }
+        let still_needs =
+            |link: &Link| !link.is_rationed && link.share.contains(block) && !link.got.contains(block);
+        if self.links.values().any(still_needs) {
+            return;
+        }
+        // A peer that has got the block from a holder is a second one, but no more: it may have a link too.
+        let linked = self.links.values().filter(|link| link.got.contains(block)).count();
+        let is_passed = self.links.values().any(|link| link.passed.contains(block));
+        let holders = if is_passed { linked.max(2) } else { linked };
+        if holders >= origin.copies.max(1).into() {
             shared.held.remove(block);
             origin.unoffered.remove(&block);
+            origin.spool.remove(&block);
+            shared.act(Action::Release(block));
         }
-        origin.spool.remove(&block);
-        shared.act(Action::Release(block));
     }
 }

@@ -59,6 +59,10 @@ impl Swarm {
         (self.new[v], self.underused[v], self.zone_of[v]) = (true, true, zone);
     }
 
+    pub fn zone_of(&self, v: V) -> V {
+        self.zone_of[v]
+    }
+
     /// Whether `leecher` could get a source that it neither has nor avoids in place of this one.
     pub fn has_alternative(&self, links: &Links, source: V, leecher: V) -> bool {
         let zone = self.zone_of[leecher];
