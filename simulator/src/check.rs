@@ -14,6 +14,8 @@ use crate::{Scenario, world::ORIGIN};
 /// How long a leecher may be without a path. A source that sent bad blocks is shunned for 10 s, and
 /// the tracker takes 8 s to give up on a silent one.
 const PATHLESS_MAX: Seconds = 45.0;
+/// How long a send must wait for a host that is out of touch, before its blocks count as lost.
+const ABSENCE_MIN: Seconds = 15.0;
 
 pub struct Checker {
     /// The first one found.
@@ -40,6 +42,7 @@ struct Books {
     /// Each has a bit for those of the first 16 blocks that its link carries, which covers every stripe.
     sources: Vec<(usize, u16)>,
     pathless_since: Option<Seconds>,
+    absent_since: Option<Seconds>,
 }
 
 impl Checker {
@@ -117,6 +120,11 @@ impl Checker {
         self.require(problem.is_none(), || {
             format!("host {host} {}: {action:?}", problem.unwrap_or_default())
         });
+        if let Action::Release(block) = *action
+            && self.plan.spooled
+        {
+            self.hosts[host].stored[block as usize] = false;
+        }
     }
 
     /// The host has carried out all of its actions.
@@ -135,8 +143,10 @@ impl Checker {
                 let is_holder =
                     join.holdings.iter().any(|holding| holding.1 == strew_protocol::control::Holding::Stored);
                 (books.is_joined, books.is_holder) = (true, is_holder);
+                books.absent_since = None;
             }
             Report::Register(_) | Report::Resume { .. } => (books.is_joined, books.is_holder) = (true, true),
+            Report::Dropped { .. } => self.unlink(host),
             Report::Stored { .. } => (books.is_holder, books.sources) = (true, Vec::new()),
             Report::Complain { complaint: Complaint::Broken(other) | Complaint::Corrupt(other), .. } => {
                 let (source, leecher) =
@@ -147,7 +157,14 @@ impl Checker {
         }
     }
 
-    pub fn left(&mut self, host: usize) {
+    pub fn left(&mut self, host: usize, now: Seconds) {
+        if host != ORIGIN {
+            self.hosts[host].absent_since.get_or_insert(now);
+        }
+        self.unlink(host);
+    }
+
+    fn unlink(&mut self, host: usize) {
         self.hosts[host].is_joined = false;
         if host != ORIGIN {
             self.hosts[host].sources.clear();
@@ -155,8 +172,8 @@ impl Checker {
         }
     }
 
-    pub fn tracker_stopped(&mut self) {
-        self.hosts.iter_mut().for_each(|books| (books.is_joined, books.sources) = (false, Vec::new()));
+    pub fn tracker_stopped(&mut self, now: Seconds) {
+        (0..self.hosts.len()).for_each(|host| self.left(host, now));
     }
 
     pub fn ordered(&mut self, host: usize, order: &Order) {
@@ -217,6 +234,14 @@ impl Checker {
                 .take(self.hosts.len())
                 .any(|ancestor| ancestor == host)
         })
+    }
+
+    /// The tracker has ended the send. Only a block that nobody holds is a reason for that.
+    pub fn review_loss(&mut self, now: Seconds) {
+        let counts = |books: &&Books| books.absent_since.is_none_or(|since| now - since < ABSENCE_MIN);
+        let is_lost = |block: usize| self.hosts.iter().filter(counts).all(|books| !books.stored[block]);
+        let has_lost = (0..self.hosts[ORIGIN].known as usize).any(is_lost);
+        self.require(has_lost, || "the tracker ends a send of which no block is lost".into());
     }
 
     /// Every leecher soon has a path from a holder, for each block.
@@ -298,6 +323,11 @@ mod tests {
             [0.0, 60.0].into_iter().for_each(|now| checker.review_paths(now));
         };
         assert!(violation(Strategy::Swarm, closed_group).contains("host 3 has had no path"));
+        let ends_send = |checker: &mut Checker| {
+            checker.learned(ORIGIN, 4);
+            checker.review_loss(60.0);
+        };
+        assert!(violation(tree, ends_send).contains("no block is lost"));
         assert_eq!(violation(tree, |c| assign(c, &[(1, 2), (1, 3), (2, 4)])), "");
     }
 }

@@ -1,18 +1,36 @@
-//! Seeded fault runs. Faults come first and all heal; then every host must finish.
+//! Seeded fault runs. Faults come first; then every host that has recovered must finish, unless the
+//! blocks of a spooled send are lost.
+
+use std::collections::BTreeSet;
 
 use rand::{RngExt, SeedableRng};
 use rand_chacha::ChaCha8Rng;
-use strew_protocol::spec::Strategy;
+use strew_protocol::{Seconds, spec::Strategy};
 
-use crate::{Fault, Incident, Scenario};
+use crate::{Failure, Fault, Incident, Scenario, world::ORIGIN};
 
 /// Runs one seed under the checker. An error says how to repeat it.
 pub fn run(seed: u64, strategy: Strategy) -> Result<(), String> {
     let name = strategy.name();
     let repeat = format!("repeat it with `strew sim --faults 1 --seed {seed} --strategy {name}`");
-    crate::run(&scenario(seed, strategy), true, |_| {})
-        .map(drop)
-        .map_err(|why| format!("seed {seed}, {name}, {why}; {repeat}"))
+    let scenario = scenario(seed, strategy);
+    match crate::run(&scenario, true, |_| {}) {
+        Ok(_) => Ok(()),
+        // The checker has seen that some block is held by nobody.
+        Err(Failure::Refused { .. }) if may_lose_blocks(&scenario) => Ok(()),
+        Err(why) => Err(format!("seed {seed}, {name}, {why}; {repeat}")),
+    }
+}
+
+/// A send with two targets from the start outlives whatever happens to any one of them.
+fn may_lose_blocks(scenario: &Scenario) -> bool {
+    let victim = |incident: &Incident| match incident.fault {
+        Fault::Die(host) | Fault::Fail(host) | Fault::Freeze(host) if host != ORIGIN => Some(host),
+        _ => None,
+    };
+    let victims: BTreeSet<_> = scenario.incidents.iter().filter_map(victim).collect();
+    let targets = scenario.hosts[1..].iter().filter(|host| host.joins == 0.0).count();
+    victims.len() >= targets.min(2)
 }
 
 pub fn scenario(seed: u64, strategy: Strategy) -> Scenario {
@@ -44,7 +62,7 @@ pub fn scenario(seed: u64, strategy: Strategy) -> Scenario {
         let fault = match rng.random_range(0..9) {
             0 | 1 => Fault::Slow(anyone, rate / rng.random_range(3.0..100.0)),
             2 | 3 => Fault::Freeze(peer),
-            // Input that is read once does not outlive the last holders of a block.
+            // The peers of a spooled send have their turn below.
             4 | 5 if !scenario.plan.spooled => Fault::Die(peer),
             6 => Fault::TrackerOutage,
             // A send does not outlive its origin's lease, so that freezes once at most.
@@ -53,5 +71,21 @@ pub fn scenario(seed: u64, strategy: Strategy) -> Scenario {
         };
         scenario.incidents.push(Incident { fault, at, lasts });
     }
+    if scenario.plan.spooled {
+        add_casualties(&mut scenario, span, &mut rng);
+    }
     scenario
+}
+
+/// Up to three peers die or fail, some of them for good.
+fn add_casualties(scenario: &mut Scenario, span: Seconds, rng: &mut ChaCha8Rng) {
+    for _ in 0..rng.random_range(0..=3) {
+        let peer = rng.random_range(1..scenario.hosts.len());
+        let fault = if rng.random() { Fault::Die(peer) } else { Fault::Fail(peer) };
+        let at = rng.random_range(0.0..1.5 * span);
+        let is_for_good = rng.random_ratio(1, 3);
+        let lasts = if is_for_good { Seconds::INFINITY } else { 10_f64.powf(rng.random_range(-1.0..1.5)) };
+        scenario.hosts[peer].timed &= !is_for_good;
+        scenario.incidents.push(Incident { fault, at, lasts });
+    }
 }

@@ -9,4 +9,4 @@ mod scenario;
 mod world;
 
 pub use scenario::{Fault, Host, Incident, Scenario};
-pub use world::{Outcome, run};
+pub use world::{Failure, Outcome, run};

@@ -50,6 +50,8 @@ pub enum Fault {
     Freeze(usize),
     /// It loses power, and with it all unfinished work.
     Die(usize),
+    /// It drops what it holds and tells the tracker, as with a full disk. It is restarted at the end.
+    Fail(usize),
     /// Every block that it sends is wrong.
     Corrupt(usize),
     TrackerOutage,

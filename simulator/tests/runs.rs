@@ -90,7 +90,12 @@ fn hosts_that_never_recover_hold_up_nobody_for_good() {
 fn a_run_that_cannot_finish_says_so() {
     let mut scenario = flat(4, Strategy::Swarm);
     scenario.incidents.push(Incident { fault: Fault::Die(0), at: 0.5, lasts: f64::INFINITY });
-    assert!(strew_simulator::run(&scenario, false, |_| {}).unwrap_err().contains("4 hosts cannot finish"));
+    assert!(
+        strew_simulator::run(&scenario, false, |_| {})
+            .unwrap_err()
+            .to_string()
+            .contains("4 hosts cannot finish")
+    );
 }
 
 #[test]

@@ -8,7 +8,7 @@ use strew_peer::{
 };
 use strew_protocol::{
     Seconds,
-    control::{Hold, Order, Report, Summary},
+    control::{COPIES_TO_PAUSE, Hold, Order, Report, Summary},
     spec::{Block, BroadcastId, NodeId},
 };
 use strew_tracker::SessionId;
@@ -27,6 +27,7 @@ pub struct Host {
     /// Incidents of each kind that are going on.
     pub freezes: u8,
     pub deaths: u8,
+    pub failures: u8,
     pub corruptions: u8,
     pub is_whole: bool,
     pub silent_since: Option<Seconds>,
@@ -80,6 +81,7 @@ impl World<'_> {
             }
             Arrival::Order(..) | Arrival::Disconnected(_) => {}
             Arrival::Connect => self.connect(index),
+            Arrival::Fail => self.fail(index),
             Arrival::Read { blocks } => {
                 self.is_reading = false;
                 self.page_ends.push(blocks);
@@ -124,7 +126,7 @@ impl World<'_> {
 
     fn read_input(&mut self) {
         let read = self.page_ends.last().copied().unwrap_or(0);
-        if self.is_reading || self.is_sealed() || self.spool.is_full() {
+        if self.is_reading || self.is_paused || self.is_sealed() || self.spool.is_full() {
             return;
         }
         // The real origin cuts a page when it is full, or when it has waited 5 ms for a slow disk.
@@ -142,7 +144,11 @@ impl World<'_> {
             Order::Joined => self.handle(index, Event::Tracker { connected: true }),
             Order::Hold(hold) => self.hold(index, &hold),
             Order::Sources { sources, spares, .. } => self.handle(index, Event::Sources { sources, spares }),
-            Order::Leechers { leechers, copies } => self.handle(index, Event::Leechers { leechers, copies }),
+            Order::Leechers { leechers, copies } => {
+                self.is_paused = copies == COPIES_TO_PAUSE;
+                self.handle(index, Event::Leechers { leechers, copies });
+                self.read_input();
+            }
             Order::Registered { spec, .. } if self.hosts[index].transfer.is_none() => {
                 self.hosts[index].transfer = Some(Transfer::origin(spec.plan, self.now));
                 self.hosts[index].broadcast = Some(spec.broadcast);
@@ -152,6 +158,7 @@ impl World<'_> {
                 self.hosts[index].session = None;
                 self.set(self.now + 0.1, Timer::Arrival(index, Arrival::Connect));
             }
+            Order::Refused(why) if index == ORIGIN => self.refusal = Some(why),
             Order::Abandon { .. } => self.forget(index),
             _ => {}
         }
@@ -160,6 +167,9 @@ impl World<'_> {
     fn hold(&mut self, index: usize, hold: &Hold) {
         let host = &mut self.hosts[index];
         (host.broadcast, host.has_version) = (Some(hold.spec.broadcast), hold.version.is_some());
+        if host.failures > 0 {
+            return self.fail(index);
+        }
         if host.transfer.is_none() {
             let seed = self.scenario.seed.rotate_left(32) ^ index as u64;
             host.transfer = Some(Transfer::leecher(hold.spec.plan, NodeId(ORIGIN as u64), seed, self.now));
@@ -176,6 +186,13 @@ impl World<'_> {
             self.waiting -= usize::from(self.scenario.hosts[index].timed);
         }
         self.report(index, Report::Delivered { broadcast, serial: 1 });
+    }
+
+    fn fail(&mut self, index: usize) {
+        let error = Some("the disk is full".into());
+        self.report_on(index, |broadcast| Report::Dropped { broadcast, error });
+        self.hosts[index].is_whole = false;
+        self.forget(index);
     }
 
     /// Ends the host's process. What was whole is on disk.

@@ -22,6 +22,13 @@ impl World<'_> {
                 count(&mut self.hosts[host].corruptions);
                 return;
             }
+            Fault::Fail(host) => {
+                match count(&mut self.hosts[host].failures) {
+                    0 => self.restart(host),
+                    _ => self.arrive(host, Arrival::Fail),
+                }
+                return;
+            }
             Fault::Slow(host, _) => host,
             Fault::Freeze(host) => {
                 count(&mut self.hosts[host].freezes);

@@ -9,6 +9,7 @@ mod wires;
 use std::{
     cmp::Reverse,
     collections::{BTreeMap, BinaryHeap, VecDeque},
+    fmt,
 };
 
 use strew_peer::transfer::Spool;
@@ -40,6 +41,22 @@ pub struct Outcome {
     pub tracker_messages_per_node: f64,
 }
 
+/// Why a run has ended before every timed host had the content.
+#[derive(Debug, Clone, PartialEq)]
+pub enum Failure {
+    /// The tracker has ended the send, and its command would print `why`.
+    Refused { at: Seconds, why: String },
+    /// An invariant is broken, or the run cannot finish.
+    Broken { at: Seconds, why: String },
+}
+
+impl fmt::Display for Failure {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (Self::Refused { at, why } | Self::Broken { at, why }) = self;
+        write!(formatter, "at {at:.3} s: {why}")
+    }
+}
+
 impl Outcome {
     /// The time by which this share of the timed hosts had the content.
     pub fn quantile(&self, share: f64) -> Seconds {
@@ -48,11 +65,11 @@ impl Outcome {
     }
 }
 
-/// With `check`, the design's invariants are checked at each step. An error is a broken invariant,
-/// or a run that cannot finish. `progress` gets the share of the blocks that have arrived.
-pub fn run(scenario: &Scenario, check: bool, progress: impl FnMut(f64)) -> Result<Outcome, String> {
+/// With `check`, the design's invariants are checked at each step. `progress` gets the share of the
+/// blocks that have arrived.
+pub fn run(scenario: &Scenario, check: bool, progress: impl FnMut(f64)) -> Result<Outcome, Failure> {
     let mut world = World::new(scenario, check);
-    world.run(progress).map_err(|why| format!("at {:.3} s: {why}", world.now - START))?;
+    world.run(progress)?;
     let mut finishes: Vec<_> =
         world.timed().filter_map(|host| Some(world.hosts[host].delivered_at? - START)).collect();
     finishes.sort_by(f64::total_cmp);
@@ -74,6 +91,10 @@ struct World<'a> {
     /// For each page that the origin has made, the number of blocks up to its end.
     page_ends: Vec<u32>,
     is_reading: bool,
+    /// The tracker has told the origin to read no further.
+    is_paused: bool,
+    /// What the tracker has ended the send with.
+    refusal: Option<String>,
     /// All messages take equally long, so they arrive in the order in which they were sent.
     messages: VecDeque<(Seconds, u32, Arrival)>,
     /// When to tick each host. An entry counts only if the host still agrees.
@@ -108,6 +129,7 @@ enum Arrival {
     /// For the tracker, from this host.
     Report(SessionId, Box<Report>),
     Connect,
+    Fail,
     Disconnected(SessionId),
     Read {
         blocks: u32,
@@ -137,6 +159,8 @@ impl<'a> World<'a> {
             spool: Spool::new(scenario.spool_blocks.unwrap_or(usual)),
             page_ends: Vec::new(),
             is_reading: false,
+            is_paused: false,
+            refusal: None,
             messages: VecDeque::new(),
             ticks: BinaryHeap::new(),
             timers: BTreeMap::new(),
@@ -172,22 +196,27 @@ impl<'a> World<'a> {
         (1..self.hosts.len()).filter(|&host| self.scenario.hosts[host].timed)
     }
 
-    fn run(&mut self, mut progress: impl FnMut(f64)) -> Result<(), String> {
+    fn run(&mut self, mut progress: impl FnMut(f64)) -> Result<(), Failure> {
         let all_blocks = f64::from(self.scenario.blocks()) * (self.hosts.len() - 1) as f64;
         let patience = self.patience();
         let mut steps = 0_u32;
         while self.waiting > 0 {
             self.step();
-            if let Some(violation) = self.checker.as_mut().and_then(|checker| checker.violation.take()) {
-                return Err(violation);
+            let at = self.now - START;
+            if let Some(why) = self.checker.as_mut().and_then(|checker| checker.violation.take()) {
+                return Err(Failure::Broken { at, why });
+            }
+            if let Some(why) = self.refusal.take() {
+                return Err(Failure::Refused { at, why });
             }
             if self.now > self.progress_at + patience {
                 let stuck: Vec<_> =
                     self.timed().filter(|&host| self.hosts[host].delivered_at.is_none()).take(8).collect();
-                return Err(format!(
+                let why = format!(
                     "nothing has arrived for {patience:.0} s; {} hosts cannot finish, such as {stuck:?}",
                     self.waiting
-                ));
+                );
+                return Err(Failure::Broken { at, why });
             }
             steps = steps.wrapping_add(1);
             if steps.is_multiple_of(1 << 16) {

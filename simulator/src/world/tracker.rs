@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use strew_protocol::{
     Seconds,
-    control::{Change, Holding, Join, Profile, Register, Report},
+    control::{Change, Holding, Join, Order, Profile, Register, Report},
     hash::Id,
     keys::Role,
     manifest::{Kind, Seal},
@@ -122,6 +122,10 @@ impl World<'_> {
                     let Some(&host) = self.tracker.sessions.get(&session) else { continue };
                     self.tracker.messages += u64::from(self.now >= START);
                     self.check(|checker| checker.ordered(host, &order));
+                    if matches!(order, Order::Refused(_)) && self.hosts[ORIGIN].transfer.is_some() {
+                        let now = self.now;
+                        self.check(|checker| checker.review_loss(now));
+                    }
                     self.send(host, Arrival::Order(session, order.into()));
                 }
             }
@@ -135,7 +139,8 @@ impl World<'_> {
             tracker.disconnected(session, self.now);
             self.tracker.wake_at = self.now;
         }
-        self.check(|checker| checker.left(host));
+        let now = self.now;
+        self.check(|checker| checker.left(host, now));
         self.send(host, Arrival::Disconnected(session));
     }
 
@@ -151,7 +156,8 @@ impl World<'_> {
 
     pub(super) fn stop_tracker(&mut self) {
         (self.tracker.process, self.tracker.wake_at) = (None, Seconds::INFINITY);
-        self.check(crate::check::Checker::tracker_stopped);
+        let now = self.now;
+        self.check(|checker| checker.tracker_stopped(now));
         // Nobody is told. Each host finds out at its idle timeout, or from the next tracker.
         for (session, host) in std::mem::take(&mut self.tracker.sessions) {
             let at = self.now + strew_protocol::endpoint::IDLE_TIMEOUT.as_secs_f64();
