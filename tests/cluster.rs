@@ -235,7 +235,7 @@ impl Cluster {
     pub fn run_with_s3(&self, endpoint: &str, secret: &str, line: &str) -> Ended {
         let variables =
             [("AWS_ENDPOINT_URL", endpoint), ("AWS_ACCESS_KEY_ID", "key"), ("AWS_SECRET_ACCESS_KEY", secret)];
-        self.start(self.command(line).envs(variables)).wait()
+        self.start(self.command(line).envs(variables).env("HOME", self.folder.path())).wait()
     }
 
     /// Leaves a socket at this path, which may be too long to bind.

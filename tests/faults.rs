@@ -180,7 +180,8 @@ fn two_sends_to_one_dest_end_on_one_version() {
             cluster.spawn(&format!("send {to}{round} --dest data --to {to} --json"))
         });
         let reports = sends.map(|send| send.wait().json());
-        let last = reports.iter().max_by_key(|report| report["version"].as_u64()).unwrap();
+        // `ls` lists versions in the order in which their sends began.
+        let last = cluster.json("ls data").as_array().unwrap().last().unwrap().clone();
         let is_last = |node| {
             let bytes = cluster.read(&format!("{node}/out/data")).unwrap_or_default();
             last["id"] == blake3::hash(&bytes).to_string()

@@ -130,7 +130,11 @@ fn a_peers_key_poses_as_no_tracker_and_no_other_node() {
         let first = connect(&cluster, &key(&cluster, "peer")).await.unwrap();
         let mut second = connect(&cluster, &key(&cluster, "peer")).await.unwrap();
         second.send(&Report::Join(samples::join(samples::signer().prove(&first.connection)).into()));
-        assert!(second.next().await.unwrap_err().to_string().contains("a key that it does not hold"));
+        assert_eq!(
+            second.next().await.unwrap(),
+            Order::Refused("it claims a key that it does not hold".into())
+        );
+        assert!(second.next().await.is_err());
     });
 }
 

@@ -36,6 +36,8 @@ impl Site {
                 .wait()
                 .ok();
         }
+        let threads =
+            std::env::var("STREW_THREADS").map(|count| format!(" STREW_THREADS={count}")).unwrap_or_default();
         let (mut servers, mut config) = (Vec::new(), String::new());
         for (number, &has_strew) in (1..).zip(installed) {
             let (host, address) = (format!("cn{number}"), network.add(&cluster, &format!("cn{number}")));
@@ -46,7 +48,7 @@ impl Site {
                 if has_strew { env!("CARGO_BIN_EXE_strew").trim_end_matches("/strew") } else { "/nowhere" };
             let settings = format!(
                 "HostKey {top}/host\nAuthorizedKeysFile {top}/user.pub\nStrictModes no\nPidFile none\nUsePAM yes\n\
-                 SetEnv PATH={bin}:/usr/bin:/bin HOME={top}/{host}/tmp TMPDIR={top}/{host}/tmp\n"
+                 SetEnv PATH={bin}:/usr/bin:/bin HOME={top}/{host}/tmp TMPDIR={top}/{host}/tmp{threads}\n"
             );
             fs::write(cluster.path(&host).join("sshd_config"), settings).unwrap();
             let start = format!(

@@ -131,7 +131,7 @@ fn in_parallel<T: Send>(
         };
         indices.map(run).collect::<Vec<_>>()
     };
-    let threads = thread::available_parallelism().map_or(1, usize::from).min(threads_max);
+    let threads = strew_protocol::threads::count().min(threads_max);
     let mut results: Vec<_> = thread::scope(|scope| {
         let display = scope.spawn(|| {
             let mut progress = Progress::new();
