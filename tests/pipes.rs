@@ -2,8 +2,6 @@
 
 use std::{fs, process::Command};
 
-use rustix::process::Signal;
-
 use crate::cluster::{Cluster, noise, skip};
 
 #[test]
@@ -31,17 +29,22 @@ fn a_pipe_reaches_the_healthy_node_when_the_disk_of_the_other_fills() {
 }
 
 #[test]
-fn blocks_that_only_a_killed_node_had_got_are_sent_again() {
-    let mut cluster = Cluster::new(2);
+fn blocks_that_only_a_lost_node_had_got_are_sent_again() {
+    let mut cluster = Cluster::new(1);
+    // It is too slow to become the second holder of any block.
+    cluster.start_peer("n2", "--max-download 1KB/s");
+    cluster.await_peers(2);
     let bytes = noise("input", 8 << 20);
-    cluster.daemon("n2").signal(Signal::STOP);
-    let mut send = cluster.spawn_piped("send - --dest piped --to all --strategy chain");
+    let mut send = cluster.spawn_piped("send - --dest piped --to all");
     send.feed(&bytes[..6 << 20]);
-    cluster.await_used("n1", 5 << 20);
-    cluster.kill("n1");
+    cluster.await_used("n1", 2 << 20);
+    for node in ["n1", "n2"] {
+        cluster.stop(node);
+    }
     fs::remove_dir_all(cluster.path("n1/out/.strew")).unwrap();
-    cluster.start_peer("n1", "");
-    cluster.daemon("n2").signal(Signal::CONT);
+    for node in ["n1", "n2"] {
+        cluster.start_peer(node, "");
+    }
     send.feed(&bytes[6 << 20..]);
     send.wait().ok();
     assert!(cluster.holds("n1", "piped", &bytes) && cluster.holds("n2", "piped", &bytes));
