@@ -36,7 +36,10 @@ fn a_node_whose_every_block_takes_over_ten_seconds_still_finishes() {
 #[test]
 fn starved_leechers_neither_shun_their_only_source_nor_hold_every_slot_for_good() {
     for seed in [1_001_519, 1_003_423, 1_017_875, 1_021_603] {
-        faults::run(seed, Strategy::Central).unwrap();
+        // These seeds show it when no peer loses its blocks.
+        let mut scenario = faults::scenario(seed, Strategy::Central);
+        scenario.incidents.retain(|incident| !matches!(incident.fault, Fault::Die(_) | Fault::Fail(_)));
+        run(&scenario);
     }
 }
 

@@ -26,11 +26,23 @@ const LOST: &str = "blocks of this send are lost: its input cannot be read twice
                     have failed or are down; run it again";
 
 pub struct Recovery {
-    /// When each member last said that it was starved.
-    starved_at: BTreeMap<NodeId, Seconds>,
+    starved: BTreeMap<NodeId, Starved>,
     /// Until then, a member that is out of touch may return with its blocks.
     awaits_until: Seconds,
     search: Option<Search>,
+}
+
+/// A member's last complaint that it is starved.
+struct Starved {
+    at: Seconds,
+    /// The one before it still held. A single one may be no more than a hiccup of the origin.
+    is_repeated: bool,
+}
+
+impl Starved {
+    fn still_holds(&self, member: &Member, now: Seconds) -> bool {
+        member.trace.gained_at < self.at || now < self.at + STARVED_FOR
+    }
 }
 
 struct Search {
@@ -43,11 +55,11 @@ struct Search {
 impl Recovery {
     /// A tracker that has just started does not know yet who is out of touch.
     pub fn new(now: Seconds) -> Self {
-        Self { starved_at: BTreeMap::new(), awaits_until: now + TARGET_GRACE, search: None }
+        Self { starved: BTreeMap::new(), awaits_until: now + TARGET_GRACE, search: None }
     }
 
     pub fn handle_departure(&mut self, id: NodeId, state: &TargetState, now: Seconds) {
-        self.starved_at.remove(&id);
+        self.starved.remove(&id);
         if *state == TargetState::Away {
             self.awaits_until = now + TARGET_GRACE;
         }
@@ -63,11 +75,12 @@ impl Recovery {
 impl Broadcast {
     /// Returns whether the member should try another source.
     pub(super) fn handle_starved(&mut self, id: NodeId, now: Seconds) -> bool {
-        let lacks_blocks = self.members.get(&id).is_some_and(|member| self.may_lack_blocks(member, now));
-        if !self.hold.spec.plan.spooled || !lacks_blocks {
+        let Some(member) = self.members.get(&id) else { return false };
+        if !self.hold.spec.plan.spooled || !self.may_lack_blocks(member, now) {
             return false;
         }
-        self.recovery.starved_at.insert(id, now);
+        let is_repeated = self.recovery.starved.get(&id).is_some_and(|last| last.still_holds(member, now));
+        self.recovery.starved.insert(id, Starved { at: now, is_repeated });
         self.recovery.search.is_none()
     }
 
@@ -120,7 +133,7 @@ impl Broadcast {
 
     fn end_search(&mut self, now: Seconds) {
         if self.recovery.search.take().is_some() {
-            self.recovery.starved_at.clear();
+            self.recovery.starved.clear();
             self.graph.start_over(&self.hold.spec.plan);
             self.settle.ask(now);
         }
@@ -138,8 +151,9 @@ impl Broadcast {
 
     fn are_all_starved(&self, now: Seconds) -> bool {
         let is_starved = |(id, member): (&NodeId, &Member)| {
-            let still_holds = |&at: &Seconds| member.trace.gained_at < at || now < at + STARVED_FOR;
-            self.recovery.starved_at.get(id).is_some_and(still_holds) && self.may_lack_blocks(member, now)
+            let last = self.recovery.starved.get(id);
+            last.is_some_and(|last| last.is_repeated && last.still_holds(member, now))
+                && self.may_lack_blocks(member, now)
         };
         self.fetching().next().is_some() && self.fetching().all(is_starved)
     }
@@ -148,7 +162,7 @@ impl Broadcast {
     fn is_ring_at_rest(&self, changed_at: Seconds) -> bool {
         let since = self.fetching().map(|(_, member)| member.trace.gained_at).fold(changed_at, f64::max);
         let held = || self.fetching().map(|(_, member)| member.target.summary.held_bytes);
-        let is_starved = |id| self.recovery.starved_at.get(id).is_some_and(|&at| since + REST <= at);
+        let is_starved = |id| self.recovery.starved.get(id).is_some_and(|last| since + REST <= last.at);
         self.graph.is_closed_ring()
             && held().min() == held().max()
             && self.fetching().all(|(id, _)| is_starved(id))

@@ -105,13 +105,14 @@ impl Source {
     /// The blocks of a lost link may have no other copy, so they are offered again first.
     pub(super) fn take_back(&mut self, shared: &mut Shared, link: &Link) {
         let Some(origin) = self.origin.as_mut().filter(|origin| origin.is_rationing) else { return };
-        let is_held = |block: Block| self.links.values().any(|other| other.got.contains(block));
-        let orphans = origin.spool.keys().filter(|&&block| link.got.contains(block) && !is_held(block));
+        let stored = origin.spool.keys().copied().filter(|&block| link.got.contains(block));
+        let offered = link.jobs.iter().map(|job| job.block).filter(|_| link.is_rationed);
+        // A block that another leecher has got might find no taker, and would hold up all later ones.
+        let has_holder = |block: Block| self.links.values().any(|other| other.got.contains(block));
+        let orphans =
+            stored.chain(offered).filter(|&block| shared.held.contains(block) && !has_holder(block));
         origin.unoffered.extend(orphans);
         if link.is_rationed {
-            origin
-                .unoffered
-                .extend(link.jobs.iter().map(|job| job.block).filter(|&block| shared.held.contains(block)));
             self.share_pages(shared);
         }
     }
