@@ -101,7 +101,7 @@ impl Credentials {
                 let source = Source::Container { http: local_client(&url)?, url, token, token_file };
                 (source, "the container's role".into(), "")
             }
-            Identity::WebIdentity { token_file, role, session, sts } => {
+            Identity::WebToken { token_file, role, session, sts } => {
                 // The library would read a file of any size.
                 small_file::read_text(token_file.as_ref(), MEBIBYTES_MAX)?;
                 let mut builder = AmazonS3Builder::new()

@@ -37,7 +37,7 @@ pub enum Identity {
     Cli {
         profile: String,
     },
-    WebIdentity {
+    WebToken {
         token_file: String,
         role: String,
         session: Option<String>,
@@ -164,7 +164,7 @@ impl Identity {
             invalid!("AWS_ENDPOINT_URL_STS is not an https:// URL");
         }
         let session = variables.get("AWS_ROLE_SESSION_NAME").map(str::to_owned);
-        Ok(Some(Self::WebIdentity { token_file: token_file.into(), role: role.into(), session, sts }))
+        Ok(Some(Self::WebToken { token_file: token_file.into(), role: role.into(), session, sts }))
     }
 
     /// A container that has a role of its own never falls back on the machine's.
