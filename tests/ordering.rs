@@ -165,10 +165,13 @@ fn a_restored_tracker_whose_clock_is_behind_does_no_harm_to_a_released_node() {
 fn an_rm_from_a_backup_takes_nothing_along_that_was_sent_after_it() {
     let mut cluster = two_nodes(Build::Current);
     let [_, second] = ["first", "second"].map(|name| cluster.file(name, 100));
-    cluster.run("send first --dest model --to all").ok();
+    let first = cluster.json("send first --dest model --to all");
     cluster.run("rm model --to n1").ok();
-    cluster.run_on("n1", "get model got").ok();
-    lose_records_of(&mut cluster, |cluster| drop(cluster.run("send second --dest model --to n1").ok()));
+    lose_records_of(&mut cluster, |cluster| {
+        cluster.run("send second --dest model --to n1").ok();
+        // With a version that is on record in its cache, the node looks as if it had missed the `rm`.
+        cluster.run_on("n1", &format!("get {} got", first["id"].as_str().unwrap())).ok();
+    });
     cluster.start_tracker("");
     cluster.run("send first --dest other --to all").ok();
     assert!(cluster.holds("n1", "model", &second));
