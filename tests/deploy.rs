@@ -1,6 +1,6 @@
 //! A master, workers, and the programs that they run.
 
-mod output;
+pub mod output;
 
 use std::{fs, os::unix::fs::PermissionsExt};
 

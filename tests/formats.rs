@@ -40,6 +40,7 @@ fn messages_2() -> Vec<(String, Vec<u8>)> {
         encoded("tracker", [samples::hello()]),
         encoded("report", reports().skip(REPORTS_1)),
         encoded("order", samples::orders_of_version_2()),
+        encoded("answer", [strew_deploy::messages::Answer::Unavailable("why".into())]),
     ]
     .concat()
 }

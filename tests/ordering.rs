@@ -2,6 +2,7 @@
 
 use std::{fs, process::Command};
 
+use rustix::process::Signal;
 use serde_json::json;
 
 use crate::cluster::{Build, Cluster, Process, column, has_released, noise, skip, wait_until};
@@ -79,6 +80,34 @@ fn the_later_send_is_the_newest_although_it_was_numbered_first() {
     cluster.run("get model got").ok();
     assert_eq!(cluster.read("got"), Some(later));
     assert_eq!(cluster.json("send later --dest model --to all")["version"], 3);
+}
+
+#[test]
+fn a_send_that_was_never_current_pushes_out_no_version() {
+    let cluster = two_nodes(Build::Current);
+    let [good, _] = ["good", "bad"].map(|name| cluster.file(name, 100));
+    cluster.run("send good --dest model --to all").ok();
+    let (send, _) = begin_slow_send(&cluster, "");
+    cluster.run("send bad --dest model --to all").ok();
+    send.wait().ok();
+    cluster.run("switch model 1 --to all").ok();
+    assert!(cluster.holds("n1", "model", &good));
+}
+
+#[test]
+fn an_rm_that_waits_for_a_node_takes_no_later_send_along() {
+    let mut cluster = two_nodes(Build::Current);
+    let [_, later] = ["first", "later"].map(|name| cluster.file(name, 100));
+    cluster.run("send first --dest model --to all").ok();
+    cluster.daemon("n2").signal(Signal::STOP);
+    let _rm = cluster.spawn("rm model --to all");
+    wait_until("n1 has removed it", || cluster.read("n1/out/model").is_none());
+    let send = cluster.spawn("send later --dest model --to all --once --json");
+    wait_until("it has a version", || cluster.holds("n1", "model", &later));
+    cluster.kill("n2");
+    cluster.start_peer("n2", "");
+    assert_eq!(column(&send.wait().ok().json()["targets"], "replaced_by"), json!([null, null]));
+    assert!(cluster.holds("n2", "model", &later));
 }
 
 #[test]
@@ -164,17 +193,20 @@ fn a_restored_tracker_whose_clock_is_behind_does_no_harm_to_a_released_node() {
 #[test]
 fn an_rm_from_a_backup_takes_nothing_along_that_was_sent_after_it() {
     let mut cluster = two_nodes(Build::Current);
-    let [_, second] = ["first", "second"].map(|name| cluster.file(name, 100));
+    let [first_bytes, second] = ["first", "second"].map(|name| cluster.file(name, 100));
     let first = cluster.json("send first --dest model --to all");
     cluster.run("rm model --to n1").ok();
+    cluster.run("send first --dest back --to all").ok();
+    cluster.run("rm back --to n2").ok();
     lose_records_of(&mut cluster, |cluster| {
+        cluster.run("switch back 1 --to n2").ok();
         cluster.run("send second --dest model --to n1").ok();
         // With a version that is on record in its cache, the node looks as if it had missed the `rm`.
         cluster.run_on("n1", &format!("get {} got", first["id"].as_str().unwrap())).ok();
     });
     cluster.start_tracker("");
     cluster.run("send first --dest other --to all").ok();
-    assert!(cluster.holds("n1", "model", &second));
+    assert!(cluster.holds("n1", "model", &second) && cluster.holds("n2", "back", &first_bytes));
 }
 
 #[test]
@@ -191,4 +223,20 @@ fn a_node_tells_a_restored_tracker_of_the_released_version_of_no_false_success()
     });
     cluster.start_tracker("");
     cluster.run("send data --to all").fails(1, "upgrade the tracker");
+}
+
+#[test]
+fn sends_that_overlap_under_a_released_tracker_both_succeed() {
+    if !has_released() {
+        return;
+    }
+    let mut cluster = Cluster::of(Build::Released, 1);
+    cluster.using(Build::Current, |cluster| cluster.start_peer("n2", "--max-download 300KB/s"));
+    cluster.await_peers(2);
+    let (large, small) = (cluster.file("large", 1 << 20), cluster.file("small", 10));
+    let send = cluster.spawn("send large --dest model --to all");
+    wait_until("it has a version", || cluster.holds("n1", "model", &large));
+    cluster.run("send small --dest model --to all").ok();
+    send.wait().ok();
+    assert!(cluster.holds("n2", "model", &small));
 }

@@ -208,10 +208,12 @@ fn a_master_on_a_full_disk_tells_nobody_of_an_end_that_it_cannot_save() {
     cluster.run("workers --wait 1").ok();
     assert_eq!(column(&cluster.json("apps"), "state"), json!(["RUNNING", "WAITING"]));
     cluster.file("go", 0);
-    submit.wait().fails(1, FULL);
+    submit.await_log(FULL);
+    assert_eq!(cluster.json("apps")[0]["state"], "FINISHED");
     assert_eq!(cluster.read("starts").unwrap().len(), 1);
 
     free_disk(&cluster);
+    submit.wait().ok();
     wait_until("both have run", || column(&cluster.json("apps"), "state") == json!(["FINISHED", "FINISHED"]));
     assert_eq!(cluster.read("starts").unwrap().len(), 2);
 }
@@ -230,7 +232,7 @@ fn hang_disk(cluster: &Cluster) -> Option<Process> {
 }
 
 #[test]
-fn no_command_waits_for_a_hung_disk_and_no_node_is_dropped() {
+fn commands_name_a_hung_disk_and_no_node_is_dropped() {
     let mut cluster = Cluster::empty();
     cluster.address = cluster.start_leader("master", "tracker", "", "--worker-timeout 8s");
     let mut cluster = with_workers(cluster, 1);
@@ -240,16 +242,21 @@ fn no_command_waits_for_a_hung_disk_and_no_node_is_dropped() {
     cluster.run("send a --to w1").ok();
     let submit = cluster.spawn(&script(&cluster, WAITER, ""));
     wait_until("it runs", || cluster.read("starts").is_some());
-    let piped = cluster.spawn_piped("send - --dest piped --to all");
-    wait_until("it is under way", || cluster.run("status").stdout.contains("piped"));
+    let [piped, sealed] = ["piped", "sealed"].map(|dest| {
+        let send = cluster.spawn_piped(&format!("send - --dest {dest} --to all --force"));
+        wait_until("it is under way", || cluster.run("status").stdout.contains(dest));
+        send
+    });
     let watcher = cluster.spawn("peers --wait 3");
 
     let Some(hang) = hang_disk(&cluster) else { return };
     // Its commit is the one that hangs.
     assert!(publish_on(&cluster, "n1").unwrap_err().contains(HUNG));
-    for waiting in [submit, piped, watcher] {
-        waiting.wait_with_input_open().fails(1, HUNG);
-    }
+    watcher.wait().fails(1, HUNG);
+    // These have something to lose, so they say what they wait for.
+    submit.await_log(HUNG);
+    piped.await_log(HUNG);
+    sealed.wait().fails(1, HUNG);
     let lines = [
         "send a --dest b --to all",
         "rm a --to all",
@@ -275,8 +282,10 @@ fn no_command_waits_for_a_hung_disk_and_no_node_is_dropped() {
     drop(hang);
     cluster.daemon("tracker").await_log("answers again");
     cluster.run("send a --dest c --to all").ok();
-    assert_eq!(column(&cluster.json("ls"), "dest"), json!(["a", "c"]));
+    piped.wait().ok();
+    assert_eq!(column(&cluster.json("ls"), "dest"), json!(["a", "c", "piped"]));
     cluster.file("go", 0);
+    submit.wait().ok();
     wait_until("it has ended", || column(&cluster.json("apps"), "state") == json!(["FINISHED"]));
     assert_eq!(cluster.read("starts").unwrap().len(), 1);
     for node in ["n1", "w1"] {
@@ -293,4 +302,17 @@ fn sigterm_ends_a_tracker_whose_disk_hangs() {
     // Its last thread is reaped only when strace lets go of it.
     let status = format!("/proc/{}/status", tracker.id());
     wait_until("it has ended", || fs::read_to_string(&status).unwrap().contains("zombie"));
+}
+
+#[test]
+fn a_log_that_takes_no_more_does_not_stop_a_tracker() {
+    let mut cluster = Cluster::new(1);
+    cluster.kill("tracker");
+    let (_unread, full) = crate::deploy::output::full_pipe();
+    let port = cluster.address.rsplit_once(':').unwrap().1;
+    let line = format!("tracker --key keys/tracker.pem --data-dir tracker --host 127.0.0.1 --port {port}");
+    let mut tracker = cluster.command(&line).stderr(full.unwrap()).spawn().unwrap();
+    let peers = cluster.run("peers --wait 1 --timeout 60s");
+    tracker.kill().and_then(|()| tracker.wait()).unwrap();
+    peers.ok();
 }

@@ -311,3 +311,15 @@ fn an_s3_object_that_changes_between_two_ranges_is_not_delivered() {
     send_with_keys(&cluster, &server, "s3://bucket/key").fails(1, "changed while it was being read");
     assert_eq!(cluster.json("ls"), json!([]));
 }
+
+#[test]
+fn a_broken_profile_is_no_obstacle_when_the_variables_have_the_keys() {
+    let cluster = Cluster::new(1);
+    let server = serve(|head, _| object(head, "ETag: \"1\"\r\n", b"bytes"));
+    fs::create_dir(cluster.path(".aws")).unwrap();
+    fs::write(cluster.path(".aws/config"), b"# caf\xe9\n").unwrap();
+    let sent = send_with_keys(&cluster, &server, "s3://bucket/data").ok();
+    assert!(
+        sent.stderr.contains("going by the AWS variables alone") && cluster.holds("n1", "data", b"bytes")
+    );
+}

@@ -12,7 +12,7 @@ use strew_protocol::{
 };
 
 use crate::{
-    cluster::{Build, Cluster, column, has_released, program, skip, wait_until},
+    cluster::{Build, Cluster, column, has_released, noise, program, skip, wait_until},
     network::Network,
 };
 
@@ -28,15 +28,19 @@ impl Drop for Tracer {
     }
 }
 
-/// Starts `n2` anew, with each of these system calls held up for so many milliseconds.
 fn delay_n2(cluster: &mut Cluster, calls: &str, milliseconds: u32) -> Tracer {
     cluster.kill("n2");
+    start_delayed(cluster, "n2", calls, milliseconds)
+}
+
+/// Starts a peer with each of these system calls held up for so many milliseconds.
+fn start_delayed(cluster: &mut Cluster, node: &str, calls: &str, milliseconds: u32) -> Tracer {
     let strace = format!(
         "strace -D -f --seccomp-bpf -o /dev/null -e trace={calls} -e inject={calls}:delay_enter={milliseconds}ms"
     );
-    cluster.through(&strace, |cluster| cluster.start_peer("n2", ""));
-    cluster.daemon("n2").await_log("joined the tracker");
-    let status = fs::read_to_string(format!("/proc/{}/status", cluster.daemon("n2").id())).unwrap();
+    cluster.through(&strace, |cluster| cluster.start_peer(node, ""));
+    cluster.daemon(node).await_log("joined the tracker");
+    let status = fs::read_to_string(format!("/proc/{}/status", cluster.daemon(node).id())).unwrap();
     let tracer = status.split("TracerPid:").nth(1).unwrap().split_whitespace().next().unwrap();
     Tracer(Pid::from_raw(tracer.parse().unwrap()).unwrap())
 }
@@ -90,6 +94,28 @@ fn those_below_a_hung_node_in_a_chain_are_not_blamed() {
     cluster.await_peers(6);
     let sent = cluster.run("send data --to all --strategy chain --stall-timeout 4s --json").fails(3, "n2");
     assert_eq!(column(&sent.json()["targets"], "ok"), json!([true, false, true, true, true, true]));
+}
+
+#[test]
+fn a_latecomer_whose_disk_hangs_does_not_hold_up_a_pipe() {
+    if program("strace").is_none() {
+        return skip("strace");
+    }
+    let mut cluster = Cluster::new(1);
+    let bytes = noise("stream", 4 << 20);
+    let mut send = cluster.spawn_piped("send - --dest data --to all --block-size 16K --stall-timeout 2s");
+    send.feed(&bytes[..1 << 16]);
+    cluster.await_stored("n1", 1 << 15);
+    let _tracer = start_delayed(&mut cluster, "late", "pwrite64", FOR_GOOD);
+    // The pipe may fill up, and the test must not hang with it.
+    let feeding = std::thread::spawn(move || {
+        send.feed(&bytes[1 << 16..]);
+        (send.wait(), bytes)
+    });
+    wait_until("the send has ended", || feeding.is_finished());
+    let (sent, bytes) = feeding.join().unwrap();
+    sent.ok();
+    assert!(cluster.holds("n1", "data", &bytes));
 }
 
 #[test]

@@ -333,3 +333,24 @@ fn the_token_follows_neither_a_next_page_nor_two_redirects_to_another_server() {
     assert!(cluster.holds("n1", "model/w", b"bytes"));
     assert!(hub.has_seen("bearer secret") && !other.has_seen("secret"));
 }
+
+#[test]
+fn a_reply_that_breaks_off_may_go_on_from_a_mirror() {
+    let (cluster, bytes) = (Cluster::new(1), noise("object", 8 * BLOCK));
+    let mirror = other_server({
+        let bytes = bytes.clone();
+        move |head| object(head, "ETag: \"1\"\r\n", &bytes)
+    });
+    let (whole, location) = (bytes.clone(), format!("{}/data", mirror.url));
+    let first = serve(move |head, count| match count {
+        0 => cut(object(head, "ETag: \"1\"\r\n", &whole), 3 * BLOCK),
+        _ => redirect(&location),
+    });
+    cluster.run(&format!("send {}/data --to all", first.url)).ok();
+    assert!(cluster.holds("n1", "data", &bytes));
+    for url in ["s3://key:sec/ret@bucket/data", "hf://user:secret@org/repo"] {
+        assert!(
+            !cluster.run(&format!("send {url} --to all")).fails(1, "takes no user").stderr.contains("ret@")
+        );
+    }
+}

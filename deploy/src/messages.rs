@@ -141,6 +141,8 @@ pub enum Answer {
         workers: Vec<WorkerInfo>,
     },
     Logs(Vec<Chunk>),
+    /// As `Refused`, until the master's storage works again. Only for commands with that feature.
+    Unavailable(String),
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]

@@ -309,6 +309,10 @@ impl Content {
         !memory.is_closed && memory.spool.reserve()
     }
 
+    pub fn is_spool_full(&self) -> bool {
+        lock(&self.memory).spool.is_full()
+    }
+
     /// Fills the room that [`Self::reserve`] made.
     pub fn spool(&self, block: Block, bytes: Bytes) {
         lock(&self.memory).blocks.insert(block, Stored { bytes, packed: None });

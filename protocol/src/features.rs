@@ -14,6 +14,8 @@ pub enum Feature {
     Stalls = 0,
     /// A change that a later one has replaced is reported as such.
     Overtaking = 1,
+    /// A master says when only its storage keeps it from answering, so that a command can wait that out.
+    StorageOutages = 2,
 }
 
 /// Bits that this build does not know are ignored. The default is what wire version 1 can do.
@@ -28,7 +30,9 @@ pub struct Hello {
 }
 
 impl Features {
-    pub const OURS: Self = Self(1 << Feature::Stalls as u8 | 1 << Feature::Overtaking as u8);
+    pub const OURS: Self = Self(
+        1 << Feature::Stalls as u8 | 1 << Feature::Overtaking as u8 | 1 << Feature::StorageOutages as u8,
+    );
 
     pub fn has(self, feature: Feature) -> bool {
         self.0 >> feature as u8 & 1 == 1

@@ -29,7 +29,7 @@ fn with_worker(flags: &str) -> Cluster {
 }
 
 /// A pipe that takes no more until it is read.
-fn full_pipe() -> (PipeReader, Option<Stdio>) {
+pub fn full_pipe() -> (PipeReader, Option<Stdio>) {
     let (reader, mut writer) = io::pipe().unwrap();
     writer.write_all(&vec![b'\n'; rustix::pipe::fcntl_getpipe_size(&writer).unwrap()]).unwrap();
     (reader, Some(writer.into()))
@@ -183,4 +183,19 @@ fn a_timeout_or_a_signal_ends_submit_and_logs_while_their_output_is_unread() {
     assert_eq!([ended[0].code, ended[1].code], [Some(1); 2]);
     assert!(ended[0].stderr.contains("the output is not being read"), "{:?}", ended[0]);
     assert_eq!(column(&cluster.json("apps"), "state"), json!(vec!["KILLED"; 4]));
+}
+
+#[test]
+fn output_goes_on_after_its_log_has_been_deleted() {
+    let cluster = with_worker("");
+    let program = "echo one; until [ -e $TOP/go ]; do sleep 0.05; done; echo two";
+    let submit = cluster.spawn(&script(&cluster, program, ""));
+    wait_until("it has begun", || submit.output() == "one\n");
+    let app = cluster.json("apps")[0]["id"].as_str().unwrap().to_owned();
+    let folder = cluster.path("w1/data/work").join(app).join("rank-0.1");
+    fs::remove_file(folder.join("stdout.0")).unwrap();
+    cluster.file("go", 0);
+    assert_eq!(submit.wait().ok().stdout, "one\ntwo\n");
+    fs::remove_file(folder.join("stdout.4")).unwrap();
+    cluster.run("logs 1").fails(3, "has no log");
 }

@@ -23,7 +23,9 @@ const FIRST_KEY: &str = "c3RyZXcv";
 const END_KEY: &str = "c3RyZXcw";
 
 fn post(url: &str, path: &str, body: &str, token: Option<&str>) -> Reply {
-    let mut request = client().post(format!("{url}{path}")).body(body.to_owned());
+    // Making a client takes long enough to cost a tracker its lease.
+    static CLIENT: std::sync::LazyLock<reqwest::blocking::Client> = std::sync::LazyLock::new(client);
+    let mut request = CLIENT.post(format!("{url}{path}")).body(body.to_owned());
     if let Some(token) = token {
         request = request.header("authorization", token);
     }

@@ -261,8 +261,15 @@ impl Versions {
         let holds_any = || {
             self.of(dest).iter().filter_map(ChangeRecord::broadcast).any(|id| node.holdings.contains_key(&id))
         };
-        self.meant(dest, node)
-            .filter(|record| !record.is_at_dest_on(node) && (record.content.is_some() || holds_any()))
+        // A node can only have applied a change that is later than the one meant if the records are from a backup.
+        let has_gone_past = |record: &ChangeRecord| {
+            let mut contents = self.of(dest).iter().filter_map(ChangeRecord::broadcast);
+            contents.any(|id| node.applied.get(&id).is_some_and(|&applied| applied > record.serial))
+        };
+        self.meant(dest, node).filter(|record| match record.content {
+            Some(_) => !record.is_at_dest_on(node),
+            None => holds_any() && !has_gone_past(record),
+        })
     }
 
     /// The versions that would do, the best first. Of a dest, that is the newest still in force.

@@ -2,7 +2,9 @@
 
 use std::{collections::BTreeSet, net::SocketAddr, time::Duration};
 
-use strew_protocol::{Invalid, Seconds, control::Profile, database::Entry, frame, hash::Id, keys::Role};
+use strew_protocol::{
+    Invalid, Seconds, control::Profile, database::Entry, features::Feature, frame, hash::Id, keys::Role,
+};
 use strew_tracker::{
     SessionId, Tracker,
     daemon::{Effects, Plugin},
@@ -26,6 +28,8 @@ struct ReadOnly {
     why: String,
     /// The applications that have changed meanwhile.
     unsaved: BTreeSet<AppId>,
+    /// The commands that can read `Answer::Unavailable`.
+    patient: BTreeSet<SessionId>,
 }
 
 impl MasterPlugin {
@@ -47,7 +51,8 @@ impl MasterPlugin {
 }
 
 impl ReadOnly {
-    /// Leaves only the messages that rest on saved records.
+    /// Holds back the orders that rest on unsaved records, and the answer with which a command would take an
+    /// application for ended. Lists show things as they are.
     fn screen(&mut self, actions: &mut Vec<Action>) {
         for action in actions.iter() {
             if let Action::Save(_, Record::Life(life)) = action {
@@ -56,10 +61,10 @@ impl ReadOnly {
         }
         actions.retain(|action| !matches!(action, Action::Tell(_, order) if self.rests_on_unsaved(order)));
         for action in actions {
-            if let Action::Answer(_, answer) = action
-                && self.shows_unsaved(answer)
+            if let Action::Answer(session, answer) = action
+                && matches!(answer, Answer::App(app) if app.is_over() && self.unsaved.contains(&app.id))
             {
-                *answer = Answer::Refused(self.why.clone());
+                *answer = unavailable(&self.why, self.patient.contains(session));
             }
         }
     }
@@ -72,14 +77,10 @@ impl ReadOnly {
             _ => false,
         }
     }
+}
 
-    fn shows_unsaved(&self, answer: &Answer) -> bool {
-        match answer {
-            Answer::App(app) => self.unsaved.contains(&app.id),
-            Answer::Apps(_) => !self.unsaved.is_empty(),
-            _ => false,
-        }
-    }
+fn unavailable(why: &str, is_understood: bool) -> Answer {
+    if is_understood { Answer::Unavailable(why.into()) } else { Answer::Refused(why.into()) }
 }
 
 impl Cluster for Tracker {
@@ -99,7 +100,11 @@ impl Plugin for MasterPlugin {
         let records =
             records.map_err(|error| Invalid(format!("cannot read the master's records: {error}")))?;
         self.master = Master::new(self.master.worker_timeout, records, now);
-        self.read_only = read_only.map(|why| ReadOnly { why: why.into(), unsaved: BTreeSet::new() });
+        self.read_only = read_only.map(|why| ReadOnly {
+            why: why.into(),
+            unsaved: BTreeSet::new(),
+            patient: BTreeSet::new(),
+        });
         Ok(())
     }
 
@@ -111,6 +116,11 @@ impl Plugin for MasterPlugin {
         bytes: &[u8],
         now: Seconds,
     ) -> Result<(), Invalid> {
+        if let Some(read_only) = &mut self.read_only
+            && tracker.client_has(session, Feature::StorageOutages)
+        {
+            read_only.patient.insert(session);
+        }
         match (frame::decode(bytes)?, &self.read_only) {
             (ToMaster::Command(ask), Some(read_only)) if self.changes_records(&ask) => {
                 self.master.out.push(Action::Answer(session, Answer::Refused(read_only.why.clone())));
@@ -120,11 +130,14 @@ impl Plugin for MasterPlugin {
         Ok(())
     }
 
-    fn refusal(&self, why: &str) -> Vec<u8> {
-        frame::encode(&Answer::Refused(why.into()))
+    fn refusal(&self, tracker: &Tracker, session: SessionId, why: &str) -> Vec<u8> {
+        frame::encode(&unavailable(why, tracker.client_has(session, Feature::StorageOutages)))
     }
 
     fn end_session(&mut self, session: SessionId) {
+        if let Some(read_only) = &mut self.read_only {
+            read_only.patient.remove(&session);
+        }
         self.master.disconnected(session);
     }
 

@@ -173,7 +173,11 @@ async fn keep(
             report = reports.next() => match report.map_err(io::Error::other)? {
                 Report::Gap(gap) => on_gap(gap),
                 Report::State(RunState::Running) => on_start(),
-                Report::State(state) => return child.wait().await.map(|_| state),
+                // The keeper itself may not be able to end, if its log is on a disk that hangs.
+                Report::State(state) => {
+                    tokio::spawn(async move { child.wait().await });
+                    return Ok(state);
+                }
             },
             _ = &mut killed, if !is_killed => {
                 is_killed = true;

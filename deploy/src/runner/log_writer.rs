@@ -5,7 +5,7 @@ use std::{
     fs::{self, File},
     io::{self, Write},
     ops::Range,
-    os::unix::fs::symlink,
+    os::unix::fs::{MetadataExt, symlink},
     path::{Path, PathBuf},
 };
 
@@ -53,6 +53,10 @@ impl LogWriter {
     }
 
     fn append(&mut self, mut bytes: &[u8]) -> io::Result<()> {
+        // Someone may have deleted it to make room, and what was written to it then would reach nobody.
+        if self.file.take_if(|file| file.metadata().is_ok_and(|found| found.nlink() == 0)).is_some() {
+            self.segments.pop_back();
+        }
         let segment_bytes = self.segment_bytes();
         while !bytes.is_empty() {
             let is_open = |last: &&mut Range<u64>| last.end == self.offset && len(last) < segment_bytes;

@@ -74,7 +74,11 @@ impl Logs {
     pub fn read(&self, &Cursor { run, stream, offset }: &Cursor, bytes_max: usize) -> io::Result<Chunk> {
         // This comes before the listing, so that all that was written ahead of the gap is listed.
         let gap_end = lock(&self.gap_ends).get(&(run, stream)).copied().unwrap_or(0);
-        let Some(segments) = unless_missing(list(&self.folder_of(run), stream))? else {
+        let folder = self.folder_of(run);
+        // The symlink comes after the first segment, so where it stands alone, the segments have been deleted.
+        let has_begun = gap_end == 0 && folder.join(stream.name()).is_symlink();
+        let segments = unless_missing(list(&folder, stream))?;
+        let Some(segments) = segments.filter(|segments| !(has_begun && segments.is_empty())) else {
             return Ok(Chunk { run, stream, offset: 0, bytes: Vec::new(), kept: NO_LOG });
         };
         let first = segments.first().map_or(0, |first| first.start);

@@ -173,6 +173,8 @@ struct Contact {
     lost: Option<(Instant, String)>,
     /// The figures of fetches that have ended meanwhile. No new ones begin.
     unreported: Vec<Report>,
+    /// The dests that have been changed by this session's orders, so that the tracker surely knows what lies there.
+    changed_dests: BTreeSet<Dest>,
 }
 
 struct Running {
@@ -246,6 +248,7 @@ impl Daemon {
                 address: Ipv4Addr::UNSPECIFIED.into(),
                 lost,
                 unreported: Vec::new(),
+                changed_dests: BTreeSet::new(),
             },
             store,
             transfers: HashMap::new(),
@@ -334,6 +337,7 @@ impl Daemon {
                 info!("joined the tracker as {}", self.profile.name);
                 (self.contact.has_ever_joined, self.contact.lost) = (true, None);
                 self.contact.unreported.drain(..).for_each(|report| self.tracker.send(&report));
+                self.contact.changed_dests.clear();
                 self.pulse.forget();
                 self.work.forget_reported();
                 self.tell_all(Event::Tracker { connected: true }).await;

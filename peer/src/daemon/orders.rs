@@ -79,11 +79,24 @@ impl Daemon {
         let (Some(version), broadcast, order) = (hold.version, hold.spec.broadcast, hold.clone()) else {
             return Ok(());
         };
-        if let Some(by) = self.with_store(move |store| store.deliver(&name, &order, version)).await? {
+        let (was_applied, later) = self
+            .with_store(move |store| {
+                Ok::<_, Invalid>((store.has_applied(&order), store.deliver(&name, &order, version)?))
+            })
+            .await?;
+        if let Some(by) = later {
             info!("version {} of {} stays in place, since it came later", by.number, hold.dest);
+            // A tracker of wire version 1 takes `Overtaken` for a failure, so it is spared that where it can tell.
+            let report = match self.contact.changed_dests.contains(&hold.dest) {
+                true => Report::Delivered { broadcast, serial: version.serial },
+                false => Report::Overtaken { broadcast, by },
+            };
             self.prune(hold.dest).await;
-            self.tracker.send(&Report::Overtaken { broadcast, by });
+            self.tracker.send(&report);
             return Ok(());
+        }
+        if !was_applied {
+            self.contact.changed_dests.insert(hold.dest.clone());
         }
         info!("delivered version {} of {}, id {}", version.number, hold.dest, version.seal.id.short());
         self.watchers.iter().for_each(|replies| drop(replies.send_replace(Reply::Delivered)));

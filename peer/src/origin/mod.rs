@@ -78,6 +78,8 @@ pub struct State {
     /// The time for which the input was being read, with room in the spool.
     pub reading_seconds: f64,
     pub has_lost_tracker: bool,
+    /// The origin reads no further until more nodes hold what it has read.
+    pub is_spool_full: bool,
 }
 
 impl State {
@@ -308,6 +310,7 @@ impl Send {
     fn measure(&mut self) {
         let (Some(flow), state) = (&self.flow, &mut self.state) else { return };
         state.has_lost_tracker = self.lost_at.is_some();
+        state.is_spool_full = flow.handle.content.is_spool_full();
         state.seconds = flow.started.elapsed().as_secs_f64();
         if state.seal.is_none_or(|seal| state.sent_bytes < seal.size) {
             state.first_copy_seconds = state.seconds;

@@ -20,7 +20,7 @@ struct Aside {
     name: String,
     /// It is among the last `keep` versions, so a program may still be reading it.
     is_recent: bool,
-    /// It is among the last `keep` different contents that are not empty.
+    /// It is among the last `keep` different contents that were at the dest and are not empty.
     is_rollback_target: bool,
 }
 
@@ -57,9 +57,11 @@ impl Store {
             self.may_replace(hold)?;
             record.sequence = self.next_sequence(name);
         }
-        if !is_overtaken || record.version.is_none() {
-            record.version = Some(version);
-            self.rewrite(name, Record { is_wanted: record.is_wanted || !is_overtaken, ..record })?;
+        if !is_overtaken {
+            self.rewrite(name, Record { version: Some(version), is_wanted: true, ..record })?;
+        } else if record.version.is_none() || self.fresh.contains(name) {
+            // It has never been at the dest.
+            self.rewrite(name, Record { version: Some(version), is_wanted: false, ..record })?;
         }
         self.fresh.remove(name);
         if !is_overtaken && self.current(&hold.dest).is_none_or(|(current, _)| current != name) {
@@ -133,7 +135,7 @@ impl Store {
         let judge = |(rank, (name, copy)): (u32, (&String, &Copy))| Aside {
             name: name.clone(),
             is_recent: !copy.record.is_damaged && rank < keep,
-            is_rollback_target: !copy.record.is_damaged && counts(copy),
+            is_rollback_target: !copy.record.is_damaged && copy.record.is_wanted && counts(copy),
         };
         (1..).zip(copies).map(judge).collect()
     }

@@ -18,7 +18,8 @@ use strew_deploy::runner::keeper;
 use strew_protocol::{control::Task, threads};
 use tokio::signal::unix::{SignalKind, signal};
 use tracing::level_filters::LevelFilter;
-use tracing_subscriber::fmt::writer::MakeWriterExt;
+use tracing_appender::non_blocking::{NonBlockingBuilder, WorkerGuard};
+use tracing_subscriber::fmt::writer::{BoxMakeWriter, MakeWriterExt};
 
 pub use self::commands::deploy::apps::worker_json;
 use self::{
@@ -26,6 +27,9 @@ use self::{
     web::Web,
 };
 use crate::tabs::OwnLog;
+
+/// Lines that wait for a tracker's log. More are dropped.
+const LOG_LINES_MAX: usize = 16_384;
 
 /// How a command that ran to its end went.
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -67,9 +71,11 @@ pub fn main(started: Box<dyn FnOnce(strew_ui::Ui) + Send>) -> ExitCode {
         }
         Err(error) => return fail(&error, false),
     };
-    let log = start_logging(&cli);
+    let (log, queue) = start_logging(&cli);
     let json = cli.json;
-    match run(cli, Web { started, settings, log }) {
+    let result = run(cli, Web { started, settings, log });
+    drop(queue);
+    match result {
         Ok(outcome) => ExitCode::from(outcome as u8),
         Err(error) => fail(&error, json),
     }
@@ -82,7 +88,8 @@ fn configure_threads(variables: Variables) -> Result<Variables> {
     Ok(variables)
 }
 
-fn start_logging(cli: &Cli) -> OwnLog {
+/// Dropping the guard writes out the lines that are still queued.
+fn start_logging(cli: &Cli) -> (OwnLog, Option<WorkerGuard>) {
     let daemon = match &cli.command {
         Command::Tracker(tracker) | Command::Master(args::Master { tracker, .. }) => Some(&tracker.web),
         Command::Peer(peer) => Some(&peer.web),
@@ -95,13 +102,22 @@ fn start_logging(cli: &Cli) -> OwnLog {
     // A log on a full disk must not end the process.
     let logger =
         tracing_subscriber::fmt().log_internal_errors(false).with_max_level(level).with_target(false);
-    let logger = logger.with_writer(std::io::stderr.and(move || kept.clone()));
+    // A tracker must go on answering when its disk hangs, and its log may be on that disk.
+    let is_tracker = matches!(cli.command, Command::Tracker(_) | Command::Master(_));
+    let (stderr, queue) = if is_tracker {
+        let (writer, guard) =
+            NonBlockingBuilder::default().buffered_lines_limit(LOG_LINES_MAX).finish(std::io::stderr());
+        (BoxMakeWriter::new(writer), Some(guard))
+    } else {
+        (BoxMakeWriter::new(std::io::stderr), None)
+    };
+    let logger = logger.with_writer(stderr.and(move || kept.clone()));
     // A program that embeds the command may have its own logger.
     let _ = match daemon.is_some_and(|flags| flags.log_format == "json") {
         true => logger.json().flatten_event(true).try_init(),
         false => logger.try_init(),
     };
-    log
+    (log, queue)
 }
 
 fn run(Cli { command, json, .. }: Cli, web: Web) -> Result<Outcome> {

@@ -3,15 +3,21 @@
 //! Clients differ in that. A command ends on `Order::Refused`. A plugin's command ignores it. A node
 //! leaves the tracker on it, so each of a node's requests is failed by its number.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    time::Duration,
+};
 
 use strew_protocol::control::{Found, Order, Report, Task};
 
-use super::plugin::Plugin;
 use crate::SessionId;
 
 /// The unanswered requests of one session that are remembered. The tracker leaves fewer open.
 const REQUESTS_MAX: usize = 8192;
+/// How long storage may hang before a send under way is ended. One that is still reading may have hours of a pipe
+/// to lose, and needs no write yet, so it waits as long as for a tracker that is down.
+const READING_SEND_TIMEOUT: Duration = Duration::from_secs(600);
+const SEALED_SEND_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// The sessions that the tracker has heard from.
 #[derive(Default)]
@@ -19,6 +25,7 @@ pub struct Clients(BTreeMap<SessionId, Client>);
 
 struct Client {
     kind: Kind,
+    has_sealed: bool,
     requests: BTreeSet<u64>,
 }
 
@@ -29,7 +36,9 @@ enum Kind {
     Reader,
     /// A command that has asked for a change, and does not connect again by itself.
     Writer,
+    /// A send that has yet to be accepted.
     Origin,
+    Send,
     PluginCommand,
 }
 
@@ -57,21 +66,21 @@ pub fn changes_records(report: &Report) -> bool {
     }
 }
 
-/// Whether a user or a program waits for the answer to this report.
+/// Whether this report is refused at once while storage hangs, since a user or a program waits for its answer.
 pub fn is_awaited(report: &Report, is_from_node: bool) -> bool {
     match report {
         Report::Join(join) => join.temporary,
         Report::Plugin(_) => !is_from_node,
-        Report::Unregister => false,
+        Report::Seal(_) | Report::Unregister => false,
         other => other.is_question() || request_number(other).is_some(),
     }
 }
 
-/// The answer that fails a report.
-pub fn refusal(report: &Report, why: &str, plugin: Option<&dyn Plugin>) -> Order {
+/// The answer that fails a report. `plugin_refusal` gives that for a report to the plugin.
+pub fn refusal(report: &Report, why: &str, plugin_refusal: impl Fn() -> Order) -> Order {
     match (request_number(report), report) {
         (Some(request), _) => failed(request, why),
-        (None, Report::Plugin(_)) => plugin_refusal(why, plugin),
+        (None, Report::Plugin(_)) => plugin_refusal(),
         (None, _) => Order::Refused(why.into()),
     }
 }
@@ -86,10 +95,12 @@ impl Clients {
             _ if report.is_question() && changes_records(report) => Kind::Writer,
             _ => Kind::Reader,
         };
-        let client = self.0.entry(session).or_insert(Client { kind, requests: BTreeSet::new() });
+        let client =
+            self.0.entry(session).or_insert(Client { kind, has_sealed: false, requests: BTreeSet::new() });
         if client.kind == Kind::Reader {
             client.kind = kind;
         }
+        client.has_sealed |= matches!(report, Report::Seal(_));
         if client.requests.len() < REQUESTS_MAX {
             client.requests.extend(request_number(report));
         }
@@ -100,6 +111,7 @@ impl Clients {
         let Some(client) = self.0.get_mut(&session) else { return };
         match order {
             Order::Joined => client.kind = Kind::Node,
+            Order::Registered { .. } => client.kind = Kind::Send,
             Order::Found { request, .. } => {
                 client.requests.remove(request);
             }
@@ -115,8 +127,12 @@ impl Clients {
         self.0.values().filter(|client| client.kind == Kind::Node).count()
     }
 
-    /// The orders that end every command and every request. Nodes stay.
-    pub fn refuse_all(&mut self, why: &str, plugin: Option<&dyn Plugin>) -> Vec<(SessionId, Order)> {
+    /// The orders that end every command and every request. Nodes stay, and sends under way are only warned.
+    pub fn refuse_all(
+        &mut self,
+        why: &str,
+        plugin_refusal: impl Fn(SessionId) -> Order,
+    ) -> Vec<(SessionId, Order)> {
         let mut orders = Vec::new();
         for (&session, client) in &mut self.0 {
             for request in std::mem::take(&mut client.requests) {
@@ -124,13 +140,23 @@ impl Clients {
             }
             match client.kind {
                 Kind::Node => {}
-                Kind::PluginCommand => orders.push((session, plugin_refusal(why, plugin))),
+                Kind::Send => orders.push((session, Order::Warning(format!("{why}; still waiting")))),
+                Kind::PluginCommand => orders.push((session, plugin_refusal(session))),
                 Kind::Reader | Kind::Writer | Kind::Origin => {
                     orders.push((session, Order::Refused(why.into())))
                 }
             }
         }
         orders
+    }
+
+    /// The sends that should wait no longer for storage that has hung for this long.
+    pub fn overdue_sends(&self, hung_for: Duration) -> impl Iterator<Item = SessionId> {
+        let is_overdue = move |client: &Client| {
+            let timeout = if client.has_sealed { SEALED_SEND_TIMEOUT } else { READING_SEND_TIMEOUT };
+            client.kind == Kind::Send && hung_for >= timeout
+        };
+        self.0.iter().filter(move |(_, client)| is_overdue(client)).map(|(&session, _)| session)
     }
 
     /// Forgets all sessions. Each comes with the order that ends its command, or with `None` if it is to be
@@ -152,9 +178,4 @@ fn request_number(report: &Report) -> Option<u64> {
 
 fn failed(request: u64, why: &str) -> Order {
     Order::Found { request, answer: Found::Failed(why.into()) }
-}
-
-/// Empty bytes say that this tracker has no plugin.
-fn plugin_refusal(why: &str, plugin: Option<&dyn Plugin>) -> Order {
-    Order::Plugin(plugin.map(|plugin| plugin.refusal(why)).unwrap_or_default())
 }

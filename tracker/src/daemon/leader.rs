@@ -2,7 +2,7 @@
 //!
 //! So the state machines run ahead of storage, and nobody may learn how far. There are two ways to fail:
 //!
-//! - A write hangs. Their messages are held back until it ends, and every command is refused meanwhile.
+//! - A write hangs. Their messages are held back until it ends, and commands are refused meanwhile.
 //! - A write fails. They start over from what is stored, and are read-only: changes are refused, and what
 //!   they save by themselves is dropped. When writes work again, they start over once more.
 
@@ -25,10 +25,7 @@ use strew_protocol::{
     signing,
     spec::BroadcastId,
 };
-use tokio::{
-    task,
-    time::{self, Instant},
-};
+use tokio::time::{self, Instant};
 use tracing::{info, warn};
 
 use super::{
@@ -121,6 +118,13 @@ fn start_machines(
     Ok(Tracker::new(Settings { forget_after: host.forget_after.as_secs_f64(), seed }, records, now))
 }
 
+/// Empty bytes say that this tracker has no plugin.
+fn plugin_refusal(host: &Host, tracker: &Tracker, session: SessionId, why: &str) -> Order {
+    Order::Plugin(
+        host.plugin.as_ref().map(|plugin| plugin.refusal(tracker, session, why)).unwrap_or_default(),
+    )
+}
+
 impl Leader<'_> {
     async fn step(&mut self) {
         let plugin_wake = self.host.plugin.as_ref().map_or(Seconds::INFINITY, |plugin| plugin.next_wake());
@@ -176,7 +180,8 @@ impl Leader<'_> {
     }
 
     fn refuse(&self, session: SessionId, report: &Report, why: &str) {
-        self.sessions.send(session, &clients::refusal(report, why, self.host.plugin.as_deref()));
+        let for_plugin = || plugin_refusal(self.host, &self.tracker, session, why);
+        self.sessions.send(session, &clients::refusal(report, why, for_plugin));
     }
 
     fn handle_call(&mut self, call: Call) {
@@ -249,25 +254,29 @@ impl Leader<'_> {
     /// Waits for `work`, however long it takes, and sees to it that nobody else does.
     async fn await_storage<T>(&mut self, work: impl Future<Output = T>) -> T {
         let mut work = pin!(work);
+        let started = Instant::now();
         if let Ok(result) = time::timeout(STORAGE_TIMEOUT, &mut work).await {
             return result;
         }
         let name = self.storage_name.clone();
         let why = format!("{name} has not answered for more than {} s", STORAGE_TIMEOUT.as_secs());
         let to_waiting = format!("{why}; a change that was under way may still take effect when it does");
-        for (session, order) in self.clients.refuse_all(&to_waiting, self.host.plugin.as_deref()) {
+        let for_plugin = |session| plugin_refusal(self.host, &self.tracker, session, &to_waiting);
+        for (session, order) in self.clients.refuse_all(&to_waiting, for_plugin) {
             self.sessions.send(session, &order);
         }
         self.refuse_callers(&why);
-        // The log may be on the same disk.
-        let warning = format!("{why}; refusing all commands until it does");
-        task::spawn_blocking(move || warn!("{warning}"));
+        warn!("{why}; refusing commands until it does");
+        let mut ticks = time::interval(Duration::from_secs(1));
         loop {
             tokio::select! {
                 result = &mut work => {
                     info!("{name} answers again");
                     return result;
                 }
+                _ = ticks.tick() => for session in self.clients.overdue_sends(started.elapsed()) {
+                    self.sessions.send(session, &Order::Refused(to_waiting.clone()));
+                },
                 batch = self.sessions.next_batch() => self.handle_batch_while_hung(batch, &why),
                 Some(call) = self.host.calls.recv() => call.refuse(&why),
             }

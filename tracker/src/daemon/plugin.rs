@@ -25,8 +25,8 @@ pub trait Plugin: Send {
         bytes: &[u8],
         now: Seconds,
     ) -> Result<(), Invalid>;
-    /// The message that ends one of its commands with this error.
-    fn refusal(&self, why: &str) -> Vec<u8>;
+    /// The message that tells one of its commands that storage has failed, and why.
+    fn refusal(&self, tracker: &Tracker, session: SessionId, why: &str) -> Vec<u8>;
     fn end_session(&mut self, session: SessionId);
     fn next_wake(&self) -> Seconds;
     fn step(&mut self, now: Seconds) -> Effects;

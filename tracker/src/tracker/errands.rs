@@ -1,6 +1,7 @@
 //! `switch`, `rm` and `verify`: orders to many nodes, followed until each has answered.
 //!
-//! The change behind an errand is durable. The errand is not: its command asks again.
+//! The change behind an errand is durable. The errand is not: its command ends with the tracker, since to ask
+//! again would make a new change, and undo those that came in between.
 
 use std::collections::BTreeMap;
 
@@ -144,15 +145,15 @@ impl Tracker {
     }
 
     fn instruct(&mut self, session: SessionId, id: NodeId, now: Seconds) {
-        let Some(errand) = self.errands.get_mut(&session) else { return };
+        let Some(errand) = self.errands.get(&session) else { return };
         let Some(runner) = errand.runners.get(&id).filter(|runner| !runner.outcome.state.is_settled()) else {
             return;
         };
-        let meant = self.nodes.get(id).and_then(|node| self.versions.meant(&errand.dest, node));
         let (dest, repairs) = (errand.dest.clone(), errand.task == Task::Verify { repairs: true });
         match (runner.hold.clone(), runner.delivers) {
-            _ if meant.is_some_and(|meant| meant.serial > runner.serial) => {
-                errand.set(id, TargetState::Failed("a later change has overtaken this one".into()))
+            _ if self.has_later_change(id, &dest, runner.serial) => {
+                let state = TargetState::Failed("a later change has overtaken this one".into());
+                self.errands.entry(session).and_modify(|errand| errand.set(id, state));
             }
             (None, _) => self.order_removal(id, dest, now),
             (Some(hold), true) => self.enlist(hold, id, true, now),

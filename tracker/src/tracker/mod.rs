@@ -368,7 +368,8 @@ impl Tracker {
         Ok(())
     }
 
-    fn client_has(&self, session: SessionId, feature: Feature) -> bool {
+    /// Whether the session has said that it has the feature.
+    pub fn client_has(&self, session: SessionId, feature: Feature) -> bool {
         self.clients.get(&session).is_some_and(|client| client.features.has(feature))
     }
 

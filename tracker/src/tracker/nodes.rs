@@ -163,7 +163,7 @@ impl Tracker {
         self.commit(broadcast, now);
     }
 
-    /// A node of wire version 1 also says this of a change that a later one has overtaken.
+    /// A node may also say this of a change that a later one has overtaken, and one of wire version 1 always does.
     pub(super) fn delivered(&mut self, id: NodeId, broadcast: BroadcastId, serial: u64, now: Seconds) {
         let Some(dest) = self.dest_of(broadcast) else { return };
         let is_in_doubt = !self.node_has(id, Feature::Overtaking)

@@ -74,6 +74,21 @@ impl Tracker {
             .any(|record| node.is_selected(&record.change.selector))
     }
 
+    /// Whether the node is to follow a change to the dest that began after this serial. That may be a send with
+    /// `--once`, which is not meant for a node on record until that has applied it.
+    pub(super) fn has_later_change(&self, id: NodeId, dest: &Dest, serial: u64) -> bool {
+        let meant = self.nodes.get(id).and_then(|node| self.versions.meant(dest, node));
+        let is_later_order = |broadcast: &Broadcast| {
+            broadcast.hold.dest == *dest
+                && broadcast.hold.version.is_some_and(|version| version.serial > serial)
+                && broadcast
+                    .members
+                    .get(&id)
+                    .is_some_and(|member| member.delivers && !member.target.state.is_settled())
+        };
+        meant.is_some_and(|meant| meant.serial > serial) || self.broadcasts.values().any(is_later_order)
+    }
+
     /// Ends a target's part in a send that an `rm` has overtaken. It stays a source for the others.
     pub(super) fn hold_back(&mut self, id: NodeId, broadcast: BroadcastId, now: Seconds) {
         let state = self.replaced(id, broadcast, BY_REMOVAL);

@@ -205,11 +205,13 @@ impl Tracker {
                 false => self.out.send(self.nodes.session(node), Order::Hold(hold.clone().into())),
             }
         }
+        // Nodes that have failed so far had no version to try again with.
+        let failed = self.nodes.named().filter(|(_, node)| node.failures.contains_key(&id));
+        for node in Vec::from_iter(failed.map(|(node, _)| node)) {
+            self.plan_retry(node, true, now);
+        }
         // Nodes that were still catching up with an earlier change can skip it.
-        working.retain(|&node| {
-            let meant = self.nodes.get(node).and_then(|node| self.versions.meant(&hold.dest, node));
-            meant.is_none_or(|meant| meant.serial <= serial)
-        });
+        working.retain(|&node| !self.has_later_change(node, &hold.dest, serial));
         let is_older = |other: &&mut Broadcast| other.sender.is_none() && other.hold.dest == hold.dest;
         let mut skipped = Vec::new();
         for older in self.broadcasts.values_mut().filter(is_older) {

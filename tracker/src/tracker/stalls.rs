@@ -19,6 +19,8 @@ use crate::{
 
 /// The most disk work that is remembered of one node.
 const WORK_MAX: usize = 16_384;
+/// Under a rate limit, about this many blocks share the rate before the first of them is whole.
+const BLOCKS_AT_ONCE: f64 = 16.0;
 
 impl Tracker {
     pub(super) fn note_work(&mut self, id: NodeId, work: Vec<Work>) {
@@ -62,6 +64,9 @@ impl Tracker {
             if !progressed.is_empty() {
                 broadcast.origin_links.clear();
             }
+            let is_at_disk_work =
+                |member: &Member| member.watch.activity().is_some() && !member.watch.is_stalled();
+            let is_moving = !progressed.is_empty() || broadcast.members.values().any(is_at_disk_work);
             for id in Vec::from_iter(broadcast.members.keys().copied()) {
                 let member = &broadcast.members[&id];
                 let node = match member.target.state {
@@ -72,7 +77,7 @@ impl Tracker {
                 let mut activity = node.and_then(|node| activity(broadcast, member, node));
                 if activity != Some(Activity::Stalled) {
                     broadcast.members.entry(id).and_modify(|member| member.watch.failed_links.clear());
-                } else if !progressed.is_empty() && !broadcast.has_sources(id) {
+                } else if is_moving && !broadcast.has_sources(id) {
                     // Under a low max degree, nodes wait their turn for as long as others make use of theirs.
                     activity = None;
                 }
@@ -105,11 +110,11 @@ impl Tracker {
         let Some(timeout) = session.and_then(|session| self.stall_timeout(session)) else {
             return Vec::new();
         };
+        // Until there is a version, the origin may also wait for a node that has joined since the send began.
+        let is_awaited = |id| broadcast.is_target(id) || broadcast.hold.version.is_none();
         let targets = || {
             let members = broadcast.members.iter().map(|(&id, member)| (id, member));
-            members.filter(|&(id, member)| {
-                broadcast.is_target(id) && member.target.state == TargetState::Fetching
-            })
+            members.filter(|&(id, member)| is_awaited(id) && member.target.state == TargetState::Fetching)
         };
         // In a tree, a node whose disk hangs starves all that are below it, and they are not to blame.
         let has_culprit =
@@ -138,6 +143,10 @@ impl Tracker {
         now: Seconds,
     ) -> Option<String> {
         let watch = &broadcast.members.get(&id)?.watch;
+        let plan = broadcast.hold.spec.plan;
+        let own_limit = self.nodes.get(id).and_then(|node| node.vitals?.max_download);
+        let rate = plan.max_rate.into_iter().chain(own_limit).min().map_or(f64::INFINITY, |rate| rate as f64);
+        let timeout = timeout.max(BLOCKS_AT_ONCE * plan.block_size.bytes() as f64 / rate);
         self.missing_path(broadcast, id, now)
             .or_else(|| self.stall_failure(watch, id, Some(&broadcast.hold), timeout, now))
     }
@@ -199,17 +208,17 @@ impl Tracker {
 fn activity(broadcast: &Broadcast, member: &Member, node: &Node) -> Option<Activity> {
     let id = broadcast.hold.spec.broadcast;
     let has_version = broadcast.hold.version.is_some();
-    let has_all_input = broadcast
-        .sender
-        .as_ref()
-        .is_some_and(|sender| sender.seal.is_none() && member.target.summary.held_bytes >= sender.read_bytes);
+    let waits_for_sender = broadcast.sender.as_ref().is_some_and(|sender| {
+        let has_all_input = sender.seal.is_none() && member.target.summary.held_bytes >= sender.read_bytes;
+        has_all_input || sender.session.is_none()
+    });
     if !has_version && node.holds(id) {
         None
     } else if node.work.contains(&Work::Checking(id)) {
         Some(Activity::Checking)
     } else if node.work.contains(&Work::Syncing(id)) || member.watch.has_stored {
         Some(Activity::Syncing)
-    } else if !has_version && has_all_input {
+    } else if !has_version && waits_for_sender {
         None
     } else {
         Some(Activity::Stalled)

@@ -33,7 +33,7 @@ pub struct Transfer {
     is_pinned: bool,
     /// The bytes that have been passed on.
     done: u64,
-    /// Their hash, if the rest may have to come from a reply for which no validator vouches.
+    /// Their hash, since the rest may have to come from a reply for which no validator vouches. A pinned URL has none.
     done_hash: Option<blake3::Hasher>,
     /// Where in the object the reply has got to. It is behind `done` after a restart.
     position: u64,
@@ -74,7 +74,6 @@ impl Transfer {
             return Err(client::refusal(response, None).why());
         }
         let is_pinned = pinned_size.is_some();
-        let needs_hash = !is_pinned && (*response.url() != url || validator(response).is_none());
         Ok(Self {
             size: pinned_size.or(response.content_length()),
             client,
@@ -83,7 +82,7 @@ impl Transfer {
             reply,
             is_pinned,
             done: 0,
-            done_hash: needs_hash.then(blake3::Hasher::new),
+            done_hash: (!is_pinned).then(blake3::Hasher::new),
             position: 0,
             repeated_hash: None,
         })
@@ -169,14 +168,9 @@ impl Transfer {
         let mut reply = self.ask_again(&headers, has_waited_long).await?;
 
         let is_vouched_for = self.is_pinned || can_resume && self.has_same_validator(&reply.response)?;
-        if !is_vouched_for {
-            if self.done_hash.is_none() {
-                return Err(changed().into());
-            }
-            if reply.response.status() != StatusCode::OK {
-                let url = reply.response.url().clone();
-                reply = self.client.get(&url, &HeaderMap::new(), reply.secrets.as_ref()).await?;
-            }
+        if !is_vouched_for && reply.response.status() != StatusCode::OK {
+            let url = reply.response.url().clone();
+            reply = self.client.get(&url, &HeaderMap::new(), reply.secrets.as_ref()).await?;
         }
         let Some((start, size)) = client::start_and_size(&reply.response) else {
             return Err(client::refusal(&reply.response, None));

@@ -51,6 +51,11 @@ impl Url {
     pub async fn open(&self, excludes: &[Exclude], is_size_known: bool) -> Result<Input, Invalid> {
         match self.0.split_once("://").unwrap_or_default() {
             ("http" | "https", _) => http::open(&self.0, is_size_known).await,
+            ("s3" | "hf", rest) if has_password(rest) => {
+                invalid!(
+                    "such a URL takes no user and password; set AWS_ACCESS_KEY_ID and its secret, or HF_TOKEN"
+                )
+            }
             ("s3", rest) => s3::open(rest, excludes).await.map_err(|why| self.failed(&why)),
             ("hf", rest) => hub::open(rest, excludes).await.map_err(|why| self.failed(&why)),
             (scheme, _) => invalid!("strew reads http://, https://, s3:// and hf://, and not {scheme}://"),
@@ -60,6 +65,11 @@ impl Url {
     fn failed(&self, why: &Invalid) -> Invalid {
         Invalid(format!("cannot read {}: {why}", self.0))
     }
+}
+
+/// Whether it starts with `USER:PASSWORD@`, and so must not be shown. The password may hold slashes.
+fn has_password(rest: &str) -> bool {
+    rest.split_once(':').is_some_and(|(user, after)| !user.contains(['/', '@']) && after.contains('@'))
 }
 
 /// The tree of these objects, and those of them that have bytes in it, in its order.

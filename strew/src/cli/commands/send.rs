@@ -172,7 +172,10 @@ fn show(progress: &mut Progress, state: &State, size: Option<u64>) {
     } else if done > 0 && (1..=8).contains(&working.len()) {
         remark += &format!(", waiting for {}", name::fold(working));
     } else if state.seal.is_none() && average >= state.read_bytes {
-        remark += ", waiting for input";
+        remark += match state.is_spool_full {
+            true => ", waiting for a second node to hold the blocks; see `strew status`",
+            false => ", waiting for input",
+        };
     }
     if !away.is_empty() {
         remark += &format!(", out of touch: {}", name::fold(away));

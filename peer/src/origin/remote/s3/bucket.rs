@@ -7,6 +7,7 @@ use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use reqwest::{Response, StatusCode, Url, header::HeaderMap};
 use serde::Deserialize;
 use strew_protocol::{Invalid, invalid};
+use tracing::warn;
 
 use super::{
     credentials::Credentials,
@@ -63,7 +64,14 @@ impl Bucket {
     /// Reads the variables and the profile. Nothing is contacted yet.
     pub fn new(name: &str) -> Result<Self, Invalid> {
         let variables = Variables::from_env();
-        let settings = Settings::new(&variables, &Profile::load(&variables)?)?;
+        let profile = match Profile::load(&variables) {
+            Err(why) if variables.settle_identity() => {
+                warn!("{why}; going by the AWS variables alone");
+                Profile::default()
+            }
+            loaded => loaded?,
+        };
+        let settings = Settings::new(&variables, &profile)?;
         let advice = match &settings.identity {
             Identity::Anonymous(why) => {
                 format!(

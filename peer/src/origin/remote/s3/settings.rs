@@ -71,6 +71,11 @@ impl Variables {
         names.iter().find_map(|name| self.get(name))
     }
 
+    /// Whether they say which keys to send, so that no profile is needed.
+    pub fn settle_identity(&self) -> bool {
+        self.get("AWS_ACCESS_KEY_ID").is_some() || self.is_true("AWS_SKIP_SIGNATURE") == Ok(true)
+    }
+
     /// An empty address is an error, or requests that were meant for another service would go to AWS.
     fn url(&self, names: &[&str]) -> Result<Option<Url>, Invalid> {
         let found = names.iter().find_map(|name| self.0.get_key_value(*name));
@@ -229,7 +234,10 @@ fn is_aws(endpoint: &Url) -> bool {
     let host = endpoint.domain().unwrap_or_default();
     let inner = host.strip_suffix(".amazonaws.com").or(host.strip_suffix(".amazonaws.com.cn"));
     let is_s3 = |label| matches!(label, "s3" | "s3-fips" | "s3-accelerate" | "s3-accesspoint");
-    endpoint.scheme() == "https" && inner.is_some_and(|inner| inner.split('.').any(is_s3))
+    // Only AWS chooses the last two labels, as in `s3-us-west-2` and `s3-outposts.us-east-1`.
+    let has_s3_service = |inner: &str| inner.rsplit('.').take(2).any(|label| label.starts_with("s3-"));
+    endpoint.scheme() == "https"
+        && inner.is_some_and(|inner| inner.split('.').any(is_s3) || has_s3_service(inner))
 }
 
 fn parse_service(name: &str, text: &str) -> Result<Url, Invalid> {
@@ -269,6 +277,8 @@ mod tests {
         let endpoints = [
             ("https://s3.eu-west-1.amazonaws.com", true),
             ("https://bucket.vpce-1.s3.cn-north-1.vpce.amazonaws.com.cn", true),
+            ("https://s3-us-west-2.amazonaws.com", true),
+            ("https://s3-123.us-east-1.elb.amazonaws.com", false),
             ("http://s3.eu-west-1.amazonaws.com", false),
             ("https://x.execute-api.eu-west-1.amazonaws.com", false),
             ("https://s3.amazonaws.com.example", false),

@@ -2,7 +2,7 @@
 //!
 //! Nothing here writes to a stream itself, since the write could block for good.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, time::Duration};
 
 use anyhow::{Context, Result, anyhow, bail};
 use strew_deploy::{
@@ -19,6 +19,9 @@ use super::{
     printer::{Failure, Printer, READER_TIMEOUT},
 };
 use crate::cli::{Outcome, stop_signal, units};
+
+/// How long a kill is followed. It exceeds the time in which a master gives up on a silent worker, by default.
+const KILL_TIMEOUT: Duration = Duration::from_secs(90);
 
 struct Attached<'a> {
     master: &'a mut Master,
@@ -87,7 +90,7 @@ impl Attached<'_> {
     /// A second signal ends the wait.
     async fn kill(&mut self, why: &str) -> Result<()> {
         let id = self.app.id.to_string();
-        let again = stop_signal(None)?;
+        let again = stop_signal(Some(KILL_TIMEOUT))?;
         self.master.notes.note(&format!("{why}; killing {id}"));
         self.master.is_patient = false;
         let kill = async {

@@ -51,7 +51,7 @@ impl Master {
             self.session.send(self.pending.insert(question.clone()));
             match self.answer().await? {
                 Answer::NotYet => tokio::time::sleep(PAUSE).await,
-                Answer::Refused(why) => bail!(why),
+                Answer::Refused(why) | Answer::Unavailable(why) => bail!(why),
                 answer => return Ok(answer),
             }
         }
@@ -87,21 +87,32 @@ impl Master {
                     self.pending.iter().for_each(|question| self.session.send(question));
                 }
                 News::Order(Order::Plugin(bytes)) if bytes.is_empty() => bail!(NO_MASTER),
-                News::Order(Order::Plugin(bytes)) => {
-                    self.pending = None;
-                    return Ok(frame::decode(&bytes)?);
-                }
+                News::Order(Order::Plugin(bytes)) => match frame::decode(&bytes)? {
+                    // The real answer may still follow on this connection, so the question is asked on a new one.
+                    Answer::Unavailable(why) if self.is_patient => {
+                        self.session.restart();
+                        self.note_outage(&why);
+                    }
+                    answer => {
+                        self.pending = None;
+                        return Ok(answer);
+                    }
+                },
                 News::Order(_) => {}
                 News::Lost(SessionError::Lost(why))
                     if std::mem::take(&mut self.is_connected) || self.is_patient =>
                 {
-                    // It would only repeat itself to a reader that is not reading.
-                    if self.notes.is_flushed() {
-                        self.notes.note(&format!("{why}; still trying"));
-                    }
+                    self.note_outage(&why)
                 }
                 News::Lost(error) => bail!(error),
             }
+        }
+    }
+
+    /// It would only repeat itself to a reader that is not reading.
+    fn note_outage(&mut self, why: &str) {
+        if self.notes.is_flushed() {
+            self.notes.note(&format!("{why}; still trying"));
         }
     }
 
