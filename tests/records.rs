@@ -283,7 +283,10 @@ fn commands_name_a_hung_disk_and_no_node_is_dropped() {
     cluster.daemon("tracker").await_log("answers again");
     cluster.run("send a --dest c --to all").ok();
     piped.wait().ok();
-    assert_eq!(column(&cluster.json("ls"), "dest"), json!(["a", "c", "piped"]));
+    // The send that was under way may take effect, as it has said. None of the refused ones does.
+    let mut dests = column(&cluster.json("ls"), "dest");
+    dests.as_array_mut().unwrap().retain(|dest| dest != "sealed");
+    assert_eq!(dests, json!(["a", "c", "piped"]));
     cluster.file("go", 0);
     submit.wait().ok();
     wait_until("it has ended", || column(&cluster.json("apps"), "state") == json!(["FINISHED"]));

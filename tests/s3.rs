@@ -208,12 +208,13 @@ fn bad_variables_are_named() {
         ("AWS_SECRET_ACCESS_KEY=", "AWS_SECRET_ACCESS_KEY is missing or empty"),
         ("AWS_SESSION_TOKEN=a\nb", "AWS_SESSION_TOKEN holds"),
         ("AWS_SKIP_SIGNATURE=maybe", "true or false"),
-        ("AWS_CONFIG_FILE=/dev/zero", "limit of 4 MiB"),
     ];
     let usual = format!("AWS_ENDPOINT_URL=SERVER {KEYS}");
     for (variable, cause) in cases {
         send(&cluster, &server, &format!("{usual} {variable}"), "s3://bucket/key").fails(1, cause);
     }
+    send(&cluster, &server, "AWS_ENDPOINT_URL=SERVER AWS_CONFIG_FILE=/dev/zero", "s3://bucket/key")
+        .fails(1, "limit of 4 MiB");
     assert!(!server.has_seen(""));
     send(
         &cluster,

@@ -188,14 +188,13 @@ fn a_timeout_or_a_signal_ends_submit_and_logs_while_their_output_is_unread() {
 #[test]
 fn output_goes_on_after_its_log_has_been_deleted() {
     let cluster = with_worker("");
-    let program = "echo one; until [ -e $TOP/go ]; do sleep 0.05; done; echo two";
-    let submit = cluster.spawn(&script(&cluster, program, ""));
-    wait_until("it has begun", || submit.output() == "one\n");
+    let submit = cluster.spawn(&script(&cluster, &format!("echo one; {UNTIL_GO}; echo two"), ""));
+    wait_until("it has begun", || submit.output() == "[0] one\n");
     let app = cluster.json("apps")[0]["id"].as_str().unwrap().to_owned();
     let folder = cluster.path("w1/data/work").join(app).join("rank-0.1");
     fs::remove_file(folder.join("stdout.0")).unwrap();
     cluster.file("go", 0);
-    assert_eq!(submit.wait().ok().stdout, "one\ntwo\n");
+    assert_eq!(submit.wait().ok().stdout, "[0] one\n[0] two\n");
     fs::remove_file(folder.join("stdout.4")).unwrap();
     cluster.run("logs 1").fails(3, "has no log");
 }
