@@ -51,9 +51,7 @@ pub fn groups<'a>(
 /// The end of a progress line: what the nodes are doing that have nothing to show.
 pub fn waits<'a>(states: impl Iterator<Item = (&'a Name, &'a TargetState)>) -> String {
     let remarks = states.filter_map(|(name, state)| match state {
-        TargetState::Waiting(Wait { activity: Activity::Stalled, .. }) => {
-            Some((name, "no blocks are arriving".into()))
-        }
+        TargetState::Waiting(Wait { activity: Activity::Stalled, .. }) => Some((name, "no progress".into())),
         TargetState::Waiting(Wait { activity, .. }) => Some((name, activity.to_string())),
         _ => None,
     });
