@@ -208,8 +208,8 @@ fn a_master_on_a_full_disk_tells_nobody_of_an_end_that_it_cannot_save() {
     cluster.run("workers --wait 1").ok();
     assert_eq!(column(&cluster.json("apps"), "state"), json!(["RUNNING", "WAITING"]));
     cluster.file("go", 0);
+    wait_until("its end is listed", || cluster.json("apps")[0]["state"] == "FINISHED");
     submit.await_log(FULL);
-    assert_eq!(cluster.json("apps")[0]["state"], "FINISHED");
     assert_eq!(cluster.read("starts").unwrap().len(), 1);
 
     free_disk(&cluster);

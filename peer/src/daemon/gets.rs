@@ -146,8 +146,11 @@ impl Daemon {
             Found::NotYet => {
                 if let Some(waiter) = index.map(|index| &mut self.waiters[index]) {
                     waiter.is_asked = false;
-                    // Saying it again shows the program that the wait is not this node's fault.
-                    waiter.replies.send_if_modified(|reply| matches!(reply, Reply::Searching));
+                    // Saying it again shows a `get` that the wait is not this node's fault. A program that
+                    // releases a value takes any reply for the last, so it must get none yet.
+                    if matches!(waiter.question, Question::Find(_)) {
+                        waiter.replies.send_if_modified(|reply| matches!(reply, Reply::Searching));
+                    }
                 }
                 return;
             }
