@@ -1,11 +1,14 @@
 //! S3 as sites really have it: regions, profiles, narrow rights and odd keys.
 
+#[path = "s3/site_variables.rs"]
+mod site_variables;
+
 use std::fs;
 
 use serde_json::json;
 
 use crate::{
-    cluster::{Cluster, Ended},
+    cluster::{Cluster, Ended, Process},
     urls::{Server, TAG, cut, object, other_server, path, redirect, reply, serve},
 };
 
@@ -13,13 +16,17 @@ const KEYS: &str = "AWS_ACCESS_KEY_ID=key AWS_SECRET_ACCESS_KEY=secret";
 
 /// `variables` is split at spaces. The scratch folder is the home, and the metadata service and the
 /// proxy for https are `server`, so that no mistake can lead anywhere else.
-fn send(cluster: &Cluster, server: &Server, variables: &str, line: &str) -> Ended {
+fn start_send(cluster: &Cluster, server: &Server, variables: &str, line: &str) -> Process {
     let mut command = cluster.command(&format!("send {line} --to all"));
     command.env("HOME", cluster.path("")).env("HTTPS_PROXY", &server.url);
     command.env("AWS_METADATA_ENDPOINT", &server.url).env("AWS_EC2_METADATA_SERVICE_ENDPOINT", &server.url);
     let variables = variables.replace("URL=SERVER", &format!("URL={}", server.url));
     command.envs(variables.split(' ').filter_map(|pair| pair.split_once('=')));
-    cluster.start(&mut command).wait()
+    cluster.start(&mut command)
+}
+
+fn send(cluster: &Cluster, server: &Server, variables: &str, line: &str) -> Ended {
+    start_send(cluster, server, variables, line).wait()
 }
 
 fn send_with_keys(cluster: &Cluster, server: &Server, line: &str) -> Ended {

@@ -45,6 +45,11 @@ pub struct Reply {
 
 impl Client {
     pub fn new() -> Result<Self, Invalid> {
+        Self::with_builder(builder)
+    }
+
+    /// For a source that has settings of its own, which it adds to [`builder`].
+    pub fn with_builder(builder: impl Fn() -> ClientBuilder) -> Result<Self, Invalid> {
         let trusting = check_ca_file().and_then(|()| builder().build().map_err(|error| explain(&error)));
         let ca_problem = trusting.as_ref().err().cloned();
         let http = trusting.or_else(|_| builder().tls_certs_only([]).build());

@@ -11,6 +11,7 @@ use tracing::warn;
 
 use super::{
     credentials::Credentials,
+    network::Network,
     profile::Profile,
     settings::{Identity, Settings, Variables, is_region},
 };
@@ -37,6 +38,9 @@ pub struct Bucket {
     endpoint: Option<Url>,
     is_virtual_hosted: bool,
     requester_pays: bool,
+    /// Only a directory bucket has one.
+    zone: Option<String>,
+    key_headers: HeaderMap,
     region: Mutex<String>,
     credentials: Option<Credentials>,
     /// What to say when access is denied.
@@ -83,7 +87,8 @@ impl Bucket {
                     .into()
             }
         };
-        let client = Client::new()?;
+        let network = Network::new(&variables)?;
+        let client = Client::with_builder(|| network.configure(client::builder()))?;
         Ok(Self {
             credentials: Credentials::new(settings.identity, &settings.region, &client)?,
             client,
@@ -91,6 +96,8 @@ impl Bucket {
             endpoint: settings.endpoint,
             is_virtual_hosted: settings.is_virtual_hosted,
             requester_pays: settings.requester_pays,
+            zone: settings.is_express.then(|| zone_of(name)).transpose()?,
+            key_headers: settings.key_headers,
             region: Mutex::new(settings.region),
             advice,
         })
@@ -107,8 +114,9 @@ impl Bucket {
             let region = lock(&self.region).clone();
             let is_other = |named: &&str| *named != region && is_region(named);
             let url = self.url(&region, key, query)?;
-            let secrets = self.sign(&url, &region).await?;
-            let mut reply = self.client.request(&url, headers, secrets.as_ref()).await?;
+            let key_headers = if key.is_empty() { HeaderMap::new() } else { self.key_headers.clone() };
+            let secrets = Secrets::new(&url, self.sign(&url, &region, key_headers).await?);
+            let mut reply = self.client.request(&url, headers, Some(&secrets)).await?;
             if client::text(&reply.response, REGION_HEADER).filter(is_other).is_none() {
                 reply = self.client.follow(reply, headers).await?;
             }
@@ -130,11 +138,12 @@ impl Bucket {
         let name = &self.name;
         let domain = if region.starts_with("cn-") { "amazonaws.com.cn" } else { "amazonaws.com" };
         let endpoint = self.endpoint.as_ref().map(|url| url.as_str().trim_end_matches('/'));
-        let mut text = match (endpoint, self.is_virtual_hosted) {
-            (Some(endpoint), true) => endpoint.into(),
-            (Some(endpoint), false) => format!("{endpoint}/{name}"),
-            (None, true) => format!("https://{name}.s3.{region}.{domain}"),
-            (None, false) => format!("https://s3.{region}.{domain}/{name}"),
+        let mut text = match (endpoint, &self.zone) {
+            (Some(endpoint), _) if self.is_virtual_hosted => endpoint.into(),
+            (Some(endpoint), _) => format!("{endpoint}/{name}"),
+            (None, Some(zone)) => format!("https://{name}.s3express-{zone}.{region}.{domain}"),
+            (None, None) if self.is_virtual_hosted => format!("https://{name}.s3.{region}.{domain}"),
+            (None, None) => format!("https://s3.{region}.{domain}/{name}"),
         };
         if !key.is_empty() {
             text = format!("{text}/{}", utf8_percent_encode(key, ESCAPED_IN_KEY));
@@ -146,14 +155,17 @@ impl Bucket {
         Url::parse(&text).map_err(|error| explain(&error))
     }
 
-    async fn sign(&self, url: &Url, region: &str) -> Result<Option<Secrets>, Failure> {
-        let Some(credentials) = &self.credentials else { return Ok(None) };
+    /// Adds a signature to `headers`, if there are keys.
+    async fn sign(&self, url: &Url, region: &str, headers: HeaderMap) -> Result<HeaderMap, Failure> {
+        let Some(credentials) = &self.credentials else { return Ok(headers) };
         let keys = credentials.get().await?;
         let request = http::Request::get(url.as_str()).body(HttpRequestBody::empty());
         let mut request = request.map_err(|error| explain(&error))?;
-        let authorizer = AwsAuthorizer::new(&keys, "s3", region).with_request_payer(self.requester_pays);
+        *request.headers_mut() = headers;
+        let service = if self.zone.is_some() { "s3express" } else { "s3" };
+        let authorizer = AwsAuthorizer::new(&keys, service, region).with_request_payer(self.requester_pays);
         authorizer.try_authorize(&mut request, None).map_err(|error| explain(&error))?;
-        Ok(Some(Secrets::new(url, request.headers().clone())))
+        Ok(request.headers().clone())
     }
 
     /// Fails if asking again may help.
@@ -178,5 +190,14 @@ impl Bucket {
             _ => why,
         };
         Ok(Refusal { status, code, why })
+    }
+}
+
+/// The zone of a directory bucket, or of an access point to one.
+fn zone_of(bucket: &str) -> Result<String, Invalid> {
+    let stem = bucket.strip_suffix("--x-s3").or(bucket.strip_suffix("--xa-s3"));
+    match stem.and_then(|stem| stem.rsplit_once("--")) {
+        Some((_, zone)) if is_region(zone) => Ok(zone.into()),
+        _ => invalid!("with AWS_S3_EXPRESS, a bucket's name has the form NAME--ZONE--x-s3"),
     }
 }

@@ -11,7 +11,7 @@ use object_store::{
     aws::{AmazonS3Builder, AmazonS3ConfigKey as ConfigKey, AwsCredential, AwsCredentialProvider},
     client::{HttpClient, HttpConnector},
 };
-use reqwest::{RequestBuilder, Url, header};
+use reqwest::{RequestBuilder, Response, StatusCode, Url, header};
 use serde::Deserialize;
 use strew_protocol::{Invalid, invalid, small_file};
 use time::{OffsetDateTime, format_description::well_known::Rfc3339};
@@ -55,6 +55,7 @@ enum Source {
     Machine {
         http: reqwest::Client,
         metadata: Url,
+        allows_version_1: bool,
     },
     /// It has a cache of its own.
     WebIdentity(AwsCredentialProvider),
@@ -118,8 +119,8 @@ impl Credentials {
                 let store = builder.build().map_err(|error| explain(&error))?;
                 (Source::WebIdentity(store.credentials().clone()), "the pod's role".into(), "")
             }
-            Identity::Machine { metadata } => {
-                let source = Source::Machine { http: local_client(&metadata)?, metadata };
+            Identity::Machine { metadata, allows_version_1 } => {
+                let source = Source::Machine { http: local_client(&metadata)?, metadata, allows_version_1 };
                 let advice = "; set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or AWS_PROFILE, or for a public bucket AWS_SKIP_SIGNATURE=true";
                 (source, "the machine's role".into(), advice)
             }
@@ -175,7 +176,9 @@ impl Source {
                 }
                 parse_answer(&ask(request).await?)?
             }
-            Self::Machine { http, metadata } => parse_answer(&ask_machine(http, metadata).await?)?,
+            Self::Machine { http, metadata, allows_version_1 } => {
+                parse_answer(&ask_machine(http, metadata, *allows_version_1).await?)?
+            }
         };
         if !is_one_word(&keys.key_id) || !keys.token.as_deref().is_none_or(is_one_word) {
             invalid!("they hold a space, or a character that is not plain ASCII");
@@ -219,21 +222,36 @@ async fn run(words: &[String]) -> Result<Vec<u8>, Invalid> {
     Ok(output)
 }
 
-/// Speaks version 2 of EC2's metadata service: a session, the role's name, and then its keys.
-async fn ask_machine(http: &reqwest::Client, metadata: &Url) -> Result<Vec<u8>, Failure> {
+/// Asks EC2's metadata service for a session, the role's name, and then its keys.
+async fn ask_machine(
+    http: &reqwest::Client,
+    metadata: &Url,
+    allows_version_1: bool,
+) -> Result<Vec<u8>, Failure> {
     let base = metadata.as_str().trim_end_matches('/');
     let open = http.put(format!("{base}/latest/api/token")).header(header::CONTENT_LENGTH, 0);
-    let session = ask(open.header("x-aws-ec2-metadata-token-ttl-seconds", 600)).await?;
+    let opened =
+        open.header("x-aws-ec2-metadata-token-ttl-seconds", 600).send().await.map_err(client::broken)?;
+    let session = match opened.status() {
+        StatusCode::FORBIDDEN if allows_version_1 => None,
+        _ => Some(read_answer(opened).await?),
+    };
     let get = |role: &str| {
-        let url = format!("{base}/latest/meta-data/iam/security-credentials/{role}");
-        ask(http.get(url).header("x-aws-ec2-metadata-token", session.trim_ascii()))
+        let request = http.get(format!("{base}/latest/meta-data/iam/security-credentials/{role}"));
+        ask(match &session {
+            Some(session) => request.header("x-aws-ec2-metadata-token", session.trim_ascii()),
+            None => request,
+        })
     };
     let role = get("").await?;
     get(String::from_utf8_lossy(&role).trim()).await
 }
 
 async fn ask(request: RequestBuilder) -> Result<Vec<u8>, Failure> {
-    let mut response = request.send().await.map_err(client::broken)?;
+    read_answer(request.send().await.map_err(client::broken)?).await
+}
+
+async fn read_answer(mut response: Response) -> Result<Vec<u8>, Failure> {
     if !response.status().is_success() {
         return Err(client::refusal(&response, None));
     }
@@ -298,7 +316,8 @@ mod tests {
         let url = base.join("pod").unwrap();
         let pod = Identity::Container { url, token: Some("proof".into()), token_file: None };
         assert_eq!(key_id(pod).await.unwrap(), "pod");
-        assert_eq!(key_id(Identity::Machine { metadata: base.join("other").unwrap() }).await, None);
-        assert_eq!(key_id(Identity::Machine { metadata: base }).await.unwrap(), "machine");
+        let machine = |metadata| Identity::Machine { metadata, allows_version_1: false };
+        assert_eq!(key_id(machine(base.join("other").unwrap())).await, None);
+        assert_eq!(key_id(machine(base)).await.unwrap(), "machine");
     }
 }

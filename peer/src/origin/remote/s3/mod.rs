@@ -3,6 +3,7 @@
 mod bucket;
 mod credentials;
 mod list;
+mod network;
 mod profile;
 mod settings;
 

@@ -2,8 +2,13 @@
 
 use std::{collections::BTreeMap, env};
 
+use base64::{Engine, prelude::BASE64_STANDARD};
+use md5::{Digest, Md5};
 use object_store::aws::AwsCredential;
-use reqwest::Url;
+use reqwest::{
+    Url,
+    header::{HeaderMap, HeaderValue},
+};
 use strew_protocol::{Invalid, invalid};
 
 use super::profile::Profile;
@@ -11,6 +16,10 @@ use crate::origin::remote::parse_endpoint;
 
 const CONTAINER_ENDPOINT: &str = "http://169.254.170.2";
 const METADATA_ENDPOINT: &str = "http://169.254.169.254";
+/// The parts of static keys, as a profile names them.
+const ID: &str = "aws_access_key_id";
+const SECRET: &str = "aws_secret_access_key";
+const TOKEN: &str = "aws_session_token";
 
 pub struct Variables(BTreeMap<String, String>);
 
@@ -22,6 +31,10 @@ pub struct Settings {
     /// The first guess. A server may name another.
     pub region: String,
     pub requester_pays: bool,
+    /// The bucket is a directory bucket of S3 Express One Zone.
+    pub is_express: bool,
+    /// What a request for an object needs if the customer keeps its key (SSE-C). Otherwise it is empty.
+    pub key_headers: HeaderMap,
     pub identity: Identity,
 }
 
@@ -50,6 +63,8 @@ pub enum Identity {
     },
     Machine {
         metadata: Url,
+        /// Whether version 1 of the service will do, which has no sessions.
+        allows_version_1: bool,
     },
 }
 
@@ -82,7 +97,7 @@ impl Variables {
         found.map(|(name, text)| parse_service(name, text)).transpose()
     }
 
-    fn is_true(&self, name: &str) -> Result<bool, Invalid> {
+    pub fn is_true(&self, name: &str) -> Result<bool, Invalid> {
         match self.get(name).map(str::to_ascii_lowercase).as_deref() {
             Some("true" | "1" | "yes" | "y" | "on") => Ok(true),
             Some("false" | "0" | "no" | "n" | "off") | None => Ok(false),
@@ -118,6 +133,8 @@ impl Settings {
             is_virtual_hosted: variables.is_true("AWS_VIRTUAL_HOSTED_STYLE_REQUEST")?,
             region: region.into(),
             requester_pays,
+            is_express: variables.is_true("AWS_S3_EXPRESS")?,
+            key_headers: key_headers(variables)?,
         })
     }
 }
@@ -128,7 +145,11 @@ impl Identity {
         if variables.is_true("AWS_SKIP_SIGNATURE")? {
             return Ok(Self::Anonymous("AWS_SKIP_SIGNATURE is set"));
         }
-        if let Some(keys) = keys(|name| variables.get(&name.to_ascii_uppercase()), str::to_ascii_uppercase)? {
+        let variable = |name: &str| match name {
+            TOKEN => variables.first(&["AWS_SESSION_TOKEN", "AWS_TOKEN"]),
+            _ => variables.get(&name.to_ascii_uppercase()),
+        };
+        if let Some(keys) = keys(variable, str::to_ascii_uppercase)? {
             return Ok(Self::Keys(keys));
         }
         if !profile.exists && profile.name != "default" {
@@ -192,7 +213,8 @@ impl Identity {
         }
         let named = variables.url(&["AWS_EC2_METADATA_SERVICE_ENDPOINT", "AWS_METADATA_ENDPOINT"])?;
         let usual = || Url::parse(METADATA_ENDPOINT).expect("it is a constant");
-        Ok(Self::Machine { metadata: named.unwrap_or_else(usual) })
+        let allows_version_1 = variables.is_true("AWS_IMDSV1_FALLBACK")?;
+        Ok(Self::Machine { metadata: named.unwrap_or_else(usual), allows_version_1 })
     }
 }
 
@@ -201,9 +223,6 @@ fn keys<'a>(
     get: impl Fn(&str) -> Option<&'a str>,
     describe: impl Fn(&str) -> String,
 ) -> Result<Option<AwsCredential>, Invalid> {
-    const ID: &str = "aws_access_key_id";
-    const SECRET: &str = "aws_secret_access_key";
-    const TOKEN: &str = "aws_session_token";
     let (key_id, secret_key) = match (get(ID), get(SECRET)) {
         (Some(key_id), Some(secret_key)) => (key_id.into(), secret_key.into()),
         (Some(_), None) => invalid!("{} is missing or empty", describe(SECRET)),
@@ -216,6 +235,28 @@ fn keys<'a>(
         invalid!("{} holds a space, or a character that is not plain ASCII", describe(name));
     }
     Ok(Some(AwsCredential { key_id, secret_key, token: get(TOKEN).map(str::to_owned) }))
+}
+
+/// Other kinds of encryption need nothing from a reader.
+fn key_headers(variables: &Variables) -> Result<HeaderMap, Invalid> {
+    let mut headers = HeaderMap::new();
+    if variables.get("AWS_SERVER_SIDE_ENCRYPTION") != Some("sse-c") {
+        return Ok(headers);
+    }
+    let text = variables.get("AWS_SSE_CUSTOMER_KEY_BASE64");
+    let Some(key) = text.and_then(|text| BASE64_STANDARD.decode(text).ok()) else {
+        invalid!("AWS_SSE_CUSTOMER_KEY_BASE64 must hold the key for sse-c, in base64");
+    };
+    let encode = |bytes: &[u8]| {
+        let mut value =
+            HeaderValue::try_from(BASE64_STANDARD.encode(bytes)).expect("base64 is valid in a header");
+        value.set_sensitive(true);
+        value
+    };
+    headers.insert("x-amz-server-side-encryption-customer-algorithm", HeaderValue::from_static("AES256"));
+    headers.insert("x-amz-server-side-encryption-customer-key", encode(&key));
+    headers.insert("x-amz-server-side-encryption-customer-key-md5", encode(&Md5::digest(&key)));
+    Ok(headers)
 }
 
 /// Whether it can go into a signed header.
@@ -235,7 +276,8 @@ fn is_aws(endpoint: &Url) -> bool {
     let inner = host.strip_suffix(".amazonaws.com").or(host.strip_suffix(".amazonaws.com.cn"));
     let is_s3 = |label| matches!(label, "s3" | "s3-fips" | "s3-accelerate" | "s3-accesspoint");
     // Only AWS chooses the last two labels, as in `s3-us-west-2` and `s3-outposts.us-east-1`.
-    let has_s3_service = |inner: &str| inner.rsplit('.').take(2).any(|label| label.starts_with("s3-"));
+    let is_s3_service = |label: &str| label.starts_with("s3-") || label.starts_with("s3express-");
+    let has_s3_service = |inner: &str| inner.rsplit('.').take(2).any(is_s3_service);
     endpoint.scheme() == "https"
         && inner.is_some_and(|inner| inner.split('.').any(is_s3) || has_s3_service(inner))
 }
@@ -278,6 +320,7 @@ mod tests {
             ("https://s3.eu-west-1.amazonaws.com", true),
             ("https://bucket.vpce-1.s3.cn-north-1.vpce.amazonaws.com.cn", true),
             ("https://s3-us-west-2.amazonaws.com", true),
+            ("https://b--use1-az4--x-s3.s3express-use1-az4.us-east-1.amazonaws.com", true),
             ("https://s3-123.us-east-1.elb.amazonaws.com", false),
             ("http://s3.eu-west-1.amazonaws.com", false),
             ("https://x.execute-api.eu-west-1.amazonaws.com", false),
