@@ -179,24 +179,3 @@ fn no_rate_limit_is_exceeded() {
         assert!(cluster.json(&format!("send data {flags}"))["seconds"].as_f64().unwrap() > 0.4, "{flags}");
     }
 }
-
-#[test]
-fn with_several_threads_a_fast_link_spreads_over_several_connections() {
-    let mut cluster = Cluster::new(0);
-    cluster.threads = 3;
-    ["n1", "n2"].iter().for_each(|node| cluster.start_peer(node, "--log debug"));
-    cluster.await_peers(2);
-    let port = cluster.daemon("n1").await_log("listening on 127.0.0.1:");
-    cluster.run(&format!("peer --data-dir d --host 127.0.0.1 -p {port}")).fails(1, "UDP port");
-    let mut send = cluster.spawn_piped("send - --dest data --to all --strategy chain --block-size 16K");
-    let (mut bytes, mut widened) = (Vec::new(), 0);
-    // The origin dials the first link and the leecher the second, so both directions are covered.
-    wait_until("both links have had more lanes for a while", || {
-        bytes.extend(noise(&bytes.len().to_string(), 1 << 20));
-        send.feed(&bytes[bytes.len() - (1 << 20)..]);
-        widened += usize::from(cluster.daemon("n1").log().matches("one more lane").count() == 4);
-        widened == 8
-    });
-    send.wait().ok();
-    assert!(cluster.holds("n1", "data", &bytes) && cluster.holds("n2", "data", &bytes));
-}

@@ -1,8 +1,16 @@
 //! Machines with many cores.
 
-use std::fs;
+use std::{
+    fs,
+    net::{SocketAddr, UdpSocket},
+    sync::{
+        Arc,
+        atomic::{AtomicUsize, Ordering::Relaxed},
+    },
+    thread,
+};
 
-use crate::cluster::{BLOCK, Cluster, noise};
+use crate::cluster::{BLOCK, Cluster, Process, noise, wait_until};
 
 /// One reader waits for more input while the others have blocks to pass on.
 #[test]
@@ -45,4 +53,72 @@ fn threads_and_sockets_follow_the_setting() {
         let ended = cluster.start(cluster.command("peers").env("STREW_THREADS", bad)).wait();
         ended.fails(2, "STREW_THREADS is a number from 1 to 1024");
     }
+}
+
+#[test]
+fn with_several_threads_a_fast_link_spreads_over_several_connections() {
+    let mut cluster = Cluster::new(0);
+    cluster.threads = 3;
+    ["n1", "n2"].iter().for_each(|node| cluster.start_peer(node, "--log debug"));
+    cluster.await_peers(2);
+    let port = cluster.daemon("n1").await_log("listening on 127.0.0.1:");
+    cluster.run(&format!("peer --data-dir d --host 127.0.0.1 -p {port}")).fails(1, "UDP port");
+    let mut send = cluster.spawn_piped("send - --dest data --to all --strategy chain --block-size 16K");
+    let (mut bytes, mut widened) = (Vec::new(), 0);
+    // The origin dials the first link and the leecher the second, so both directions are covered.
+    wait_until("both links have had more lanes for a while", || {
+        bytes.extend(noise(&bytes.len().to_string(), 1 << 20));
+        send.feed(&bytes[bytes.len() - (1 << 20)..]);
+        widened += usize::from(cluster.daemon("n1").log().matches("one more lane").count() == 4);
+        widened == 8
+    });
+    send.wait().ok();
+    assert!(cluster.holds("n1", "data", &bytes) && cluster.holds("n2", "data", &bytes));
+}
+
+/// Passes packets between `server` and the first socket that sends to it, and counts those of all others.
+fn relay_for_one_socket(relay: UdpSocket, server: SocketAddr) -> Arc<AtomicUsize> {
+    let dropped = Arc::new(AtomicUsize::new(0));
+    let counter = dropped.clone();
+    thread::spawn(move || {
+        let mut packet = [0; 1 << 16];
+        let mut client = None;
+        while let Ok((length, from)) = relay.recv_from(&mut packet) {
+            let client = *client.get_or_insert(from);
+            if from == client || from == server {
+                let _ = relay.send_to(&packet[..length], if from == client { server } else { client });
+            } else {
+                counter.fetch_add(1, Relaxed);
+            }
+        }
+    });
+    dropped
+}
+
+#[test]
+fn a_link_outlives_a_lane_that_cannot_be_opened() {
+    let mut cluster = Cluster::new(0);
+    cluster.threads = 4;
+    let relay = UdpSocket::bind("127.0.0.1:0").unwrap();
+    cluster.start_peer("n1", &format!("--advertise {}", relay.local_addr().unwrap()));
+    cluster.await_peers(1);
+    let port = cluster.daemon("n1").await_log("listening on 127.0.0.1:");
+    let dropped = relay_for_one_socket(relay, format!("127.0.0.1:{port}").parse().unwrap());
+    let mut send = cluster.spawn_piped("send - --dest data --to all --block-size 16K --log debug");
+    let mut bytes = Vec::new();
+    let mut feed = |send: &mut Process| {
+        let more = noise(&bytes.len().to_string(), 1 << 20);
+        send.feed(&more);
+        bytes.extend(more);
+    };
+    wait_until("a second lane is tried", || {
+        feed(&mut send);
+        dropped.load(Relaxed) > 0
+    });
+    send.await_log("cannot reach");
+    feed(&mut send);
+    cluster.await_stored("n1", bytes.len() - BLOCK);
+    assert!(!send.log().contains("has ended"), "{}", send.log());
+    send.wait().ok();
+    assert!(cluster.holds("n1", "data", &bytes));
 }

@@ -99,10 +99,3 @@ fn the_origin_hears_of_second_holders_that_got_their_blocks_elsewhere() {
         faults::run(seed, strategy).unwrap();
     }
 }
-
-#[test]
-fn a_block_that_was_offered_twice_holds_up_no_others_when_one_link_goes() {
-    for seed in [25_615, 55_493, 101_675, 105_300] {
-        faults::run(seed, Strategy::Swarm).unwrap();
-    }
-}

@@ -246,3 +246,45 @@ impl Source {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use strew_protocol::{link::ToSource, spec::Share};
+
+    use super::*;
+    use crate::transfer::{Event, Transfer};
+
+    fn take_offers(transfer: &mut Transfer) -> Vec<(LinkId, Block)> {
+        let offer = |action| match action {
+            Action::ToLeecher(link, ToLeecher::Offer { block, .. }) => Some((link, block)),
+            _ => None,
+        };
+        std::iter::from_fn(|| transfer.poll_action()).filter_map(offer).collect()
+    }
+
+    #[test]
+    fn a_block_that_was_offered_twice_holds_up_no_others_when_one_link_goes() {
+        let (holder, lost) = (LinkId(1), LinkId(2));
+        let contact = |node| Contact {
+            node: NodeId(node),
+            address: ([127, 0, 0, 1], 1).into(),
+            share: Share::ALL,
+            crosses_zones: false,
+        };
+        let plan = Plan { spooled: true, ..Plan::new(Strategy::Swarm, None) };
+        let mut transfer = Transfer::origin(plan, 0.0);
+        transfer.handle(Event::Leechers { leechers: vec![contact(1), contact(2)], copies: 2 }, 0.0);
+        transfer.handle(Event::Opened(holder), 0.0);
+        transfer.handle(Event::Opened(lost), 0.0);
+        transfer.handle(Event::Page { blocks: 1, sealed: false }, 0.0);
+        assert_eq!(take_offers(&mut transfer), [(holder, 0)]);
+
+        // It is not passed on, so it gets a second taker.
+        transfer.handle(Event::FromLeecher(holder, ToSource::Got(0)), 1.0);
+        assert_eq!(take_offers(&mut transfer), [(lost, 0)]);
+
+        transfer.handle(Event::Closed(lost), 1.0);
+        transfer.handle(Event::Page { blocks: 2, sealed: false }, 1.0);
+        assert_eq!(take_offers(&mut transfer), [(holder, 1)]);
+    }
+}
