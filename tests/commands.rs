@@ -30,6 +30,20 @@ fn demo_sends_a_file_and_cleans_up() {
 }
 
 #[test]
+fn a_result_that_cannot_be_written_is_a_failure_unless_its_reader_has_left() {
+    let cluster = Cluster::new(1);
+    for line in ["peers", "ls --json", "completions bash"] {
+        let full = fs::File::create("/dev/full").unwrap();
+        let ended = cluster.start_with(&mut cluster.command(line), Some(full.into()), None).wait();
+        ended.fails(1, "cannot write to standard output: No space left on device");
+
+        let (reader, writer) = std::io::pipe().unwrap();
+        drop(reader);
+        cluster.start_with(&mut cluster.command(line), Some(writer.into()), None).wait().ok();
+    }
+}
+
+#[test]
 fn a_flag_beats_a_variable_which_beats_the_file() {
     let mut cluster = Cluster::new(0);
     let lines = "\u{feff}# a node\r\nexport STREW_PEER_NAME=file\r\nSTREW_ZONE=\"file\"\r\n STREW_PEER_LABEL=a=1,b=2\r\n\

@@ -10,7 +10,7 @@ use tokio::runtime::Runtime;
 
 use crate::{
     browser::client,
-    cluster::{Cluster, Process, column, noise, program, skip, wait_until},
+    cluster::{Build, Cluster, Process, column, has_released, noise, program, skip, wait_until},
     deploy::{script, with_workers},
 };
 
@@ -179,9 +179,15 @@ fn a_tracker_on_a_full_disk_refuses_changes_and_serves_the_rest() {
         cluster.run(question).ok();
     }
     cluster.run_on("n2", "get a copy2").ok();
-    assert!(cluster.run("doctor").stdout.contains("tracker"));
+    let examined = cluster.run("doctor");
+    assert!(examined.code == Some(1) && examined.stdout.contains(FULL), "{examined:?}");
+    if has_released() {
+        cluster.using(Build::Released, |cluster| cluster.run("doctor").ok());
+    }
 
     free_disk(&cluster);
+    cluster.await_peers(2);
+    cluster.run("doctor").ok();
     cluster.run("send a --dest b --to all").ok();
     cluster.kill("tracker");
     cluster.start_tracker("");

@@ -15,6 +15,7 @@ pub enum Feature {
     /// A change that a later one has replaced is reported as such.
     Overtaking = 1,
     /// A master says when only its storage keeps it from answering, so that a command can wait that out.
+    /// A tracker that cannot write says why before a survey, in a warning.
     StorageOutages = 2,
 }
 

@@ -75,7 +75,11 @@ pub fn main(started: Box<dyn FnOnce(strew_ui::Ui) + Send>) -> ExitCode {
     let json = cli.json;
     let result = run(cli, Web { started, settings, log });
     drop(queue);
+    if let Some(error) = output::write_error() {
+        output::note(&format!("error: cannot write to standard output: {error}"));
+    }
     match result {
+        Ok(Outcome::Done) if output::write_error().is_some() => ExitCode::from(Outcome::Failed as u8),
         Ok(outcome) => ExitCode::from(outcome as u8),
         Err(error) => fail(&error, json),
     }

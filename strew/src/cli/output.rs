@@ -3,6 +3,7 @@
 use std::{
     collections::BTreeMap,
     io::{self, Write},
+    sync::OnceLock,
 };
 
 use strew_protocol::{
@@ -10,8 +11,20 @@ use strew_protocol::{
     name::{self, Name},
 };
 
+/// The first error that has cost a line. The command goes on, since its work may matter more than its report.
+static WRITE_ERROR: OnceLock<io::Error> = OnceLock::new();
+
 pub fn line(text: &str) {
-    let _ = writeln!(io::stdout(), "{text}");
+    if let Err(error) = writeln!(io::stdout(), "{text}")
+        && error.kind() != io::ErrorKind::BrokenPipe
+    {
+        let _ = WRITE_ERROR.set(error);
+    }
+}
+
+/// Why a result is missing from standard output, if one is.
+pub fn write_error() -> Option<&'static io::Error> {
+    WRITE_ERROR.get()
 }
 
 pub fn note(text: &str) {

@@ -20,6 +20,7 @@ use strew_protocol::{
     checkup::{self, Survey},
     control::{Order, Report, Term},
     database::{Entry, Update},
+    features::Feature,
     frame,
     keys::{KeyId, Role},
     signing,
@@ -209,6 +210,11 @@ impl Leader<'_> {
                 }
                 Action::Erase(key) => updates.push((key, None)),
                 Action::Send(session, Order::Survey(survey)) => {
+                    if let Some(read_only) = &self.read_only
+                        && self.tracker.client_has(session, Feature::StorageOutages)
+                    {
+                        orders.push((session, Some(Order::Warning(read_only.why.clone()))));
+                    }
                     let survey = Survey { unix_seconds: checkup::unix_seconds(), ..survey };
                     orders.push((session, Some(Order::Survey(survey))));
                 }

@@ -21,6 +21,7 @@ use crate::cli::{Outcome, args, output, stop_signal, units, variables};
 
 /// A node's own probes take at most half of this.
 const PATIENCE: Duration = Duration::from_secs(10);
+const MEND_TRACKER: &str = "mend that on the tracker's machine; its log may say more";
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -69,7 +70,7 @@ async fn examine(cluster: &args::Cluster) -> Result<Vec<Finding>> {
     };
     let (endpoint, mut found) = (Endpoint::client(&key)?, findings::key(&key));
     let asked = match &cluster.tracker {
-        Some(trackers) => ask(&endpoint, trackers, key.credential.role).await,
+        Some(trackers) => ask(&endpoint, trackers, key.credential.role, &mut found).await,
         None => Err(anyhow::anyhow!("no tracker is given")),
     };
     let mut machines = Vec::new();
@@ -83,7 +84,7 @@ async fn examine(cluster: &args::Cluster) -> Result<Vec<Finding>> {
         }
         Err(why) => {
             let remedy = match why.is::<Refused>() {
-                true => "mend that on the tracker's machine; its log may say more",
+                true => MEND_TRACKER,
                 false => "check --tracker or STREW_TRACKER, and open UDP port 7440 there",
             };
             found.push(Finding::failed("tracker", why.to_string(), remedy));
@@ -103,10 +104,21 @@ async fn examine(cluster: &args::Cluster) -> Result<Vec<Finding>> {
 #[error("{0}")]
 struct Refused(String);
 
-async fn ask(endpoint: &Endpoint, trackers: &Trackers, role: Role) -> Result<(Session, Survey)> {
+/// What the tracker says is wrong with itself is added to `found`.
+async fn ask(
+    endpoint: &Endpoint,
+    trackers: &Trackers,
+    role: Role,
+    found: &mut Vec<Finding>,
+) -> Result<(Session, Survey)> {
     let mut session = Session::connect(endpoint, trackers, None).await?;
     session.send(&if role == Role::Admin { Report::Examine } else { Report::Survey });
-    match session.next().await? {
+    let mut answer = session.next().await?;
+    if let Order::Warning(why) = answer {
+        found.push(Finding::failed("tracker", why, MEND_TRACKER));
+        answer = session.next().await?;
+    }
+    match answer {
         Order::Survey(survey) => Ok((session, survey)),
         Order::Refused(why) => bail!(Refused(why)),
         _ => Err(super::lists::unexpected()),
