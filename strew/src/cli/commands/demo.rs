@@ -79,16 +79,17 @@ async fn show(
         source.display()
     ));
 
-    let plan = input.plan(Strategy::Swarm);
-    let change = Change::new(dest, "all".parse()?);
-    let config = origin::Config {
-        key: admin()?,
-        trackers: trackers.clone(),
-        zone: None,
-        change,
-        plan,
-        stall_timeout: None,
+    let config_for = |dest, plan| -> Result<origin::Config> {
+        Ok(origin::Config {
+            key: admin()?,
+            trackers: trackers.clone(),
+            zone: None,
+            change: Change::new(dest, "all".parse()?),
+            plan,
+            stall_timeout: None,
+        })
     };
+    let config = config_for(dest, input.plan(Strategy::Swarm))?;
     let report = send::send(config, input, None).await?;
     report.print(json);
     let (Outcome::Done, Some(seal)) = (report.outcome(), report.state.seal) else {
@@ -105,15 +106,7 @@ async fn show(
         write_sample(&slow, SLOW_RATE * SLOW_SECONDS)?;
         let input = send::open_path(&slow, Vec::new()).await?;
         let plan = Plan { max_rate: Some(SLOW_RATE), ..input.plan(Strategy::Swarm) };
-        let change = Change::new("demo/slow.bin".parse()?, "all".parse()?);
-        let config = origin::Config {
-            key: admin()?,
-            trackers: trackers.clone(),
-            zone: None,
-            change,
-            plan,
-            stall_timeout: None,
-        };
+        let config = config_for("demo/slow.bin".parse()?, plan)?;
         daemons.spawn(async { origin::send(config, input, |_| (), std::future::pending()).await.map(drop) });
         output::note(&format!("\nWatch a slow broadcast spread at {}broadcasts\n", ui.url()));
         let folder = folder.display();
