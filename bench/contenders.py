@@ -89,8 +89,8 @@ def strew(net: Network, payload: Path) -> Iterator[list[subprocess.Popen] | None
     binary, keys, address = start_leader(net, "tracker")
 
     def joining(host: int, role: str) -> list[object]:
-        zone = f"rack{net.scenario.hosts[host].rack}"
-        return ["--tracker", address, "--key", keys / f"{role}.pem", "--zone", zone]
+        zone = ["--zone", f"rack{scenario.hosts[host].rack}"] if scenario.labelled else []
+        return ["--tracker", address, "--key", keys / f"{role}.pem", *zone]
 
     def start_peer(host: int) -> None:
         own = ["--name", f"h{host}", "--data-dir", "data", "--dest-root", "out"]
@@ -116,6 +116,11 @@ def strew(net: Network, payload: Path) -> Iterator[list[subprocess.Popen] | None
     waiting = ["--tracker", address, "--key", keys / "admin.pem", "--wait", len(net.receivers) - len(net.agenda)]
     if net.spawn(0, binary, "peers", *waiting).wait(timeout=30):
         raise RuntimeError("the peers did not join")
+    for number in range(scenario.earlier_sends):
+        earlier = net.home(0) / f"earlier{number}"
+        earlier.write_bytes(os.urandom(scenario.size))
+        if send(earlier).wait(timeout=600):
+            raise RuntimeError("an earlier send failed")
     if scenario.background:
         send(payload.with_name("background"))
         time.sleep(3)

@@ -31,6 +31,8 @@ class Scenario:
     offload: bool = True
     text: bool = False  # a log in place of random bytes
     # Only strew knows of the rest.
+    labelled: bool = True  # each host names its rack as its zone
+    earlier_sends: int = 0  # untimed, each of other bytes, and finished before the timed one
     small_buffers: bool = False
     files: int = 1  # `size` is split among this many sends at once
     background: int = 0  # the size of an untimed send that is already running
@@ -52,7 +54,7 @@ class Scenario:
         return copy and copy * (1 + max(host.joins_at for host in self.hosts))
 
     def copy_seconds(self) -> float | None:
-        """The fluid bound: the source's uplink, the slowest judged link, or all uplinks shared."""
+        """The fluid bound: the source's uplink, the slowest judged link, all uplinks shared, or a rack's supply."""
         if self.limit:
             return self.size * 8 / (self.limit * 1e6)
         source = self.hosts[0]
@@ -62,6 +64,9 @@ class Scenario:
         limits += [self.hosts[i].down or source.up for i in self.judged]
         if self.rack_uplink:
             limits.append(self.rack_uplink)
+            for rack in {self.hosts[i].rack for i in self.judged}:
+                supply = self.rack_uplink + sum(host.up or 0 for host in self.hosts if host.rack == rack)
+                limits.append(supply / sum(self.hosts[i].rack == rack for i in self.judged))
         return self.size * 8 / (min(limits) * 1e6 * GOODPUT)
 
 
@@ -75,6 +80,7 @@ def changed(hosts: tuple[Host, ...], which: range | list[int], **fields: Any) ->
 
 # The links are slow so that two cores can drive all of them at once.
 FLAT = alike(16, 50)
+RACKS = tuple(replace(host, rack=i % 4) for i, host in enumerate(FLAT))
 PAIR = alike(1, 50)
 RAW = alike(1, None)
 
@@ -92,11 +98,19 @@ SCENARIOS = {
         48 * MIB,
         changed(FLAT, range(1, 17, 2), up=12.5),
     ),
-    "racks": Scenario(
-        "as flat, in 4 racks whose uplinks are as fast as one host",
+    "racks": Scenario("as flat, in 4 racks whose uplinks are as fast as one host", 64 * MIB, RACKS, rack_uplink=50),
+    "racks-stragglers": Scenario(
+        "as racks, 2 hosts at an eighth of the speed; the other 14 are timed",
         64 * MIB,
-        tuple(replace(host, rack=i % 4) for i, host in enumerate(FLAT)),
+        changed(RACKS, [3, 10], up=6.25, down=6.25, judged=False),
         rack_uplink=50,
+    ),
+    "unlabelled": Scenario("as racks, but no host is given --zone", 64 * MIB, RACKS, rack_uplink=50, labelled=False),
+    "unlabelled-third": Scenario(
+        "as unlabelled, after two earlier sends", 64 * MIB, RACKS, rack_uplink=50, labelled=False, earlier_sends=2
+    ),
+    "absent-uplink": Scenario(
+        "5 receivers, 50 Mbit/s; one uploads at a fiftieth of that", 64 * MIB, changed(alike(5, 50), [2], up=1)
     ),
     "churn": Scenario(
         "as flat, 4 hosts lose power 40% of the way in; the other 12 are timed",

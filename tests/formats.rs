@@ -87,13 +87,11 @@ fn a_side_of_version_1_is_sent_nothing_newer() {
         let is_introduction = matches!(report, Report::Hello(_));
         assert!(is_introduction || usize::from(frame::encode(&report)[0]) < REPORTS_1, "{report:?}");
     }
-    for order in samples::orders_of_version_2() {
-        let Order::Targets { changed, .. } = order.for_reader(silent).into_owned() else {
-            panic!("{order:?}")
-        };
+    for order in samples::orders_of_version_2().iter().filter_map(|order| order.for_reader(silent)) {
+        let Order::Targets { changed, .. } = &*order else { panic!("{order:?}") };
         assert!(matches!(changed[0].1.state, TargetState::Fetching | TargetState::Delivered), "{order:?}");
     }
-    assert!(samples::orders().iter().all(|order| *order.for_reader(silent) == *order));
+    assert!(samples::orders().iter().all(|order| order.for_reader(silent).as_deref() == Some(order)));
 }
 
 #[test]

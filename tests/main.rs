@@ -13,6 +13,7 @@ mod faults;
 mod formats;
 mod get;
 mod library;
+mod limits;
 mod network;
 mod ordering;
 mod pipes;

@@ -28,7 +28,12 @@ pub fn hello() -> Hello {
     Hello { release: "1".into(), features: Features(3) }
 }
 
-/// One order with each state that came with wire version 2.
+fn measurement() -> Measurement {
+    let link = LinkMeasurement { source: NodeId(3), blocks: 4, busy_micros: 5, backlog: 6 };
+    Measurement { micros: 1, held_blocks: 2, links: vec![link] }
+}
+
+/// The orders that came with wire version 2, and one with each state that did.
 pub fn orders_of_version_2() -> Vec<Order> {
     let waits = [Activity::Stalled, Activity::Syncing, Activity::Checking, Activity::Removing]
         .map(|activity| TargetState::Waiting(Wait { activity, seconds: 7 }));
@@ -36,7 +41,23 @@ pub fn orders_of_version_2() -> Vec<Order> {
         version: None,
         changed: vec![(0, Target { state, seconds: 1.5, summary: SUMMARY })],
     };
-    waits.into_iter().chain([TargetState::Replaced("version 2".into())]).map(targets).collect()
+    let states = waits.into_iter().chain([TargetState::Replaced("version 2".into())]);
+    let limits = [
+        Limit::Origin,
+        Limit::FirstHop,
+        Limit::Downlink,
+        Limit::Disk,
+        Limit::MaxDownload,
+        Limit::LateStart,
+        Limit::ZoneLinks,
+        Limit::NodeLinks,
+    ];
+    let of_speeds = [
+        Order::Measure { broadcast: BROADCAST },
+        Order::Limits((0..).zip(limits).collect()),
+        Order::Racks(vec![vec![name("a"), name("b")]]),
+    ];
+    states.map(targets).chain(of_speeds).collect()
 }
 
 pub fn signer() -> Signer {
@@ -125,6 +146,7 @@ pub fn reports(proof: Signature) -> Vec<(Report, &'static str)> {
             "peer admin",
         ),
         (Report::Overtaken { broadcast, by: VERSION }, "peer admin"),
+        (Report::Measured { broadcast, measurement: measurement() }, "peer admin"),
     ]
 }
 

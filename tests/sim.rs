@@ -103,3 +103,16 @@ fn the_examples_and_a_fault_campaign_run() {
     }
     assert_eq!(cluster.json("sim --faults 3 --seed 1000"), json!({"runs": 15, "failures": []}));
 }
+
+#[test]
+fn random_clusters_say_how_to_repeat_the_worst() {
+    let cluster = Cluster::empty();
+    // These seeds make clusters of few hosts.
+    let summary = cluster.json("sim --clusters 2 --seed 7");
+    assert_eq!(column(&summary["clusters"], "ratio"), json!([summary["median"], summary["worst"]]));
+    let repeat = summary["repeat_worst"].as_str().unwrap().strip_prefix("strew ").unwrap();
+    let text = cluster.run(repeat).ok().stdout;
+    let ratio = format!("{:.3}x the bound", summary["worst"].as_f64().unwrap());
+    assert!(text.contains("origin") && text.contains(&ratio), "{text}");
+    cluster.run("sim --clusters 2 --peers 3").fails(2, "cannot be used with");
+}

@@ -10,7 +10,7 @@ use std::{
 
 use strew_protocol::{
     Clock, Invalid, Seconds,
-    control::{Complaint, Contact, Summary},
+    control::{Complaint, Contact, Measurement, Summary},
     gauges::BlockMap,
     link::{Dialler, LeecherFrame, Open},
     manifest::{PageError, SignedPage},
@@ -50,6 +50,7 @@ pub enum Input {
 /// What a driver tells its owner.
 pub enum Notice {
     Complain(Complaint),
+    Measured(Measurement),
     Progress(Summary, BlockMap),
     /// Every block is written, though not yet synced.
     Complete(Summary),
@@ -259,6 +260,7 @@ impl Driver {
             Action::Close(id) => return drop(self.links.remove(&id)),
             Action::Release(block) => return self.content.release(block),
             Action::Complain(complaint) => return self.notify(Notice::Complain(complaint)),
+            Action::Measured(measurement) => return self.notify(Notice::Measured(measurement)),
             Action::Complete => return self.finish(),
         };
         if !keeps_up {

@@ -1,9 +1,12 @@
 //! Carries one link's messages and blocks between QUIC and the transfer's driver.
 
-use std::sync::{Arc, Mutex, atomic::Ordering::Relaxed};
+use std::{
+    collections::VecDeque,
+    sync::{Arc, Mutex, atomic::Ordering::Relaxed},
+};
 
 use bytes::Bytes;
-use quinn::RecvStream;
+use quinn::{RecvStream, SendStream};
 use strew_protocol::{
     frame::{self, FrameError},
     invalid,
@@ -273,6 +276,7 @@ impl Intake {
         // A small send should not wait behind a large one on the same connection.
         let size = self.content.manifest().spec().plan.size;
         let priority = -(size.unwrap_or(u64::MAX).max(1).ilog2() as i32 / 4);
+        let mut sent = SentStreams::default();
         loop {
             let (block, loading) = uploads.recv().await?;
             let stored = match loading {
@@ -289,7 +293,7 @@ impl Intake {
                 (packed.unwrap_or(bytes), Bytes::from(BlockHeader { link, block, packed_bytes }.to_bytes()));
             self.content.sent_bytes.fetch_add(bytes.len() as u64, Relaxed);
             self.meter.sent.inc_by(bytes.len() as u64);
-            let mut stream = connection.open_uni().await.ok()?;
+            let stream = sent.add(connection.open_uni().await.ok()?);
             let _ = stream.set_priority(priority);
             let step = if self.limits.upload.is_set() { PACED_BYTES } else { usize::MAX };
             while !(bytes.is_empty() && header.is_empty()) {
@@ -298,6 +302,7 @@ impl Intake {
                 // The leecher stops a stream only when it has closed the link, which `read` reports.
                 let _ = stream.write_all_chunks(&mut [std::mem::take(&mut header), part]).await;
             }
+            let _ = stream.finish();
         }
     }
 
@@ -351,5 +356,31 @@ impl Intake {
         });
         // Reading the stream's end spares the source a message that stops it.
         let _ = tokio::join!(store, stream.read_chunk(1, true));
+    }
+}
+
+/// The streams of a link's last blocks. They are reset when it closes, or QUIC would go on sending what nobody reads,
+/// and on a weak uplink the node's own requests would wait behind that.
+#[derive(Default)]
+struct SentStreams(VecDeque<SendStream>);
+
+impl SentStreams {
+    const KEPT: usize = 16;
+
+    fn add(&mut self, stream: SendStream) -> &mut SendStream {
+        if self.0.len() == Self::KEPT {
+            self.0.pop_front();
+        }
+        self.0.push_back(stream);
+        self.0.back_mut().expect("it has just been added")
+    }
+}
+
+impl Drop for SentStreams {
+    fn drop(&mut self) {
+        for stream in &mut self.0 {
+            // This fails for a stream that has arrived whole.
+            let _ = stream.reset(0u8.into());
+        }
     }
 }

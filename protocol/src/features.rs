@@ -17,6 +17,8 @@ pub enum Feature {
     /// A master says when only its storage keeps it from answering, so that a command can wait that out.
     /// A tracker that cannot write says why before a survey, in a warning.
     StorageOutages = 2,
+    /// Nodes measure their links when asked. The tracker says what limited a send, and which racks it has found.
+    Speeds = 3,
 }
 
 /// Bits that this build does not know are ignored. The default is what wire version 1 can do.
@@ -32,7 +34,10 @@ pub struct Hello {
 
 impl Features {
     pub const OURS: Self = Self(
-        1 << Feature::Stalls as u8 | 1 << Feature::Overtaking as u8 | 1 << Feature::StorageOutages as u8,
+        1 << Feature::Stalls as u8
+            | 1 << Feature::Overtaking as u8
+            | 1 << Feature::StorageOutages as u8
+            | 1 << Feature::Speeds as u8,
     );
 
     pub fn has(self, feature: Feature) -> bool {

@@ -47,7 +47,7 @@ pub fn scenario(seed: u64, strategy: Strategy) -> Scenario {
         scenario.plan.max_degree = rng.random_range(1..=6);
     }
     let racks = rng.random_range(1..=4);
-    scenario.rack_rate = rate * rng.random_range(0.5..3.0);
+    scenario.rack_rates = vec![rate * rng.random_range(0.5..3.0); racks as usize];
     for (index, host) in scenario.hosts.iter_mut().enumerate() {
         let mut vary = |usual: f64, odd: f64| {
             if rng.random_ratio(1, 6) { odd * rng.random_range(0.2..2.0) } else { usual }

@@ -2,11 +2,14 @@
 //!
 //! It models links, disks and failures, and holds no copy of any algorithm. Internal to strew.
 
+mod bound;
 mod check;
+pub mod clusters;
 pub mod faults;
 mod network;
 mod scenario;
 mod world;
 
+pub use bound::Bottleneck;
 pub use scenario::{Fault, Host, Incident, Scenario};
-pub use world::{Failure, Outcome, run};
+pub use world::{Failure, Outcome, run, run_in_a_row};

@@ -38,7 +38,7 @@ struct Link {
 impl Network {
     pub fn new(scenario: &Scenario) -> Self {
         let racks: Vec<_> = scenario.hosts.iter().map(|host| host.rack).collect();
-        let rack_count = racks.iter().max().map_or(0, |&last| last as usize + 1);
+        let rack_count = racks.iter().max().map_or(0, |&last| last + 1);
         let rates = scenario.hosts.iter().flat_map(|host| [host.up, host.down]);
         let link = |rate| Link {
             rate,
@@ -47,14 +47,16 @@ impl Network {
             wake_at: Seconds::INFINITY,
             flows: VecDeque::new(),
         };
-        let links = rates.chain(std::iter::repeat_n(scenario.rack_rate, 2 * rack_count)).map(link).collect();
+        let rack_rates = (0..rack_count).flat_map(|rack| [scenario.rack_rate(rack); 2]);
+        let links = rates.chain(rack_rates).map(link).collect();
         Self { links, racks, unfinished: Vec::new(), wakes: BinaryHeap::new() }
     }
 
     fn path(&self, from: usize, to: usize) -> impl Iterator<Item = usize> + use<> {
         let rack = |host: usize| 2 * (self.racks.len() + self.racks[host] as usize);
-        let crosses = rack(from) != rack(to) && self.links[rack(from)].rate.is_finite();
-        [2 * from, 2 * to + 1, rack(from), rack(to) + 1].into_iter().take(if crosses { 4 } else { 2 })
+        let limits =
+            |link: usize| (rack(from) != rack(to) && self.links[link].rate.is_finite()).then_some(link);
+        [Some(2 * from), Some(2 * to + 1), limits(rack(from)), limits(rack(to) + 1)].into_iter().flatten()
     }
 
     pub fn start(&mut self, flow: Flow, from: usize, to: usize, bytes: f64, now: Seconds) {
@@ -164,7 +166,9 @@ mod tests {
         assert_eq!(arrivals(&scenario, &[(0, 1), (2, 3)]), [1.0, 1.0]);
         assert_eq!(arrivals(&scenario, &[(0, 1), (0, 2)]), [2.0, 2.0]);
         assert_eq!(arrivals(&scenario, &[(0, 3), (1, 3), (2, 3)]), [3.0, 3.0, 3.0]);
-        (scenario.hosts[1].rack, scenario.hosts[3].rack, scenario.rack_rate) = (1, 1, 50.0);
+        scenario.hosts[1].rack = 1;
+        scenario.hosts[3].rack = 1;
+        scenario.rack_rates = vec![50.0; 2];
         assert_eq!(arrivals(&scenario, &[(0, 1), (2, 3), (3, 2)]), [4.0, 4.0, 2.0]);
     }
 }

@@ -1,4 +1,4 @@
-//! What is simulated, and the least time that physics allows for it.
+//! What is simulated.
 
 use strew_protocol::{
     Seconds,
@@ -11,8 +11,8 @@ pub struct Scenario {
     pub plan: Plan,
     /// Host 0 is the origin.
     pub hosts: Vec<Host>,
-    /// Each rack's uplink, in bytes per second each way.
-    pub rack_rate: f64,
+    /// Each rack's uplink, in bytes per second each way. A rack that is not listed has no limit.
+    pub rack_rates: Vec<f64>,
     /// One way, between any two hosts, and to the tracker.
     pub latency: Seconds,
     /// How many blocks the origin reads ahead, if not as many as the real one.
@@ -28,6 +28,8 @@ pub struct Host {
     pub down: f64,
     pub disk: f64,
     pub rack: u32,
+    /// It names its rack as its zone.
+    pub labelled: bool,
     /// Counted from the start of the send. At 0 the host is there from the start.
     pub joins: Seconds,
     /// The run ends when every timed host has the content.
@@ -59,7 +61,7 @@ pub enum Fault {
 
 impl Host {
     pub fn new(rate: f64) -> Self {
-        Self { up: rate, down: rate, disk: f64::INFINITY, rack: 0, joins: 0.0, timed: true }
+        Self { up: rate, down: rate, disk: f64::INFINITY, rack: 0, labelled: true, joins: 0.0, timed: true }
     }
 }
 
@@ -72,7 +74,7 @@ impl Scenario {
             size,
             plan: Plan::new(strategy, Some(size)),
             hosts: vec![Host::new(rate); peers + 1],
-            rack_rate: f64::INFINITY,
+            rack_rates: Vec::new(),
             latency: Self::LATENCY,
             spool_blocks: None,
             incidents: Vec::new(),
@@ -84,16 +86,8 @@ impl Scenario {
         self.plan.block_size.count(self.size) as u32
     }
 
-    /// The fluid bound, without incidents: the origin, the slowest timed host, a rack's uplink, or
-    /// all uplinks shared.
-    pub fn ideal_seconds(&self) -> Seconds {
-        let (size, origin) = (self.size as f64, self.hosts[0]);
-        let timed = || self.hosts[1..].iter().filter(|host| host.timed);
-        let shared = self.hosts.iter().map(|host| host.up).sum::<f64>() / timed().count() as f64;
-        let crossing =
-            if timed().any(|host| host.rack != origin.rack) { self.rack_rate } else { f64::INFINITY };
-        let supply = size / origin.up.min(origin.disk).min(shared).min(crossing);
-        timed().map(|host| host.joins + size / host.down.min(host.disk)).fold(supply, f64::max)
+    pub fn rack_rate(&self, rack: u32) -> f64 {
+        self.rack_rates.get(rack as usize).copied().unwrap_or(f64::INFINITY)
     }
 
     /// What a run of this shape takes at most, going by what runs have taken.

@@ -103,7 +103,7 @@ fn a_run_that_cannot_finish_says_so() {
 
 #[test]
 fn racks_and_latecomers_cost_a_swarm_little() {
-    let mut racks = Scenario { rack_rate: RATE, ..flat(23, Strategy::Swarm) };
+    let mut racks = Scenario { rack_rates: vec![RATE; 4], ..flat(23, Strategy::Swarm) };
     (0..).zip(&mut racks.hosts).for_each(|(index, host)| host.rack = index % 4);
     assert_copies(&racks, 1.0, 1.1);
     let mut late = flat(16, Strategy::Swarm);

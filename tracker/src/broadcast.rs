@@ -1,23 +1,26 @@
 //! One broadcast under way: its members, its links, and what its origin has been told.
 
+mod measuring;
 mod recovery;
+mod zones;
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 use strew_protocol::{
     Seconds,
-    control::{Activity, Change, Complaint, Contact, Hold, Order, Summary, Target, TargetState, v1},
+    control::{Activity, Change, Complaint, Contact, Hold, Limit, Order, Summary, Target, TargetState, v1},
     manifest::Seal,
     name::Name,
     spec::{NodeId, Share, Spec},
 };
 
-use self::recovery::Recovery;
+use self::{recovery::Recovery, zones::Zoning};
 use crate::{
-    graph::Graph,
+    graph::{Graph, Zone},
     membership::{Membership, Node},
     outbox::{Outbox, SessionId},
+    picture::{Picture, Polls},
     trace::{Throughput, Trace},
     watch::{FailedLinks, Watch},
 };
@@ -40,6 +43,9 @@ pub struct Broadcast {
     pub origin_links: FailedLinks,
     unsettled: usize,
     graph: Graph,
+    picture: Picture,
+    polls: Polls,
+    zoning: Zoning,
     settle: Timer,
     recovery: Recovery,
     recovery_step: Timer,
@@ -53,6 +59,10 @@ pub struct Member {
     position: Option<u32>,
     pub trace: Trace,
     pub watch: Watch,
+    /// As of its last report.
+    pub limit: Option<Limit>,
+    /// What its node had fetched, in all broadcasts, when it joined this one.
+    fetched_before: u64,
 }
 
 pub struct Sender {
@@ -121,6 +131,7 @@ impl Member {
 impl Broadcast {
     pub fn new(hold: Hold, graph: Graph, now: Seconds) -> Self {
         Self {
+            picture: Picture::new(hold.spec.origin.node()),
             hold,
             started: now,
             sender: None,
@@ -129,6 +140,8 @@ impl Broadcast {
             origin_links: FailedLinks::default(),
             unsettled: 0,
             graph,
+            polls: Polls::new(now),
+            zoning: Zoning::default(),
             settle: Timer::default(),
             recovery: Recovery::new(now),
             recovery_step: Timer::default(),
@@ -172,7 +185,7 @@ impl Broadcast {
         (sender.session, sender.copies) = (Some(session), 0);
         sender.news.ask(now);
         if !(self.hold.spec.plan.spooled && self.hold.version.is_some()) {
-            self.graph.add_origin(self.hold.spec.origin.node(), &sender.record.zone);
+            self.add_origin();
         }
         self.settle.ask(now);
     }
@@ -187,6 +200,11 @@ impl Broadcast {
         }
     }
 
+    fn add_origin(&mut self) {
+        let label = self.sender.as_ref().and_then(|sender| sender.record.zone.clone());
+        self.graph.add_origin(self.hold.spec.origin.node(), label.map_or(Zone::Outside, Zone::Labelled));
+    }
+
     pub fn dismiss_origin(&mut self, now: Seconds) {
         self.graph.remove(self.hold.spec.origin.node());
         self.settle.ask(now);
@@ -199,6 +217,13 @@ impl Broadcast {
             self.member(id).watch = Watch::default();
         }
         self.member(id).delivers |= delivers;
+        if self.member(id).trace.joined_at.is_none() {
+            self.member(id).fetched_before = node.fetched_bytes;
+            // A node that is at work already has joined under an earlier tracker.
+            if node.holdings.contains_key(&self.hold.spec.broadcast) {
+                self.member(id).trace.joined_at = Some(self.started);
+            }
+        }
         self.member(id).trace.join(now);
         self.set_state(id, TargetState::Fetching, now);
         self.place(id, node, now);
@@ -206,13 +231,19 @@ impl Broadcast {
 
     /// Gives the node its place among the links: as a source alone if it holds the content.
     pub fn place(&mut self, id: NodeId, node: &Node, now: Seconds) {
-        self.graph.add(id, &node.record.profile.zone, node.holds(self.hold.spec.broadcast));
+        self.graph.add(id, self.zone_of(node), node.holds(self.hold.spec.broadcast));
+        self.picture.add(id, node.speeds);
+        if node.holds(self.hold.spec.broadcast) {
+            self.picture.finish(id);
+        }
+        self.graph.copy_reading(id, &self.picture);
         self.settle.ask(now);
     }
 
     /// Takes the node out of the links. If it was still at work, `state` says why it no longer is.
     pub fn drop_node(&mut self, id: NodeId, state: TargetState, now: Seconds) {
         self.graph.remove(id);
+        self.picture.remove(id);
         self.settle.ask(now);
         if self.members.contains_key(&id) {
             self.recovery.handle_departure(id, &state, now);
@@ -235,12 +266,19 @@ impl Broadcast {
         }
     }
 
-    pub fn set_summary(&mut self, id: NodeId, summary: Summary, now: Seconds) {
-        if let Some(member) = self.members.get_mut(&id) {
-            member.trace.gain(summary.held_bytes.saturating_sub(member.target.summary.held_bytes), now);
-            member.target.summary = summary;
-            self.note_change(id, now);
+    pub fn set_summary(&mut self, id: NodeId, node: &mut Node, summary: Summary, now: Seconds) {
+        let Some(member) = self.members.get_mut(&id) else { return };
+        let before = std::mem::replace(&mut member.target.summary, summary);
+        member.trace.gain(summary.held_bytes.saturating_sub(before.held_bytes), now);
+        let fetched_bytes = summary.fetched_bytes.saturating_sub(before.fetched_bytes);
+        node.fetched_bytes = node.fetched_bytes.saturating_add(fetched_bytes);
+        let blocks = summary.held_bytes / self.hold.spec.plan.block_size.bytes() as u64;
+        self.picture.set_held_blocks(id, blocks.try_into().unwrap_or(u32::MAX));
+        // The time for which a node waits with all blocks in hand says nothing of what held it back.
+        if summary.held_bytes > before.held_bytes || summary.disk_ms > before.disk_ms {
+            self.member(id).limit = self.limit(id, &self.members[&id], node, now);
         }
+        self.note_change(id, now);
     }
 
     pub fn set_state(&mut self, id: NodeId, state: TargetState, now: Seconds) {
@@ -271,6 +309,8 @@ impl Broadcast {
             position: None,
             trace: Trace::default(),
             watch: Watch::default(),
+            limit: None,
+            fetched_before: 0,
         })
     }
 
@@ -315,9 +355,6 @@ impl Broadcast {
             self.throughput
                 .add(now - self.started, self.members.values().map(|member| member.rate(now)).sum());
         }
-        if self.graph.review(|id| Some(self.members.get(&id)?.target.summary)) {
-            self.settle.ask(now);
-        }
         self.recovery_step.ask(now);
         let is_late = |target: &Target| {
             target.state == TargetState::Away && self.started + target.seconds + TARGET_GRACE <= now
@@ -329,10 +366,13 @@ impl Broadcast {
 
     pub fn next_wake(&self) -> Option<Seconds> {
         let news = self.sender.as_ref().and_then(|sender| sender.news.due);
-        self.settle.due.into_iter().chain(news).reduce(f64::min)
+        self.settle.due.into_iter().chain(news).chain([self.polls.due_at()]).reduce(f64::min)
     }
 
-    pub fn tick(&mut self, nodes: &Membership, now: Seconds, out: &mut Outbox) {
+    pub fn tick(&mut self, nodes: &mut Membership, now: Seconds, out: &mut Outbox) {
+        if self.polls.due_at() <= now {
+            self.poll(nodes, now, out);
+        }
         if self.recovery_step.fires(now, 0.0) {
             self.recover(now, out);
         }
@@ -343,8 +383,13 @@ impl Broadcast {
         if let Some(sender) = &mut self.sender
             && sender.news.fires(now, NEWS_INTERVAL)
         {
-            let members =
-                std::mem::take(&mut sender.changed).into_iter().filter_map(|id| self.members.get(&id));
+            let members = std::mem::take(&mut sender.changed);
+            let members = members.iter().filter_map(|id| self.members.get(id));
+            let done = members.clone().filter(|member| member.target.state.is_done());
+            let limits: Vec<_> = done.filter_map(|member| member.position.zip(member.limit)).collect();
+            if !limits.is_empty() {
+                out.send(sender.session, Order::Limits(limits));
+            }
             let changed = members.filter_map(|member| Some((member.position?, member.shown()))).collect();
             let version = self.hold.version.map(|version| version.number);
             out.send(sender.session, Order::Targets { version, changed });

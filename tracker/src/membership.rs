@@ -17,7 +17,11 @@ use strew_protocol::{
     spec::{BroadcastId, NodeId},
 };
 
-use crate::outbox::{Outbox, Record, RecordKey, SessionId};
+use crate::{
+    outbox::{Outbox, Record, RecordKey, SessionId},
+    picture::Speeds,
+    racks::Racks,
+};
 
 #[derive(Default)]
 pub struct Membership {
@@ -25,6 +29,7 @@ pub struct Membership {
     /// Temporary peers have no entry.
     names: BTreeMap<Name, NodeId>,
     alive: u32,
+    racks: Racks,
 }
 
 pub struct Node {
@@ -43,6 +48,14 @@ pub struct Node {
     pub vitals: Option<Vitals>,
     /// The long disk work that it has said that it is doing.
     pub work: BTreeSet<Work>,
+    /// It answers `Order::Measure`.
+    pub measures: bool,
+    /// As the last broadcast has found them.
+    pub speeds: Speeds,
+    /// The one that it has been found in, if it has no zone.
+    pub rack: Option<NodeId>,
+    /// In all broadcasts.
+    pub fetched_bytes: u64,
     left_at: Seconds,
     instance: u64,
     /// The process whose session this one took. If that returns, both are alive.
@@ -71,6 +84,10 @@ impl Node {
             accused_at: Seconds::MIN,
             vitals: None,
             work: BTreeSet::new(),
+            measures: false,
+            speeds: Speeds::default(),
+            rack: None,
+            fetched_bytes: 0,
             left_at: now,
             instance: 0,
             ousted: None,
@@ -79,6 +96,11 @@ impl Node {
 
     pub fn ousted_by(&self, instance: u64) -> Option<u64> {
         if self.instance == instance { self.ousted } else { self.session.map(|_| self.instance) }
+    }
+
+    /// A label wins, and a temporary peer would be gone before its rack is of use.
+    pub fn needs_rack(&self) -> bool {
+        self.record.profile.zone.is_none() && !self.temporary
     }
 
     pub fn name(&self) -> &Name {
@@ -142,6 +164,9 @@ impl Membership {
     ) -> NodeId {
         let Join { key, instance, profile, address, temporary, holdings, applied, .. } = join;
         let (id, record) = (key.node(), NodeRecord { key, profile, address });
+        let speeds = self.nodes.get(&id).map(|node| node.speeds).unwrap_or_default();
+        let fetched_bytes = self.nodes.get(&id).map_or(0, |node| node.fetched_bytes);
+        let rack = self.racks.rack_of(id).filter(|_| record.profile.zone.is_none());
         let known = self.nodes.remove(&id).map(|node| node.record);
         if !temporary {
             self.alive += 1;
@@ -155,7 +180,18 @@ impl Membership {
             (Some(session), holdings.into_iter().collect(), applied.into_iter().collect());
         self.nodes.insert(
             id,
-            Node { temporary, session, holdings, applied, instance, ousted, ..Node::absent(record, now) },
+            Node {
+                temporary,
+                session,
+                holdings,
+                applied,
+                instance,
+                ousted,
+                speeds,
+                rack,
+                fetched_bytes,
+                ..Node::absent(record, now)
+            },
         );
         id
     }
@@ -171,14 +207,17 @@ impl Membership {
     }
 
     pub fn forget(&mut self, left_before: Seconds, out: &mut Outbox) {
-        self.nodes.retain(|&id, node| {
-            let stays = node.session.is_some() || node.left_at >= left_before;
-            if !stays {
-                self.names.remove(node.name());
-                out.erase(RecordKey::Node(id));
-            }
-            stays
-        });
+        let mut forgotten = BTreeSet::new();
+        for (id, node) in
+            self.nodes.extract_if(.., |_, node| node.session.is_none() && node.left_at < left_before)
+        {
+            self.names.remove(node.name());
+            out.erase(RecordKey::Node(id));
+            forgotten.insert(id);
+        }
+        if !forgotten.is_empty() {
+            self.change_racks(|racks| racks.forget(|id| forgotten.contains(&id)));
+        }
     }
 
     /// The selected nodes, dead ones too, by name. It is an error if none of them is alive.
@@ -222,6 +261,18 @@ impl Membership {
 
     pub fn all(&self) -> impl Iterator<Item = (NodeId, &Node)> {
         self.nodes.iter().map(|(&id, node)| (id, node))
+    }
+
+    pub fn racks(&self) -> &Racks {
+        &self.racks
+    }
+
+    pub fn change_racks<T>(&mut self, change: impl FnOnce(&mut Racks) -> T) -> T {
+        let result = change(&mut self.racks);
+        for (&id, node) in &mut self.nodes {
+            node.rack = self.racks.rack_of(id).filter(|_| node.needs_rack());
+        }
+        result
     }
 
     /// All but the temporary peers, by name.

@@ -6,6 +6,7 @@ use strew_protocol::{
     Seconds,
     control::{BroadcastInfo, Holding, PeerInfo, Status, VersionInfo},
     dest::Dest,
+    name::Name,
 };
 
 use crate::{
@@ -21,6 +22,20 @@ pub fn peers(nodes: &Membership) -> Vec<PeerInfo> {
         alive: node.session.is_some(),
     };
     nodes.named().map(info).collect()
+}
+
+/// The racks that have been found, in the order of their first names.
+pub fn racks(nodes: &Membership) -> Vec<Vec<Name>> {
+    let mut racks: BTreeMap<_, Vec<Name>> = BTreeMap::new();
+    for (_, node) in nodes.named() {
+        if let Some(rack) = node.rack {
+            racks.entry(rack).or_default().push(node.name().clone());
+        }
+    }
+    // A node that is alone shares its uplink with no other that is known.
+    let mut racks = Vec::from_iter(racks.into_values().filter(|names| names.len() > 1));
+    racks.sort();
+    racks
 }
 
 pub fn versions(versions: &Versions, nodes: &Membership, under: Option<&Dest>) -> Vec<VersionInfo> {

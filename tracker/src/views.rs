@@ -7,7 +7,7 @@ use std::{
 
 use strew_protocol::{
     Seconds,
-    control::{Hold, PeerInfo, Target},
+    control::{Hold, Limit, PeerInfo, Target},
     gauges::{BlockMap, Vitals},
     name::Name,
     spec::{BroadcastId, NodeId},
@@ -51,6 +51,7 @@ pub struct NodeView {
     pub joined_after: Seconds,
     pub stalled_for: Seconds,
     pub max_download: Option<u64>,
+    pub limit: Option<Limit>,
     pub sources: Vec<Source>,
 }
 
@@ -65,6 +66,8 @@ pub enum Source {
 
 pub struct PeerView {
     pub info: PeerInfo,
+    /// The number of the one that it has been found in.
+    pub rack: Option<usize>,
     pub vitals: Option<Vitals>,
     /// Both are sums over the broadcasts in which it has leechers.
     pub leechers: usize,
@@ -140,6 +143,7 @@ pub(crate) fn view(broadcast: &Broadcast, nodes: &Membership, now: Seconds) -> B
             joined_after: trace.joined_at.map_or(0.0, |at| at - broadcast.started),
             stalled_for: now - trace.gained_at,
             max_download: node.and_then(|node| node.vitals?.max_download),
+            limit: member.limit,
             sources: trace.sources.iter().map(source).collect(),
         }
     });

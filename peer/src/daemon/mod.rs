@@ -350,6 +350,11 @@ impl Daemon {
                     running.handle.tell(Event::Sources { sources, spares }).await;
                 }
             }
+            News::Order(Order::Measure { broadcast }) => {
+                if let Some(running) = self.transfers.get(&broadcast) {
+                    running.handle.tell(Event::Measure).await;
+                }
+            }
             News::Order(Order::Abandon { broadcast }) if self.is_publishing(broadcast) => {}
             News::Order(Order::Abandon { broadcast }) => self.abandon(broadcast, true).await,
             News::Order(Order::Examine { ticket, partners }) => self.examine(ticket, partners).await,

@@ -122,6 +122,7 @@ impl Daemon {
                 }
                 self.tracker.send(&Report::Complain { broadcast, complaint });
             }
+            Notice::Measured(measurement) => self.tracker.send(&Report::Measured { broadcast, measurement }),
             Notice::Progress(summary, map) => {
                 self.show_progress(broadcast, summary);
                 self.tracker.send(&Report::Progress { broadcast, summary });

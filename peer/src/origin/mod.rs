@@ -7,13 +7,14 @@ mod remote;
 mod tree;
 
 use std::{
+    collections::BTreeMap,
     sync::{Arc, atomic::Ordering::Relaxed},
     time::Duration,
 };
 
 use strew_protocol::{
     Invalid,
-    control::{COPIES_TO_PAUSE, Change, Order, Register, Report, Summary, Target, TargetState},
+    control::{COPIES_TO_PAUSE, Change, Limit, Order, Register, Report, Summary, Target, TargetState},
     endpoint::Endpoint,
     invalid,
     keys::{Key, Role},
@@ -73,8 +74,8 @@ pub struct State {
     pub version: Option<u64>,
     /// From the start of the broadcast.
     pub seconds: f64,
-    /// When the origin had sent as many bytes as it has read.
-    pub first_copy_seconds: f64,
+    /// What has held back the targets that are done, by their positions.
+    pub limits: BTreeMap<usize, Limit>,
     /// The time for which the input was being read, with room in the spool.
     pub reading_seconds: f64,
     pub has_lost_tracker: bool,
@@ -224,6 +225,10 @@ impl Send {
                     flow.handle.tell(Event::Leechers { leechers, copies }).await;
                 }
             }
+            News::Order(Order::Limits(limits)) => {
+                let limits = limits.into_iter().map(|(position, limit)| (position as usize, limit));
+                self.state.limits.extend(limits.filter(|&(position, _)| position < self.state.targets.len()));
+            }
             News::Order(Order::Targets { version, changed }) => {
                 self.state.version = version;
                 for (position, target) in changed {
@@ -312,9 +317,6 @@ impl Send {
         state.has_lost_tracker = self.lost_at.is_some();
         state.is_spool_full = flow.handle.content.is_spool_full();
         state.seconds = flow.started.elapsed().as_secs_f64();
-        if state.seal.is_none_or(|seal| state.sent_bytes < seal.size) {
-            state.first_copy_seconds = state.seconds;
-        }
         state.sent_bytes = flow.handle.content.sent_bytes.load(Relaxed);
     }
 

@@ -60,6 +60,12 @@ impl BlockSet {
         indices.flat_map(|index| bits(index, self.words[index] & !other.word(index)))
     }
 
+    /// How many blocks [`Self::without`] gives.
+    pub fn count_without(&self, other: &Self, first: Block) -> u32 {
+        let indices = first as usize / 64..self.words.len();
+        indices.map(|index| (self.words[index] & !other.word(index)).count_ones()).sum()
+    }
+
     pub(super) fn busy_memory(&self) -> Span {
         span(&self.words[self.words.len().saturating_sub(2)..])
     }

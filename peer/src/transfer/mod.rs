@@ -14,7 +14,7 @@ use std::collections::VecDeque;
 
 use strew_protocol::{
     Seconds,
-    control::{Complaint, Contact},
+    control::{Complaint, Contact, Measurement},
     link::{ToLeecher, ToSource},
     spec::{Block, NodeId, Plan, Share},
 };
@@ -45,6 +45,8 @@ pub enum Event {
     Tracker {
         connected: bool,
     },
+    /// The tracker asks for a measurement.
+    Measure,
     /// A link that we dialled is ready.
     Opened(LinkId),
     Closed(LinkId),
@@ -90,6 +92,8 @@ pub enum Action {
     /// The origin no longer needs this block in its spool.
     Release(Block),
     Complain(Complaint),
+    /// Answers `Measure`.
+    Measured(Measurement),
     /// Every block is stored, and the manifest is sealed.
     Complete,
 }
@@ -218,6 +222,10 @@ impl Transfer {
             Event::Sources { sources, spares } => leecher.assign(shared, sources, spares),
             Event::Leechers { leechers, copies } => source.assign(shared, leechers, copies),
             Event::Tracker { connected } => leecher.set_tracker(connected),
+            Event::Measure => {
+                let measurement = leecher.measure(shared);
+                shared.act(Action::Measured(measurement));
+            }
             Event::Opened(link) => source.opened(shared, link),
             Event::Closed(link) => {
                 leecher.note_closed(shared, link);

@@ -13,6 +13,7 @@ impl Report {
     pub fn for_reader(&self, features: Features) -> Option<Cow<'_, Self>> {
         match self {
             Self::StallTimeout(_) | Self::Working(_) if !features.has(Feature::Stalls) => None,
+            Self::Measured { .. } if !features.has(Feature::Speeds) => None,
             // Such a tracker would take `Delivered` at its word, also if it has no record of the later change.
             Self::Overtaken { broadcast, by } if !features.has(Feature::Overtaking) => {
                 let error = format!(
@@ -28,11 +29,14 @@ impl Report {
 }
 
 impl Order {
-    /// What a peer or a command with these features is sent in its place.
-    pub fn for_reader(&self, features: Features) -> Cow<'_, Self> {
+    /// What a peer or a command with these features is sent in its place, if anything.
+    pub fn for_reader(&self, features: Features) -> Option<Cow<'_, Self>> {
+        if matches!(self, Self::Measure { .. } | Self::Limits(_) | Self::Racks(_)) {
+            return features.has(Feature::Speeds).then_some(Cow::Borrowed(self));
+        }
         let has_states = matches!(self, Self::Targets { .. } | Self::Outcomes(_) | Self::Status(_));
         if !has_states || features == Features::OURS {
-            return Cow::Borrowed(self);
+            return Some(Cow::Borrowed(self));
         }
         let mut order = self.clone();
         match &mut order {
@@ -58,7 +62,7 @@ impl Order {
             }
             _ => {}
         }
-        Cow::Owned(order)
+        Some(Cow::Owned(order))
     }
 }
 

@@ -4,12 +4,14 @@
 //! feature of its own and a line in `compat`.
 
 mod compat;
+mod speeds;
 pub mod v1;
 mod waits;
 
 use serde::{Deserialize, Serialize};
 
 pub use self::{
+    speeds::{Limit, LinkMeasurement, MEASURED_LINKS_MAX, Measurement, rack_numbers},
     v1::{
         Change, Complaint, Contact, Found, Hold, Holding, Join, PeerInfo, Profile, Register, Summary, Task,
         Term, Version, VersionInfo, Wanted, Welcome,
@@ -146,6 +148,11 @@ pub enum Report {
         broadcast: BroadcastId,
         by: Version,
     },
+    /// Answers `Measure`.
+    Measured {
+        broadcast: BroadcastId,
+        measurement: Measurement,
+    },
 }
 
 impl Report {
@@ -174,6 +181,7 @@ impl Report {
             | Self::Examined { .. }
             | Self::Working(_)
             | Self::Overtaken { .. }
+            | Self::Measured { .. }
             | Self::Find { .. } => role != Role::Tracker,
             Self::Hello(_)
             | Self::StallTimeout(_)
@@ -206,6 +214,7 @@ impl Report {
                 | Self::StallTimeout(_)
                 | Self::Working(_)
                 | Self::Overtaken { .. }
+                | Self::Measured { .. }
         )
     }
 
@@ -293,6 +302,14 @@ pub enum Order {
         partners: Vec<Partner>,
     },
     Examined(Name, Checkup),
+    /// Say what your sources have delivered since you were last asked.
+    Measure {
+        broadcast: BroadcastId,
+    },
+    /// What has held back the targets at these positions. It comes before the `Targets` that says they are done.
+    Limits(Vec<(u32, Limit)>),
+    /// The peers without a zone that have been found to share an uplink. It comes before `Peers`.
+    Racks(Vec<Vec<Name>>),
 }
 
 /// One node's part in an errand.

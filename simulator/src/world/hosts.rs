@@ -37,6 +37,8 @@ pub struct Host {
     pub broadcast: Option<BroadcastId>,
     has_version: bool,
     disk_free_at: Seconds,
+    /// Up to `disk_free_at`.
+    disk_busy: Seconds,
     pub delivered_at: Option<Seconds>,
 }
 
@@ -93,10 +95,12 @@ impl World<'_> {
 
     /// When the disk will be done with these bytes, unless it takes no time.
     fn use_disk(&mut self, host: usize, bytes: u64) -> Option<Seconds> {
-        let (rate, free_at) = (self.scenario.hosts[host].disk, &mut self.hosts[host].disk_free_at);
+        let rate = self.scenario.hosts[host].disk;
+        let host = &mut self.hosts[host];
         rate.is_finite().then(|| {
-            *free_at = free_at.max(self.now) + bytes as f64 / rate;
-            *free_at
+            host.disk_busy += bytes as f64 / rate;
+            host.disk_free_at = host.disk_free_at.max(self.now) + bytes as f64 / rate;
+            host.disk_free_at
         })
     }
 
@@ -144,6 +148,7 @@ impl World<'_> {
             Order::Joined => self.handle(index, Event::Tracker { connected: true }),
             Order::Hold(hold) => self.hold(index, &hold),
             Order::Sources { sources, spares, .. } => self.handle(index, Event::Sources { sources, spares }),
+            Order::Measure { .. } => self.handle(index, Event::Measure),
             Order::Leechers { leechers, copies } => {
                 self.is_paused = copies == COPIES_TO_PAUSE;
                 self.handle(index, Event::Leechers { leechers, copies });
@@ -252,6 +257,9 @@ impl World<'_> {
                 Action::Complain(complaint) => {
                     self.report_on(index, |broadcast| Report::Complain { broadcast, complaint })
                 }
+                Action::Measured(measurement) => {
+                    self.report_on(index, |broadcast| Report::Measured { broadcast, measurement })
+                }
                 Action::Complete => {
                     self.hosts[index].is_whole = true;
                     let summary = self.summary(index);
@@ -270,14 +278,17 @@ impl World<'_> {
         }
     }
 
-    fn summary(&self, index: usize) -> Summary {
+    pub(super) fn summary(&self, index: usize) -> Summary {
         let blocks = match &self.hosts[index].transfer {
             Some(transfer) if index != ORIGIN => transfer.held().len(),
             _ => self.page_ends.last().copied().unwrap_or(0),
         };
+        let host = &self.hosts[index];
+        let disk_seconds = host.disk_busy - (host.disk_free_at - self.now).max(0.0);
         Summary {
             held_bytes: self.scenario.plan.block_size.offset(blocks).min(self.scenario.size),
-            sent_bytes: self.hosts[index].sent_bytes,
+            sent_bytes: host.sent_bytes,
+            disk_ms: (disk_seconds * 1e3) as u64,
             ..Summary::default()
         }
     }

@@ -2,7 +2,7 @@
 
 use strew_protocol::{Seconds, endpoint::IDLE_TIMEOUT};
 
-use super::{Arrival, START, Timer, World};
+use super::{Arrival, Timer, World};
 use crate::Fault;
 
 impl World<'_> {
@@ -48,7 +48,7 @@ impl World<'_> {
         self.forget(host);
         self.end_sessions_of(host);
         self.hosts[host].session = None;
-        let at = self.now.max(START + self.scenario.hosts[host].joins);
+        let at = self.now.max(self.start + self.scenario.hosts[host].joins);
         self.set(at, Timer::Arrival(host, Arrival::Connect));
     }
 
@@ -56,10 +56,9 @@ impl World<'_> {
     fn update(&mut self, index: usize) {
         let (host, usual, now) = (&mut self.hosts[index], self.scenario.hosts[index], self.now);
         let is_silent = host.freezes > 0 || host.deaths > 0;
-        let going_on =
-            self.scenario.incidents.iter().filter(|incident| {
-                (START + incident.at..START + incident.at + incident.lasts).contains(&now)
-            });
+        let going_on = self.scenario.incidents.iter().filter(|incident| {
+            (self.start + incident.at..self.start + incident.at + incident.lasts).contains(&now)
+        });
         let caps = going_on.filter_map(|incident| match incident.fault {
             Fault::Slow(host, rate) if host == index => Some(rate),
             _ => None,

@@ -15,7 +15,7 @@ use std::{
 use strew_peer::transfer::Spool;
 use strew_protocol::{
     Seconds,
-    control::{Order, Report},
+    control::{Limit, Order, Report},
     link::{ToLeecher, ToSource},
     spec::Block,
 };
@@ -28,8 +28,8 @@ use crate::{
     network::{Flow, Network},
 };
 
-/// The cluster has been up for this long when the send starts.
-const START: Seconds = 10.0;
+/// The cluster has been idle for this long when a send starts.
+const IDLE: Seconds = 10.0;
 pub const ORIGIN: usize = 0;
 
 #[derive(Debug, Clone, PartialEq)]
@@ -39,6 +39,12 @@ pub struct Outcome {
     pub origin_copies: f64,
     /// To and from the tracker, from the start of the send.
     pub tracker_messages_per_node: f64,
+    /// What each host held at the end, in bytes.
+    pub held_bytes: Vec<u64>,
+    /// What the tracker says has held back each host, by its number.
+    pub limits: BTreeMap<usize, Limit>,
+    /// The hosts of each rack that the tracker has found.
+    pub racks: Vec<Vec<usize>>,
 }
 
 /// Why a run has ended before every timed host had the content.
@@ -60,29 +66,48 @@ impl fmt::Display for Failure {
 impl Outcome {
     /// The time by which this share of the timed hosts had the content.
     pub fn quantile(&self, share: f64) -> Seconds {
-        let rank = (share * self.finishes.len() as f64).ceil() as usize;
-        self.finishes.get(rank.saturating_sub(1)).copied().unwrap_or(0.0)
+        quantile(&self.finishes, share).unwrap_or(0.0)
     }
+}
+
+/// The least of these sorted values that this share of them does not exceed.
+pub fn quantile(sorted: &[f64], share: f64) -> Option<f64> {
+    let rank = (share * sorted.len() as f64).ceil() as usize;
+    sorted.get(rank.saturating_sub(1)).copied()
 }
 
 /// With `check`, the design's invariants are checked at each step. `progress` gets the share of the
 /// blocks that have arrived.
 pub fn run(scenario: &Scenario, check: bool, progress: impl FnMut(f64)) -> Result<Outcome, Failure> {
-    let mut world = World::new(scenario, check);
-    world.run(progress)?;
-    let mut finishes: Vec<_> =
-        world.timed().filter_map(|host| Some(world.hosts[host].delivered_at? - START)).collect();
-    finishes.sort_by(f64::total_cmp);
-    Ok(Outcome {
-        finishes,
-        origin_copies: world.hosts[ORIGIN].sent_bytes as f64 / scenario.size.max(1) as f64,
-        tracker_messages_per_node: world.tracker.messages as f64 / (scenario.hosts.len() - 1) as f64,
-    })
+    World::new(scenario, check, TrackerHost::new(scenario.seed), 0.0).run(progress)
+}
+
+/// Runs one send after the other with the same tracker, which remembers what it has measured. Each send
+/// has other content, and finds the hosts as its scenario has them.
+pub fn run_in_a_row<'a>(
+    scenarios: impl IntoIterator<Item = &'a Scenario>,
+    mut progress: impl FnMut(f64),
+) -> Result<Vec<Outcome>, Failure> {
+    let scenarios = Vec::from_iter(scenarios);
+    let mut tracker = TrackerHost::new(scenarios.first().map_or(0, |first| first.seed));
+    let mut now = 0.0;
+    let mut outcomes = Vec::new();
+    for scenario in &scenarios {
+        let done = outcomes.len() as f64;
+        let mut world = World::new(scenario, false, tracker, now);
+        outcomes.push(world.run(|share| progress((done + share) / scenarios.len() as f64))?);
+        now = world.now;
+        tracker = world.tracker;
+        tracker.end_send(now);
+    }
+    Ok(outcomes)
 }
 
 struct World<'a> {
     scenario: &'a Scenario,
     now: Seconds,
+    /// When the send starts.
+    start: Seconds,
     hosts: Vec<Host>,
     wires: Vec<Wire>,
     network: Network,
@@ -147,15 +172,17 @@ enum Timer {
 }
 
 impl<'a> World<'a> {
-    fn new(scenario: &'a Scenario, check: bool) -> Self {
+    fn new(scenario: &'a Scenario, check: bool, tracker: TrackerHost, now: Seconds) -> Self {
+        let start = now + IDLE;
         let usual = Spool::blocks(scenario.plan.block_size);
         let mut world = Self {
             scenario,
-            now: 0.0,
+            now,
+            start,
             hosts: scenario.hosts.iter().map(|_| Host::default()).collect(),
             wires: Vec::new(),
             network: Network::new(scenario),
-            tracker: TrackerHost::new(scenario.seed),
+            tracker,
             spool: Spool::new(scenario.spool_blocks.unwrap_or(usual)),
             page_ends: Vec::new(),
             is_reading: false,
@@ -168,27 +195,27 @@ impl<'a> World<'a> {
             checker: check.then(|| Checker::new(scenario)),
             waiting: 0,
             stored_blocks: 0,
-            progress_at: START,
+            progress_at: start,
         };
         world.waiting = world.timed().count();
         let first_join = scenario.hosts[1..].iter().map(|host| host.joins).fold(f64::INFINITY, f64::min);
         for (index, host) in scenario.hosts.iter().enumerate() {
             let at = match host.joins {
                 // A send needs a live target.
-                _ if index == ORIGIN => START + first_join,
-                0.0 => 0.0,
-                joins => START + joins - 4.0 * scenario.latency.min(joins),
+                _ if index == ORIGIN => start + first_join,
+                0.0 => now,
+                joins => start + joins - 4.0 * scenario.latency.min(joins),
             };
             world.set(at, Timer::Arrival(index, Arrival::Connect));
             world.progress_at = world.progress_at.max(at);
         }
         for (index, incident) in scenario.incidents.iter().enumerate() {
-            world.set(START + incident.at, Timer::Begin(index));
-            let end = Some(START + incident.at + incident.lasts).filter(|end| end.is_finite());
+            world.set(start + incident.at, Timer::Begin(index));
+            let end = Some(start + incident.at + incident.lasts).filter(|end| end.is_finite());
             end.into_iter().for_each(|end| world.set(end, Timer::End(index)));
             world.progress_at = world.progress_at.max(end.unwrap_or(0.0));
         }
-        world.set(START + 1.0, Timer::Second);
+        world.set(start + 1.0, Timer::Second);
         world
     }
 
@@ -196,13 +223,13 @@ impl<'a> World<'a> {
         (1..self.hosts.len()).filter(|&host| self.scenario.hosts[host].timed)
     }
 
-    fn run(&mut self, mut progress: impl FnMut(f64)) -> Result<(), Failure> {
+    fn run(&mut self, mut progress: impl FnMut(f64)) -> Result<Outcome, Failure> {
         let all_blocks = f64::from(self.scenario.blocks()) * (self.hosts.len() - 1) as f64;
         let patience = self.patience();
         let mut steps = 0_u32;
         while self.waiting > 0 {
             self.step();
-            let at = self.now - START;
+            let at = self.now - self.start;
             if let Some(why) = self.checker.as_mut().and_then(|checker| checker.violation.take()) {
                 return Err(Failure::Broken { at, why });
             }
@@ -223,7 +250,28 @@ impl<'a> World<'a> {
                 progress((self.stored_blocks as f64 / all_blocks).min(1.0));
             }
         }
-        Ok(())
+        let mut outcome = self.outcome();
+        // The last host's report is still on its way to the tracker.
+        let reported_at = self.now + self.scenario.latency;
+        while self.messages.front().is_some_and(|message| message.0 <= reported_at) {
+            self.step();
+        }
+        outcome.limits = self.limits();
+        Ok(outcome)
+    }
+
+    fn outcome(&self) -> Outcome {
+        let finish = |host: usize| Some(self.hosts[host].delivered_at? - self.start);
+        let mut finishes: Vec<_> = self.timed().filter_map(finish).collect();
+        finishes.sort_by(f64::total_cmp);
+        Outcome {
+            finishes,
+            origin_copies: self.hosts[ORIGIN].sent_bytes as f64 / self.scenario.size.max(1) as f64,
+            tracker_messages_per_node: self.tracker.messages as f64 / (self.hosts.len() - 1) as f64,
+            held_bytes: (0..self.hosts.len()).map(|host| self.summary(host).held_bytes).collect(),
+            limits: BTreeMap::new(),
+            racks: self.tracker.racks(),
+        }
     }
 
     /// Longer than every timeout in the product, and than a block to each host on the slowest link.
@@ -233,8 +281,8 @@ impl<'a> World<'a> {
             _ => None,
         });
         let rates = self.scenario.hosts.iter().flat_map(|host| [host.up, host.down, host.disk]).chain(slowed);
-        let block_seconds =
-            self.scenario.plan.block_size.bytes() as f64 / rates.fold(self.scenario.rack_rate, f64::min);
+        let slowest = rates.chain(self.scenario.rack_rates.iter().copied()).fold(f64::INFINITY, f64::min);
+        let block_seconds = self.scenario.plan.block_size.bytes() as f64 / slowest;
         120.0 + 100.0 * self.scenario.latency + block_seconds * (self.hosts.len() + 64) as f64
     }
 

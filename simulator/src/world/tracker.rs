@@ -4,15 +4,17 @@ use std::collections::BTreeMap;
 
 use strew_protocol::{
     Seconds,
-    control::{Change, Holding, Join, Order, Profile, Register, Report},
+    control::{Change, Holding, Join, Limit, Order, Profile, Register, Report, Task},
+    features::Hello,
     hash::Id,
     keys::Role,
     manifest::{Kind, Seal},
+    name::Name,
     signing::{PublicKey, Signature},
 };
 use strew_tracker::{Action, Record, SessionId, Settings, Tracker};
 
-use super::{Arrival, ORIGIN, START, Timer, World};
+use super::{Arrival, ORIGIN, Timer, World};
 
 /// How often a host without a tracker tries again.
 const RETRY_INTERVAL: Seconds = 0.5;
@@ -36,6 +38,32 @@ impl TrackerHost {
             (Some(Tracker::new(settings, Vec::new(), 0.0)), BTreeMap::new(), BTreeMap::new());
         Self { process, settings, records, sessions, sessions_made: 0, outages: 0, wake_at: 0.0, messages: 0 }
     }
+
+    /// Ends every session, and removes the content, so that no host catches up with it during the next send.
+    pub fn end_send(&mut self, now: Seconds) {
+        self.messages = 0;
+        self.sessions_made += 1;
+        let admin = SessionId(self.sessions_made);
+        let Some(tracker) = &mut self.process else { return };
+        for (&session, _) in self.sessions.iter().filter(|&(_, &host)| host == ORIGIN) {
+            tracker.handle(session, Role::Admin, Report::Unregister, now);
+        }
+        tracker.handle(admin, Role::Admin, Report::Errand(change().into(), Task::Remove), now);
+        for session in std::mem::take(&mut self.sessions).into_keys().chain([admin]) {
+            tracker.disconnected(session, now);
+        }
+        self.wake_at = now;
+    }
+
+    pub fn racks(&self) -> Vec<Vec<usize>> {
+        let mut racks: BTreeMap<usize, Vec<usize>> = BTreeMap::new();
+        for peer in self.process.iter().flat_map(Tracker::peer_views) {
+            if let Some(rack) = peer.rack {
+                racks.entry(rack).or_default().push(host_named(&peer.info.profile.name));
+            }
+        }
+        racks.into_values().collect()
+    }
 }
 
 impl World<'_> {
@@ -50,6 +78,7 @@ impl World<'_> {
         let session = SessionId(self.tracker.sessions_made);
         self.tracker.sessions.insert(session, index);
         self.hosts[index].session = Some(session);
+        self.report(index, Report::Hello(Hello::ours()));
         self.report(index, self.introduction(index));
         if index == ORIGIN && self.is_sealed() {
             self.report(index, Report::Seal(self.seal()));
@@ -61,14 +90,13 @@ impl World<'_> {
         let (host, mut key, proof) = (&self.hosts[index], PublicKey([0; 32]), Signature::default());
         key.0[..8].copy_from_slice(&(index as u64).to_le_bytes());
         let name = |text: String| text.try_into().expect("letters and digits make a name");
-        let zone = Some(name(format!("rack{}", self.scenario.hosts[index].rack)));
+        let crate::Host { rack, labelled, .. } = self.scenario.hosts[index];
+        let zone = labelled.then(|| name(format!("rack{rack}")));
         match (index, host.broadcast) {
             (ORIGIN, Some(broadcast)) => Report::Resume { broadcast, key, proof },
-            (ORIGIN, None) => {
-                let dest = "content".parse().expect("a word is a dest");
-                let change = Change::new(dest, Default::default());
-                Report::Register(Register { key, proof, zone, plan: self.scenario.plan, change }.into())
-            }
+            (ORIGIN, None) => Report::Register(
+                Register { key, proof, zone, plan: self.scenario.plan, change: change() }.into(),
+            ),
             (_, broadcast) => {
                 let holding = if host.is_whole { Holding::Stored } else { Holding::Fetching };
                 Report::Join(Box::new(Join {
@@ -83,6 +111,13 @@ impl World<'_> {
                 }))
             }
         }
+    }
+
+    pub(super) fn limits(&self) -> BTreeMap<usize, Limit> {
+        let tracker = self.tracker.process.as_ref().zip(self.hosts[ORIGIN].broadcast);
+        let view = tracker.and_then(|(tracker, broadcast)| tracker.view(broadcast, None, self.now));
+        let nodes = view.iter().flat_map(|view| &view.nodes);
+        nodes.filter_map(|node| Some((host_named(node.name.as_ref()?), node.limit?))).collect()
     }
 
     pub(super) fn seal(&self) -> Seal {
@@ -101,7 +136,7 @@ impl World<'_> {
         else {
             return;
         };
-        self.tracker.messages += u64::from(self.now >= START);
+        self.tracker.messages += u64::from(self.now >= self.start);
         self.checker.iter_mut().for_each(|checker| checker.reported(host, &report));
         tracker.handle(session, if host == ORIGIN { Role::Admin } else { Role::Peer }, report, self.now);
         // As in the daemon, reports that arrive together are handled before the next tick.
@@ -120,7 +155,7 @@ impl World<'_> {
                 Action::Warn(_) => {}
                 Action::Send(session, order) => {
                     let Some(&host) = self.tracker.sessions.get(&session) else { continue };
-                    self.tracker.messages += u64::from(self.now >= START);
+                    self.tracker.messages += u64::from(self.now >= self.start);
                     self.check(|checker| checker.ordered(host, &order));
                     if matches!(order, Order::Refused(_)) && self.hosts[ORIGIN].transfer.is_some() {
                         let now = self.now;
@@ -179,4 +214,12 @@ impl World<'_> {
             }
         }
     }
+}
+
+fn host_named(name: &Name) -> usize {
+    name.as_str()[1..].parse().expect("a host's name is a letter and its number")
+}
+
+fn change() -> Change {
+    Change::new("content".parse().expect("a word is a dest"), Default::default())
 }

@@ -20,10 +20,10 @@ pub fn peers(leader: &Leader) -> Tab {
 async fn load_peers(leader: Leader, _: Request) -> Result<Value, Problem> {
     let mut peers = leader.look(|tracker, _| tracker.peer_views()).await?;
     peers.sort_by(|a, b| natural(a.info.profile.name.as_str()).cmp(&natural(b.info.profile.name.as_str())));
-    let row = |PeerView { info, vitals, leechers, max_degree }| {
+    let row = |PeerView { info, rack, vitals, leechers, max_degree }| {
         json!({
             "name": info.profile.name, "address": info.address, "zone": info.profile.zone, "labels": info.profile.labels,
-            "state": if info.alive { "ALIVE" } else { "DEAD" }, "leechers": leechers, "max_degree": max_degree,
+            "state": if info.alive { "ALIVE" } else { "DEAD" }, "rack": rack, "leechers": leechers, "max_degree": max_degree,
             "upload_rate": vitals.map(|vitals| vitals.upload_rate), "download_rate": vitals.map(|vitals| vitals.download_rate),
             "stored_bytes": vitals.map(|vitals| vitals.stored_bytes), "free_bytes": vitals.map(|vitals| vitals.free_bytes),
         })
@@ -43,6 +43,7 @@ fn render_peers(data: &Value, request: &Request) -> Markup {
             ("Name", "name", Plain),
             ("State", "state", State),
             ("Zone", "zone", Plain),
+            ("Found in rack", "rack", Plain),
             ("Labels", "labels", Prose),
             ("Address", "address", Plain),
             ("Leechers", "leechers", CountOf("max_degree")),

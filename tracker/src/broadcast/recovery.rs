@@ -104,7 +104,7 @@ impl Broadcast {
         let (session, read_bytes) = (sender.session, sender.read_bytes);
         if !self.graph.has_origin() {
             // The holders that took its place have gone, and it may have the only copy of its last blocks.
-            self.graph.add_origin(self.hold.spec.origin.node(), &sender.record.zone);
+            self.add_origin();
             self.settle.ask(now);
         }
         let Some(search) = &mut self.recovery.search else {

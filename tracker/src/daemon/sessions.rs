@@ -102,8 +102,9 @@ impl Sessions {
 
 impl Outlet {
     fn send(&self, order: &Order) {
+        let Some(order) = order.for_reader(Features(self.features.load(Relaxed))) else { return };
         let mut bytes = Vec::new();
-        frame::put(&mut bytes, &order.for_reader(Features(self.features.load(Relaxed))));
+        frame::put(&mut bytes, &order);
         match self.unsent_bytes.fetch_add(bytes.len(), Relaxed) > UNSENT_BYTES_MAX {
             true => self.connection.close(0u8.into(), b"it does not read"),
             false => drop(self.frames.send(bytes)),

@@ -16,7 +16,7 @@ use rand::{RngExt, SeedableRng, seq::IndexedRandom};
 use rand_chacha::ChaCha8Rng;
 use strew_protocol::{
     Seconds,
-    control::{Complaint, Summary},
+    control::Complaint,
     name::Name,
     spec::{NodeId, Plan, Share, Strategy},
 };
@@ -25,6 +25,7 @@ use self::{
     links::{Edge, Links, V},
     swarm::Swarm,
 };
+use crate::picture::{Picture, Supply};
 
 /// How long a source stays out of the question after a complaint, when there is no other.
 const BROKEN_PAUSE: Seconds = 1.0;
@@ -39,9 +40,20 @@ pub struct Graph {
     swarm: Swarm,
     vertices: BTreeMap<NodeId, V>,
     nodes: Vec<NodeId>,
-    zones: BTreeMap<Option<Name>, V>,
+    zones: BTreeMap<Zone, usize>,
     origin: Option<V>,
     rng: ChaCha8Rng,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Zone {
+    /// The peers without a label that have not been found in a rack.
+    Unknown,
+    /// An origin without a label, which need not be near those peers.
+    Outside,
+    Labelled(Name),
+    /// A rack that the tracker has found, by one of its nodes.
+    Found(NodeId),
 }
 
 /// What [`Graph::settle`] did.
@@ -71,7 +83,7 @@ impl Graph {
             is_spooled: plan.spooled,
             is_ring: false,
             links: Links::new(stripes, plan.max_degree),
-            swarm: Swarm::new(stripes, plan),
+            swarm: Swarm::new(plan),
             vertices: BTreeMap::new(),
             nodes: Vec::new(),
             zones: BTreeMap::new(),
@@ -80,19 +92,22 @@ impl Graph {
         }
     }
 
-    pub fn add_origin(&mut self, node: NodeId, zone: &Option<Name>) {
+    pub fn add_origin(&mut self, node: NodeId, zone: Zone) {
         self.add(node, zone, true);
         self.origin = self.vertex(node);
     }
 
-    pub fn add(&mut self, node: NodeId, zone: &Option<Name>, complete: bool) {
+    pub fn add(&mut self, node: NodeId, zone: Zone, complete: bool) {
         let v = *self.vertices.entry(node).or_insert_with(|| {
             self.nodes.push(node);
             self.nodes.len() - 1
         });
+        if Some(v) == self.origin {
+            return;
+        }
         if self.vertex(node).is_none() {
-            let count = self.zones.len();
-            self.swarm.add(v, *self.zones.entry(zone.clone()).or_insert(count));
+            let zone = self.zone_number(zone);
+            self.swarm.add(v, zone);
             self.links.add(v);
         }
         match complete {
@@ -157,12 +172,54 @@ impl Graph {
         }
     }
 
-    /// Returns whether any link has changed.
-    pub fn review(&mut self, summary: impl Fn(NodeId) -> Option<Summary>) -> bool {
-        if self.strategy == Strategy::Swarm {
-            self.swarm.review(&mut self.links, |v| summary(self.nodes[v]));
+    /// Takes over what the picture says of one node.
+    pub fn copy_reading(&mut self, node: NodeId, picture: &Picture) {
+        if let Some((v, reading)) = self.vertex(node).zip(picture.reading(node)) {
+            let by_vertex = |Supply { source, backlog, is_short }| {
+                Some(Supply { source: self.vertex(source)?, backlog, is_short })
+            };
+            let supplies = picture.supplies(node).filter_map(by_vertex).collect();
+            self.swarm.set_reading(v, reading, supplies);
         }
-        !self.links.new_sources.is_empty()
+    }
+
+    /// Has a swarm follow a new picture, with a link to measure between each pair of zones in `probes`. The next
+    /// `settle` does the rest.
+    pub fn review(&mut self, picture: &Picture, probes: &[[Zone; 2]]) {
+        assert!(self.is_swarm(), "the other strategies keep their links");
+        for node in self.nodes.clone() {
+            self.copy_reading(node, picture);
+        }
+        self.swarm.review(&mut self.links, self.origin, &mut self.rng);
+        let probes: Vec<_> =
+            probes.iter().map(|pair| pair.clone().map(|zone| self.zone_number(zone))).collect();
+        self.swarm.set_probes(&mut self.links, self.origin, &probes);
+    }
+
+    pub fn is_swarm(&self) -> bool {
+        self.strategy == Strategy::Swarm
+    }
+
+    /// `None` while all peers are in one zone.
+    pub fn zone_of(&self, node: NodeId) -> Option<usize> {
+        self.vertex(node).filter(|_| self.has_zones()).map(|v| self.swarm.zone_of(v))
+    }
+
+    pub fn move_to(&mut self, node: NodeId, zone: Zone) {
+        if let Some(v) = self.vertex(node) {
+            let zone = self.zone_number(zone);
+            self.swarm.move_to(v, zone);
+        }
+    }
+
+    fn zone_number(&mut self, zone: Zone) -> usize {
+        let count = self.zones.len();
+        *self.zones.entry(zone).or_insert(count)
+    }
+
+    /// Whether blocks travel between zones in stripes.
+    pub fn has_zones(&self) -> bool {
+        self.swarm.has_zones()
     }
 
     pub fn settle(&mut self, now: Seconds) -> Settled {

@@ -7,7 +7,7 @@ use strew_protocol::{
     spec::{Plan, Strategy},
 };
 
-use super::{Graph, links::V};
+use super::{Graph, Zone, links::V};
 
 impl Graph {
     /// Drops every link. The next `settle` makes a chain, whose last node also feeds its first.
@@ -19,12 +19,12 @@ impl Graph {
     /// Drops every link and complaint. The next `settle` places the same nodes by `plan`.
     pub fn start_over(&mut self, plan: &Plan) {
         let mut graph = Self::new(plan, self.rng.random());
-        let mut zone_names = vec![&None; self.zones.len()];
+        let mut zone_names = vec![&Zone::Unknown; self.zones.len()];
         for (name, &zone) in &self.zones {
             zone_names[zone] = name;
         }
         for v in self.links.present() {
-            let zone = zone_names[self.swarm.zone_of(v)];
+            let zone = zone_names[self.swarm.zone_of(v)].clone();
             match Some(v) == self.origin {
                 true => graph.add_origin(self.nodes[v], zone),
                 false => graph.add(self.nodes[v], zone, self.links.vertices[v].complete),

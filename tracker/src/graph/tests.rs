@@ -6,12 +6,12 @@ const ORIGIN: NodeId = NodeId(b'O' as u64);
 
 fn graph(strategy: Strategy, max_degree: u32, seed: u64) -> Graph {
     let mut graph = Graph::new(&Plan { max_degree, ..Plan::new(strategy, None) }, seed);
-    graph.add_origin(ORIGIN, &zone(0));
+    graph.add_origin(ORIGIN, zone(0));
     graph
 }
 
-fn zone(number: u64) -> Option<Name> {
-    Some(format!("z{number}").parse().unwrap())
+fn zone(number: u64) -> Zone {
+    Zone::Labelled(format!("z{number}").parse().unwrap())
 }
 
 /// `+A` joins, `=A` finishes, `-A` dies, `!BA` is B's complaint of A. Returns `leecher<sources`.
@@ -22,7 +22,7 @@ fn play(strategy: Strategy, max_degree: u32, script: &str) -> String {
         match step[0] {
             b'-' => graph.remove(node),
             b'!' => graph.complain(node, Complaint::Broken(NodeId(step[2].into())), 0.0),
-            sign => graph.add(node, &zone(0), sign == b'='),
+            sign => graph.add(node, zone(0), sign == b'='),
         }
         graph.settle(0.0);
     }
@@ -61,8 +61,8 @@ fn central_makes_a_leecher_wait_for_a_slot() {
 fn a_starved_leecher_goes_back_to_its_only_source_after_a_pause() {
     let (fed, starved) = (NodeId(1), NodeId(2));
     let mut graph = graph(Strategy::Central, 1, 0);
-    graph.add(fed, &zone(0), false);
-    graph.add(starved, &zone(0), false);
+    graph.add(fed, zone(0), false);
+    graph.add(starved, zone(0), false);
     graph.settle(0.0);
     graph.complain(starved, Complaint::Starved, 0.0);
     graph.complain(starved, Complaint::Corrupt(fed), 0.0);
@@ -77,7 +77,7 @@ fn starved_leechers_do_not_keep_every_slot() {
     let mut graph = graph(Strategy::Central, 1, 0);
     let nodes = [1, 2].map(NodeId);
     for node in nodes {
-        graph.add(node, &zone(0), false);
+        graph.add(node, zone(0), false);
     }
     for node in nodes {
         graph.complain(node, Complaint::Starved, 0.0);
@@ -142,13 +142,13 @@ fn every_leecher_has_a_path_and_no_source_exceeds_the_max_degree() {
                         holders.remove(&node);
                     }
                     (1, Some(_)) => {
-                        graph.add(node, &zone(node.0 % zones), true);
+                        graph.add(node, zone(node.0 % zones), true);
                         leechers.remove(&node);
                         holders.insert(node);
                     }
                     (2..5, Some(&(source, _))) => graph.complain(node, Complaint::Broken(source), now),
                     _ if !holders.contains(&node) => {
-                        graph.add(node, &zone(node.0 % zones), false);
+                        graph.add(node, zone(node.0 % zones), false);
                         leechers.insert(node);
                     }
                     _ => {}
@@ -173,33 +173,49 @@ fn every_leecher_has_a_path_and_no_source_exceeds_the_max_degree() {
 
 fn crowd(strategy: Strategy, nodes: u64, zones: u64) -> Graph {
     let mut graph = graph(strategy, Plan::new(strategy, None).max_degree, 1);
-    (1000..1000 + nodes).for_each(|node| graph.add(NodeId(node), &zone(node % zones), false));
+    (1000..1000 + nodes).for_each(|node| graph.add(NodeId(node), zone(node % zones), false));
     assert!(!graph.settle(0.0).waiting);
     graph
 }
 
+/// For each block of a round of stripes, the nodes through which it may enter the zone.
+fn gateways(graph: &Graph, nodes: &[NodeId]) -> Vec<BTreeSet<NodeId>> {
+    let takes = |node: NodeId, block: u32| {
+        let mut inlets = graph.sources(node).into_iter().filter(|(source, _)| !nodes.contains(source));
+        inlets.any(|(_, share)| share.contains(block))
+    };
+    (0..12).map(|block| nodes.iter().copied().filter(|&node| takes(node, block)).collect()).collect()
+}
+
 #[test]
-fn a_block_enters_each_zone_once_and_no_zone_sends_more_than_a_copy() {
+fn each_block_enters_a_zone_through_one_node() {
     let graph = crowd(Strategy::Swarm, 120, 6);
-    let (mut entered, mut left) = ([0; 6], [0; 6]);
-    for (leecher, block) in (1000..1120).flat_map(|node| (0..12).map(move |block| (node, block))) {
-        for (source, share) in graph.sources(NodeId(leecher)) {
-            let from = if source == ORIGIN { 0 } else { source.0 % 6 };
-            if from != leecher % 6 && share.contains(block) {
-                entered[leecher as usize % 6] += 1;
-                left[from as usize] += 1;
-            }
-        }
+    for zone in 1..6 {
+        let nodes: Vec<_> = (1000..1120).filter(|node| node % 6 == zone).map(NodeId).collect();
+        assert!(gateways(&graph, &nodes).iter().all(|gateways| gateways.len() == 1), "zone {zone}");
     }
-    assert_eq!(entered, [0, 12, 12, 12, 12, 12]);
-    assert!(left.iter().all(|&blocks| blocks <= 12), "{left:?}");
+}
+
+#[test]
+fn a_small_zone_keeps_slots_for_its_own_nodes() {
+    let mut graph = crowd(Strategy::Swarm, 60, 3);
+    let pair = [2000, 2001].map(NodeId);
+    for node in pair {
+        graph.add(node, zone(7), false);
+    }
+    graph.remove(ORIGIN);
+    graph.add_origin(ORIGIN, Zone::Outside);
+    graph.start_over(&Plan::new(Strategy::Swarm, None));
+    graph.settle(0.0);
+    assert!(graph.sources(pair[0]).contains(&(pair[1], Share::ALL)));
+    assert!(graph.sources(pair[1]).contains(&(pair[0], Share::ALL)));
 }
 
 #[test]
 fn in_stripes_a_node_passes_on_one_stripe_and_the_origin_each_once() {
     let mut graph = crowd(Strategy::Stripes, 0, 1);
     for node in 1000..1064 {
-        graph.add(NodeId(node), &zone(0), false);
+        graph.add(NodeId(node), zone(0), false);
         graph.settle(0.0);
     }
     let masks = |node| graph.leechers(node).iter().map(|(_, share)| share.mask).collect::<Vec<_>>();
@@ -212,7 +228,7 @@ fn in_stripes_a_node_passes_on_one_stripe_and_the_origin_each_once() {
 #[test]
 fn latecomers_to_a_swarm_each_get_an_earlier_peer() {
     let mut graph = crowd(Strategy::Swarm, 100, 1);
-    (2000..2100).for_each(|node| graph.add(NodeId(node), &zone(0), false));
+    (2000..2100).for_each(|node| graph.add(NodeId(node), zone(0), false));
     graph.settle(0.0);
     for sources in (2000..2100).map(|node| graph.sources(NodeId(node))) {
         assert!(sources.len() >= 8 && sources.iter().any(|(source, _)| source.0 < 2000));
@@ -221,14 +237,19 @@ fn latecomers_to_a_swarm_each_get_an_earlier_peer() {
 
 #[test]
 fn the_last_of_a_trickle_gets_its_part_of_the_leechers_unless_it_is_behind() {
-    for (held_by_last, leechers) in [(100, 7), (50, 2)] {
+    for (held_by_last, leechers) in [(1000, 8), (500, 2)] {
         let (mut graph, last) = (crowd(Strategy::Swarm, 0, 1), NodeId(1015));
         for node in 1000..=last.0 {
-            graph.add(NodeId(node), &zone(0), false);
+            graph.add(NodeId(node), zone(0), false);
             graph.settle(0.0);
         }
-        let held = |node| if node == last { held_by_last } else { 100 };
-        assert!(graph.review(|node| Some(Summary { held_bytes: held(node), ..Summary::default() })));
+        let mut picture = Picture::new(ORIGIN);
+        for node in (1000..=last.0).map(NodeId) {
+            picture.add(node, Default::default());
+            picture.set_held_blocks(node, if node == last { held_by_last } else { 1000 });
+        }
+        assert!(picture.update(&BTreeSet::new(), |_| None));
+        graph.review(&picture, &[]);
         assert!(!graph.settle(1.0).waiting);
         assert_eq!(graph.leechers(last).len(), leechers);
         assert!((1000..=last.0).all(|node| graph.sources(NodeId(node)).len() >= 8));
@@ -240,17 +261,16 @@ fn the_first_node_of_a_zone_does_not_keep_its_inlets() {
     let mut graph = crowd(Strategy::Swarm, 0, 1);
     let zone_of = |node: NodeId| if node == ORIGIN { 0 } else { 1 + node.0 % 2 };
     for node in (1000..1032).map(NodeId) {
-        graph.add(node, &zone(zone_of(node)), false);
+        graph.add(node, zone(zone_of(node)), false);
         assert!(!graph.settle(0.0).waiting);
     }
-    let mut entered = 0;
-    for node in (1000..1032).map(NodeId) {
-        let [taken, given] = [graph.sources(node), graph.leechers(node)].map(|ends| {
-            let outside = ends.iter().filter(|(other, _)| zone_of(*other) != zone_of(node));
-            outside.map(|(_, share)| (0..12).filter(|&block| share.contains(block)).count()).sum::<usize>()
-        });
-        assert!(taken <= 2 && given <= 2, "{node:?} takes {taken} stripes, and gives {given}");
-        entered += taken;
+    for zone in 1..=2 {
+        let nodes: Vec<_> = (1000..1032).map(NodeId).filter(|&node| zone_of(node) == zone).collect();
+        let mut gateways = gateways(&graph, &nodes);
+        // The origin's leechers take all stripes.
+        let fed: Vec<_> = graph.leechers(ORIGIN).into_iter().map(|(node, _)| node).collect();
+        gateways.iter_mut().for_each(|nodes| nodes.retain(|node| !fed.contains(node)));
+        let stripes_of = |node| gateways.iter().filter(|nodes| nodes.contains(node)).count();
+        assert_eq!(nodes.iter().map(stripes_of).max(), Some(1), "zone {zone}");
     }
-    assert_eq!(entered, 24);
 }

@@ -2,7 +2,11 @@
 
 use std::sync::Arc;
 
-use strew_protocol::{Seconds, control::VersionInfo, spec::BroadcastId};
+use strew_protocol::{
+    Seconds,
+    control::{VersionInfo, rack_numbers},
+    spec::BroadcastId,
+};
 
 use super::Tracker;
 use crate::{
@@ -36,9 +40,17 @@ impl Tracker {
     }
 
     pub fn peer_views(&self) -> Vec<PeerView> {
+        let racks = queries::racks(&self.nodes);
+        let racks = rack_numbers(&racks);
         let views = self.nodes.named().zip(queries::peers(&self.nodes)).map(|((id, node), info)| {
-            let mut view =
-                PeerView { vitals: node.vitals.filter(|_| info.alive), info, leechers: 0, max_degree: 0 };
+            let rack = racks.get(node.name()).copied();
+            let mut view = PeerView {
+                vitals: node.vitals.filter(|_| info.alive),
+                info,
+                rack,
+                leechers: 0,
+                max_degree: 0,
+            };
             for broadcast in self.broadcasts.values() {
                 if let count @ 1.. = broadcast.leecher_count(id) {
                     view.leechers += count;

@@ -214,7 +214,9 @@ impl Tracker {
             self.release_held_back(&broadcast);
             self.history.add(&broadcast, &self.nodes, now);
         }
-        self.broadcasts.values_mut().for_each(|broadcast| broadcast.tick(&self.nodes, now, &mut self.out));
+        self.broadcasts
+            .values_mut()
+            .for_each(|broadcast| broadcast.tick(&mut self.nodes, now, &mut self.out));
     }
 
     pub fn poll_action(&mut self) -> Option<Action> {
@@ -296,9 +298,7 @@ impl Tracker {
         now: Seconds,
     ) -> Result<(), Invalid> {
         match report {
-            Report::Progress { broadcast, summary } => {
-                self.with(broadcast, |broadcast| broadcast.set_summary(node, summary, now));
-            }
+            Report::Progress { broadcast, summary } => self.set_summary(node, broadcast, summary, now),
             Report::Complain { broadcast, complaint } => {
                 match complaint {
                     Complaint::Starved => self.tell_errands(node, &Happening::Starved(broadcast), now),
@@ -307,6 +307,9 @@ impl Tracker {
                 }
                 self.note_complaint(broadcast, node, complaint, now);
                 self.with(broadcast, |broadcast| broadcast.complain(node, complaint, now));
+            }
+            Report::Measured { broadcast, measurement } => {
+                self.with(broadcast, |broadcast| broadcast.handle_measurement(node, &measurement, now));
             }
             Report::Blocks { broadcast, map } => self.with(broadcast, |broadcast| {
                 broadcast.members.entry(node).and_modify(|member| member.trace.map = map);
@@ -384,6 +387,9 @@ impl Tracker {
     fn answer_watchers(&mut self) {
         let alive = self.nodes.alive();
         for (session, _) in self.watchers.extract_if(.., |_, wanted| *wanted <= alive) {
+            if self.nodes.racks().are_known() {
+                self.out.send(session, Order::Racks(queries::racks(&self.nodes)));
+            }
             self.out.send(session, Order::Peers(queries::peers(&self.nodes)));
         }
     }

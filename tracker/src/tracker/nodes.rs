@@ -20,6 +20,10 @@ impl Tracker {
         join.applied.iter().for_each(|&(_, serial)| self.versions.note_serial(serial));
         let id = self.nodes.join(session, join, ousted, now, &mut self.out);
         self.sessions.insert(session, Party::Node(id));
+        let measures = self.client_has(session, Feature::Speeds);
+        if let Some(node) = self.nodes.get_mut(id) {
+            node.measures = measures;
+        }
         self.out.send(session, Order::Joined);
         let ordered = self.catch_up(id, now);
         for (broadcast, holding) in holdings.into_iter().filter(|(broadcast, _)| !ordered.contains(broadcast))
@@ -138,6 +142,12 @@ impl Tracker {
         })
     }
 
+    pub(super) fn set_summary(&mut self, id: NodeId, broadcast: BroadcastId, summary: Summary, now: Seconds) {
+        if let (Some(broadcast), Some(node)) = (self.broadcasts.get_mut(&broadcast), self.nodes.get_mut(id)) {
+            broadcast.set_summary(id, node, summary, now);
+        }
+    }
+
     pub(super) fn stored(&mut self, id: NodeId, broadcast: BroadcastId, summary: Summary, now: Seconds) {
         let is_known = self.broadcasts.contains_key(&broadcast) || self.versions.get(broadcast).is_some();
         let Some(node) = self.nodes.get_mut(id) else { return };
@@ -148,8 +158,8 @@ impl Tracker {
             node.holdings.insert(broadcast, Holding::Stored);
         }
         self.place(broadcast, id, now);
+        self.set_summary(id, broadcast, summary, now);
         self.with(broadcast, |broadcast| {
-            broadcast.set_summary(id, summary, now);
             broadcast.members.entry(id).and_modify(|member| member.watch.has_stored = true);
             if broadcast
                 .members

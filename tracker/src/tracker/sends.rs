@@ -55,6 +55,7 @@ impl Tracker {
             record.targets.iter().map(|&(id, _)| id).filter(|&id| self.nodes.session(id).is_some()).collect();
         self.out.save(Record::Send(record.clone()));
         let mut broadcast = Broadcast::for_send(record, TargetState::Down, self.rng.random(), now);
+        broadcast.consider_rack_test(&mut self.nodes);
         broadcast.greet_origin(session, now, &mut self.out);
         let hold = broadcast.hold.clone();
         self.broadcasts.insert(id, broadcast);

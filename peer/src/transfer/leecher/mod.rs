@@ -1,5 +1,6 @@
 //! The fetching half of a transfer: which sources it has, and what they have told it.
 
+mod measure;
 mod requests;
 mod spooled;
 
@@ -12,7 +13,7 @@ use strew_protocol::{
     spec::{BLOCKS_MAX, Block, NodeId, Share, Strategy},
 };
 
-use self::spooled::Gap;
+use self::{measure::Tally, spooled::Gap};
 use super::{
     Action, LinkId, Shared, Span,
     blocks::{BlockSet, Counts},
@@ -59,6 +60,7 @@ pub struct Leecher {
     gap: Option<Gap>,
     idle_since: Option<Seconds>,
     idle_seconds: Seconds,
+    measured_at: Seconds,
 }
 
 struct Link {
@@ -78,6 +80,7 @@ struct Link {
     /// Oldest first.
     requests: Vec<Request>,
     latency: LinkLatency,
+    tally: Tally,
     /// Its part of the recent blocks.
     weight: f64,
     opened_at: Seconds,
@@ -122,6 +125,7 @@ impl Leecher {
             gap: None,
             idle_since: Some(shared.now),
             idle_seconds: 0.0,
+            measured_at: shared.now,
         }
     }
 
@@ -179,6 +183,7 @@ impl Leecher {
             offers: Vec::new(),
             requests: Vec::new(),
             latency: LinkLatency::default(),
+            tally: Tally::default(),
             weight: if self.links.is_empty() { 0.1 } else { weights / self.links.len() as f64 },
             opened_at: shared.now,
             heard_at: None,
@@ -249,7 +254,7 @@ impl Leecher {
                 if link.node == self.origin && shared.held.contains(block) {
                     shared.act(Action::ToSource(link.id, ToSource::Got(block)));
                 }
-                if let Some(request) = link.take_request(block) {
+                if let Some(request) = link.take_request(block, shared.now) {
                     self.unclaim(shared, &request);
                 }
                 true
@@ -379,8 +384,9 @@ impl Link {
         self.cursor = Some(self.cursor.map_or(block, |cursor| cursor.min(block)));
     }
 
-    fn take_request(&mut self, block: Block) -> Option<Request> {
+    fn take_request(&mut self, block: Block, now: Seconds) -> Option<Request> {
         let index = self.requests.iter().position(|request| request.block == block)?;
+        self.tally.set_busy(self.requests.len() > 1, now);
         Some(self.requests.remove(index))
     }
 

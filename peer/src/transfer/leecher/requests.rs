@@ -4,7 +4,7 @@ use rand::Rng;
 use strew_protocol::{
     Seconds,
     link::{PAGES_ASKED_MAX, ToSource},
-    spec::{Block, Share, Strategy},
+    spec::{Block, Strategy},
 };
 
 use super::{Leecher, Link, PageRequest, Request, STUCK_MIN};
@@ -109,7 +109,7 @@ impl Leecher {
         let cursor = unclaimed.peek().copied();
         let mut candidates =
             unclaimed.filter(|&block| !self.overdue.contains(block) || !link.is_asked_for(block));
-        let block = if shared.plan.strategy == Strategy::Swarm && link.share == Share::ALL {
+        let block = if shared.plan.strategy == Strategy::Swarm {
             // Ties fall at random, or leechers that start together would all want the same block.
             let salt = self.rng.next_u32();
             let rank = |&block: &Block| (self.holders.get(block), (block ^ salt).wrapping_mul(0x9e37_79b9));
@@ -131,6 +131,7 @@ impl Leecher {
         self.claimed.insert(block);
         let link = &mut self.links[index];
         link.requests.push(Request { block, start: self.pipe.start(shared.now), overdue: false });
+        link.tally.set_busy(true, shared.now);
         shared.act(Action::ToSource(link.id, ToSource::Request(block)));
         self.idle_seconds += self.idle_since.take().map_or(0.0, |since| shared.now - since);
         if self.links.len() > 1 {
@@ -149,7 +150,8 @@ impl Leecher {
             if Some(link.id) == from {
                 link.weight += WEIGHT_GAIN;
                 link.heard_at = Some(shared.now);
-                if let Some(request) = link.take_request(block) {
+                if let Some(request) = link.take_request(block, shared.now) {
+                    link.tally.blocks += 1;
                     self.pipe.finish(request.start, &mut link.latency, shared.now);
                     let seconds = shared.now - request.start.at;
                     self.stuck_timeout = (2.0 * seconds).clamp(STUCK_MIN, self.stuck_timeout);

@@ -5,7 +5,7 @@ use std::time::Duration;
 use anyhow::{Result, anyhow, bail};
 use serde_json::{Value, json};
 use strew_protocol::{
-    control::{BroadcastInfo, Order, PeerInfo, Report, Target, TargetState, VersionInfo},
+    control::{BroadcastInfo, Order, PeerInfo, Report, Target, TargetState, VersionInfo, rack_numbers},
     endpoint::Endpoint,
     keys::Key,
     manifest::Kind,
@@ -34,7 +34,8 @@ pub async fn ask(
     waits: bool,
     timeout: Option<Duration>,
 ) -> Result<Vec<Order>> {
-    follow(cluster, questions, Limits { awaits_tracker: waits, timeout, stall_timeout: None }, |_| true).await
+    let limits = Limits { awaits_tracker: waits, timeout, stall_timeout: None };
+    follow(cluster, questions, limits, |order| !matches!(order, Order::Racks(_))).await
 }
 
 /// As [`ask`], for questions whose answers come in instalments.
@@ -91,27 +92,50 @@ pub fn unexpected() -> anyhow::Error {
 
 pub async fn peers(args: args::Peers, json: bool) -> Result<Outcome> {
     let question = Report::Peers { alive_min: args.wait.unwrap_or(0) };
-    let answers = ask(args.cluster.load()?, &[question], args.wait.is_some(), args.timeout).await?;
+    let limits = Limits { awaits_tracker: args.wait.is_some(), timeout: args.timeout, stall_timeout: None };
+    let mut racks = Vec::new();
+    let is_last = |order: &Order| {
+        let Order::Racks(found) = order else { return true };
+        racks.clone_from(found);
+        false
+    };
+    let answers = follow(args.cluster.load()?, &[question], limits, is_last).await?;
     let [Order::Peers(peers)] = &answers[..] else { return Err(unexpected()) };
+    let racks = rack_numbers(&racks);
     let state = |peer: &PeerInfo| if peer.alive { "ALIVE" } else { "DEAD" };
     if json {
-        let object = |peer @ PeerInfo { profile, address, .. }: &PeerInfo| json!({ "name": profile.name, "address": address, "zone": profile.zone, "labels": profile.labels, "state": state(peer) });
+        let object = |peer @ PeerInfo { profile, address, .. }: &PeerInfo| {
+            json!({
+                "name": profile.name,
+                "address": address,
+                "zone": profile.zone,
+                "rack": racks.get(&profile.name),
+                "labels": profile.labels,
+                "state": state(peer),
+            })
+        };
         output::json(&peers.iter().map(object).collect());
     } else if peers.is_empty() {
         output::line("No peer has joined. Start one with `strew peer`.");
     } else {
         let row = |peer @ PeerInfo { profile, address, .. }: &PeerInfo| {
             let labels: Vec<_> = profile.labels.iter().map(|(key, value)| format!("{key}={value}")).collect();
-            let zone = or_dash(profile.zone.iter().map(Name::as_str).collect());
+            let rack = racks.get(&profile.name).map(|number| format!("(rack-{number})"));
+            let zone = profile.zone.as_ref().map(Name::to_string).or(rack);
             [
                 profile.name.to_string(),
                 state(peer).into(),
                 address.to_string(),
-                zone,
+                or_dash(zone.unwrap_or_default()),
                 or_dash(labels.join(",")),
             ]
         };
         output::table(["NAME", "STATE", "ADDRESS", "ZONE", "LABELS"], peers.iter().map(row));
+        if !racks.is_empty() {
+            output::note(
+                "Zones in brackets are racks that were found by measuring: their peers share a scarce uplink.",
+            );
+        }
     }
     Ok(Outcome::Done)
 }

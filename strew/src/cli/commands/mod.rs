@@ -6,6 +6,7 @@ mod dry_run;
 pub mod errands;
 pub mod get;
 pub mod keys;
+mod limit;
 pub mod lists;
 pub mod manual;
 mod report;

@@ -5,9 +5,10 @@ use strew_peer::origin::State;
 use strew_protocol::{
     control::{Target, TargetState},
     name::{self, Name},
-    spec::{Plan, Strategy},
+    spec::Plan,
 };
 
+use super::limit;
 use crate::cli::{Outcome, output, units};
 
 /// With more targets, names are folded in place of a row each.
@@ -172,40 +173,7 @@ impl Report {
             .take(SLOWEST_SHOWN)
             .map(|(name, target)| format!("{name} ({})", units::time(target.seconds)));
         lines.push(format!("  slowest  {}", slowest.collect::<Vec<_>>().join(", ")));
-        lines.push(format!("  limit    {}", self.limit(last, &done[done.len() / 2].1)));
+        lines.push(format!("  limit    {}", limit::verdict(state, &self.plan, last)));
         lines
-    }
-
-    /// What most likely held up the slowest node.
-    fn limit(&self, last: &Target, median: &Target) -> &'static str {
-        let state = &self.state;
-        let share = |milliseconds: u64| milliseconds as f64 / 1e3 / last.seconds;
-        if last.seconds < 0.5 && state.read_bytes < 4 << 20 {
-            "round trips and syncing; the content is too small to fill a link"
-        } else if self
-            .plan
-            .max_rate
-            .is_some_and(|rate| state.sent_bytes as f64 > 0.8 * rate as f64 * last.seconds)
-        {
-            "--max-rate"
-        } else if last.summary.reused_bytes / 4 > last.summary.fetched_bytes {
-            "reading the input, and copying what the nodes already held"
-        } else if share(last.summary.disk_ms) > 0.6 {
-            "writing to disk on the slowest nodes"
-        } else if state.reading_seconds > 0.8 * last.seconds {
-            "reading and hashing the input"
-        } else if last.seconds > 1.25 * median.seconds && share(last.summary.idle_ms) > 0.5 {
-            "the slowest nodes were waiting for sources"
-        } else if last.seconds > 1.25 * median.seconds {
-            "the links or CPUs of the slowest nodes; the others finished well ahead"
-        } else if state.first_copy_seconds > 0.8 * last.seconds {
-            "the sender's link or CPU; the nodes kept pace with it"
-        } else if state.sent_bytes as f64 > 1.8 * state.read_bytes as f64
-            && self.plan.strategy != Strategy::Swarm
-        {
-            "the sender's link, which carried several copies; try --strategy swarm"
-        } else {
-            "the links or CPUs of the nodes; the sender had room to spare"
-        }
     }
 }

@@ -2,7 +2,7 @@
 
 use serde::Serialize;
 use strew_protocol::{
-    control::TargetState,
+    control::{Limit, TargetState},
     name::{self, Name},
     units,
 };
@@ -211,30 +211,39 @@ fn speed(node: &NodeView, overview: &Overview) -> f64 {
 
 /// Why the node is behind the others, if it is. Nodes with one cause get one text.
 fn explain(node: &NodeView, overview: &Overview, median: f64) -> Option<String> {
-    let (summary, seconds) = (node.target.summary, seconds(node, overview));
-    let share = |milliseconds: u64| milliseconds as f64 / 1e3 / (seconds - node.joined_after).max(1e-3);
+    let seconds = seconds(node, overview);
     let is_behind = seconds > SETTLING_SECONDS && speed(node, overview) < SLOW_SHARE * median;
-    let limit = node.max_download.filter(|&limit| speed(node, overview) > 0.6 * limit as f64);
-    Some(match (&node.target.state, limit) {
-        (TargetState::Failed(why), _) => why.clone(),
-        (TargetState::Replaced(by), _) => format!("replaced by {by}, which began later"),
-        (TargetState::Down, _) => "down; check `strew peer` there".into(),
-        (TargetState::Away, _) => "out of touch with the tracker".into(),
-        (TargetState::Fetching, _) if overview.has_ended => "the send was stopped".into(),
-        (TargetState::Fetching, _) if node.stalled_for > STALLED_SECONDS => {
+    Some(match &node.target.state {
+        TargetState::Failed(why) => why.clone(),
+        TargetState::Replaced(by) => format!("replaced by {by}, which began later"),
+        TargetState::Down => "down; check `strew peer` there".into(),
+        TargetState::Away => "out of touch with the tracker".into(),
+        TargetState::Fetching if overview.has_ended => "the send was stopped".into(),
+        TargetState::Fetching if node.stalled_for > STALLED_SECONDS => {
             match held(node, overview) < overview.size {
                 true => "no blocks are arriving; check the input, the disk there, and UDP between the nodes"
                     .into(),
                 false => "has all that there is, and waits for its disk, for input or for other nodes".into(),
             }
         }
-        _ if !is_behind => return None,
-        (_, Some(limit)) => format!("its --max-download holds it to {}", parts::rate(limit as f64)),
-        _ if node.joined_after > (1.0 - SLOW_SHARE) * seconds => "joined late".into(),
-        _ if share(summary.disk_ms) > 0.6 => "its disk is busy for most of the time".into(),
-        _ if share(summary.idle_ms) > 0.5 => "its sources have nothing new for most of the time".into(),
-        _ => "its link or its CPU; its sources have blocks that it has yet to take".into(),
+        _ if is_behind => explain_limit(node),
+        _ => return None,
     })
+}
+
+fn explain_limit(node: &NodeView) -> String {
+    match node.limit {
+        Some(Limit::MaxDownload) => {
+            format!("its --max-download holds it to {}", parts::rate(node.max_download.unwrap_or(0) as f64))
+        }
+        Some(Limit::LateStart) => "joined late".into(),
+        Some(Limit::Disk) => "its disk is busy for most of the time".into(),
+        Some(Limit::Downlink) => "its link or its CPU; its sources give others much more".into(),
+        Some(Limit::ZoneLinks) => "its whole zone or rack waits for blocks from outside".into(),
+        Some(Limit::NodeLinks) => "a link or a CPU, of its own or of its sources".into(),
+        Some(Limit::Origin | Limit::FirstHop) => "it gets blocks as fast as the origin sends them".into(),
+        None => "the cause has not been measured".into(),
+    }
 }
 
 /// One entry for each cause, the node with the least progress first.

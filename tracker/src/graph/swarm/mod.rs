@@ -1,38 +1,83 @@
 //! A random mesh inside each zone, and a few links between zones.
+//!
+//! Every source is the one with the fewest leechers for its uplink. The picture decides which nodes are fit to be
+//! chosen at all, and where more links are needed.
 
+mod deal;
+mod helpers;
 mod inlets;
+mod mesh;
+mod origin;
+mod probes;
+mod repair;
 
-use std::{cmp::Reverse, collections::VecDeque};
+use std::collections::{BTreeMap, BTreeSet};
 
 use rand::{RngExt, seq::SliceRandom};
 use rand_chacha::ChaCha8Rng;
 use strew_protocol::{
     Seconds,
-    control::Summary,
     spec::{Plan, Share},
 };
 
+use self::{inlets::Inlets, origin::Route};
 use super::links::{Edge, Links, V};
+use crate::picture::{Reading, Supply};
 
 const STRIPES_MAX: u32 = Share::COUNT_MAX as u32;
 const SOURCES_MAX: usize = 16;
 /// A source is the emptiest of this many. The emptiest of all would be the newest, and latecomers
 /// would form a chain.
 const SAMPLE: usize = 24;
+/// A node is given blocks that others wait for if it has this part of the best one's fitness, and keeps that
+/// duty until it falls below the second part.
+const FIT: f64 = 0.55;
+const UNFIT: f64 = 0.33;
+/// An uplink with this part of a healthy one's speed gets the max degree of leechers. A weaker one gets fewer.
+const FULL_QUOTA: f64 = 2.0 / 3.0;
+/// A weaker uplink gets no leecher. It is needed for the node's own requests and acknowledgements.
+const UPLINK_MIN: f64 = 0.05;
 
-/// A leecher lags if it holds less than this part of its zone's median.
-const LAGGING: f64 = 0.92;
+pub type Zone = usize;
+/// The peers of each zone that has any.
+type Members = BTreeMap<Zone, Vec<V>>;
 
 pub struct Swarm {
     sources_wanted: usize,
-    zones: Links,
-    zone_of: Vec<V>,
-    /// For each zone and stripe, the source and the leecher of its inlet.
-    inlets: Vec<[Option<(V, V)>; STRIPES_MAX as usize]>,
-    /// Vertices that have arrived since the last `settle`.
-    new: Vec<bool>,
-    /// Vertices that have yet to get their part of the leechers.
-    underused: Vec<bool>,
+    nodes: Vec<Node>,
+    route: Route,
+    inlets: Inlets,
+    /// Further links for nodes that fall behind, by leecher and source.
+    helpers: BTreeSet<(V, V)>,
+    /// Links without which a leecher had no path, by leecher and source.
+    repairs: BTreeSet<(V, V)>,
+    /// Links that show whether two zones are one, by those zones.
+    probes: BTreeMap<[Zone; 2], Probe>,
+    has_zones: bool,
+    /// A node has changed its zone since the last review.
+    has_moves: bool,
+    is_measured: bool,
+}
+
+#[derive(Clone, Default)]
+struct Node {
+    zone: Zone,
+    /// It has arrived since the last `settle`.
+    is_new: bool,
+    /// The other leechers in its zone.
+    neighbours: usize,
+    reading: Reading,
+    supplies: Vec<Supply<V>>,
+    /// The blocks that its own zone has for it.
+    backlog: f64,
+    /// The lag of the neediest leecher that its uplink has lately held back.
+    pressure: f64,
+}
+
+#[derive(Clone, Copy)]
+struct Probe {
+    source: V,
+    leecher: V,
 }
 
 impl Swarm {
@@ -42,35 +87,53 @@ impl Swarm {
         max_degree.min(STRIPES_MAX) as u8
     }
 
-    pub fn new(stripes: u8, plan: &Plan) -> Self {
-        // The remaining third of the slots is for inlets and latecomers.
+    pub fn new(plan: &Plan) -> Self {
+        // The remaining third of the slots is for inlets, helpers and latecomers.
         let sources_wanted = (plan.max_degree as usize * 2 / 3).clamp(1, SOURCES_MAX).min(plan.breadth());
-        let zones = Links::new(stripes, stripes.into());
-        let (zone_of, inlets, new, underused) = Default::default();
-        Self { sources_wanted, zones, zone_of, inlets, new, underused }
+        Self {
+            sources_wanted,
+            nodes: Vec::new(),
+            route: Route::default(),
+            inlets: Inlets::default(),
+            helpers: BTreeSet::new(),
+            repairs: BTreeSet::new(),
+            probes: BTreeMap::new(),
+            has_zones: false,
+            has_moves: false,
+            is_measured: false,
+        }
     }
 
-    pub fn add(&mut self, v: V, zone: V) {
-        let len = self.new.len().max(v + 1);
-        self.new.resize(len, false);
-        self.underused.resize(len, false);
-        self.zone_of.resize(len, 0);
-        self.inlets.resize(self.inlets.len().max(zone + 1), Default::default());
-        (self.new[v], self.underused[v], self.zone_of[v]) = (true, true, zone);
+    pub fn add(&mut self, v: V, zone: Zone) {
+        self.nodes.resize(self.nodes.len().max(v + 1), Node::default());
+        self.nodes[v] = Node { zone, is_new: true, ..Node::default() };
     }
 
-    pub fn zone_of(&self, v: V) -> V {
-        self.zone_of[v]
+    pub fn set_reading(&mut self, v: V, reading: Reading, supplies: Vec<Supply<V>>) {
+        self.nodes[v].reading = reading;
+        self.nodes[v].supplies = supplies;
+    }
+
+    /// The next `review` drops the links that now cross zones.
+    pub fn move_to(&mut self, v: V, zone: Zone) {
+        self.has_moves |= std::mem::replace(&mut self.nodes[v].zone, zone) != zone;
+    }
+
+    pub fn zone_of(&self, v: V) -> Zone {
+        self.nodes[v].zone
+    }
+
+    pub fn has_zones(&self) -> bool {
+        self.has_zones
     }
 
     /// Whether `leecher` could get a source that it neither has nor avoids in place of this one.
     pub fn has_alternative(&self, links: &Links, source: V, leecher: V) -> bool {
-        let zone = self.zone_of[leecher];
-        self.zone_of[source] != zone
-            || links.present().any(|v| self.zone_of[v] == zone && fits(links, v, leecher))
+        let is_near = |v: V| !self.has_zones || self.is_mesh_link(v, leecher);
+        !is_near(source) || links.present().any(|v| is_near(v) && fits(links, v, leecher))
     }
 
-    /// Returns false if a leecher has to wait for a source.
+    /// Adds the links that are missing. Returns false if a leecher has to wait for a source.
     pub fn settle(
         &mut self,
         links: &mut Links,
@@ -78,177 +141,130 @@ impl Swarm {
         now: Seconds,
         rng: &mut ChaCha8Rng,
     ) -> bool {
-        let mut members = vec![Vec::new(); self.inlets.len()];
-        links.present().for_each(|v| members[self.zone_of[v]].push(v));
-        members.iter_mut().for_each(|members| members.shuffle(rng));
-        self.settle_inlets(links, &members, origin, now);
-        members.iter().for_each(|members| self.fill(links, members, origin, now, rng));
-        self.new.fill(false);
+        let mut members = self.members(links, origin);
+        self.has_zones = members.len() > 1;
+        for members in members.values_mut() {
+            members.shuffle(rng);
+            let leechers = members.iter().filter(|&&v| !links.vertices[v].complete).count();
+            for &v in members.iter() {
+                self.nodes[v].neighbours = leechers - usize::from(!links.vertices[v].complete);
+            }
+        }
+        self.choose_route(&members, origin);
+        if let Some(origin) = origin {
+            self.settle_origin(links, &members, origin);
+        }
+        self.settle_inlets(links, &members, origin, now, rng);
+        for members in members.values() {
+            self.fill_mesh(links, members, now, rng);
+        }
+        for node in &mut self.nodes {
+            node.is_new = false;
+        }
         self.repair(links, &members, now)
     }
 
-    /// Corrects the links by what the members have reported.
-    pub fn review(&mut self, links: &mut Links, summary: impl Fn(V) -> Option<Summary>) {
-        let mut zones = vec![Vec::new(); self.inlets.len()];
-        links.present().for_each(|v| zones[self.zone_of[v]].extend(summary(v).map(|summary| (v, summary))));
-        for members in zones {
-            self.even_out(links, &members);
-            self.help_laggards(links, members);
+    /// Corrects the links by new readings. The next `settle` fills the gaps that this leaves.
+    pub fn review(&mut self, links: &mut Links, origin: Option<V>, rng: &mut ChaCha8Rng) {
+        self.is_measured = true;
+        if std::mem::take(&mut self.has_moves) {
+            self.follow_moves(links, origin);
         }
+        let members = self.members(links, origin);
+        for members in members.values() {
+            self.keep_quotas(links, members);
+        }
+        for members in members.values() {
+            self.even_out(links, members);
+        }
+        self.review_helpers(links, &members, origin, rng);
     }
 
-    /// When nodes arrive one by one, the first are full and the last have few leechers, yet the swarm
-    /// needs every uplink. So each of the last takes over leechers from sources that hold no more than it.
-    fn even_out(&mut self, links: &mut Links, members: &[(V, Summary)]) {
-        let (wanted, all) = (self.sources_wanted, links.full_mask());
-        let load = |links: &Links, v: V| links.vertices[v].load as usize;
-        let is_crowded = |links: &Links, v: V| load(links, v) > wanted && !links.vertices[v].complete;
-        let mut crowded: VecDeque<_> = members.iter().filter(|(v, _)| is_crowded(links, *v)).collect();
-        for &(v, Summary { held_bytes, .. }) in members {
-            for _ in 0..SAMPLE.min(wanted * crowded.len()) {
-                self.underused[v] &= load(links, v) + 1 < wanted;
-                let Some(entry @ &(source, summary)) = crowded.pop_front_if(|_| self.underused[v]) else {
-                    break;
-                };
-                let can_move = |edge: &&Edge| {
-                    edge.mask == all
-                        && self.zone_of[edge.other] == self.zone_of[v]
-                        && fits(links, v, edge.other)
-                };
-                if held_bytes as f64 > LAGGING * summary.held_bytes as f64
-                    && let Some(&Edge { other, .. }) = links.vertices[source].leechers.iter().find(can_move)
-                {
-                    links.unlink(source, other);
-                    links.link(v, other, all, 1);
-                }
-                crowded.extend(is_crowded(links, source).then_some(entry));
-            }
-            self.underused[v] &= load(links, v) + 1 < wanted;
-        }
-    }
-
-    /// Chance gives some leechers mostly weak sources, and a downlink that has idled cannot catch up
-    /// later. So each that lags gets one more source, from the half that has sent the most.
-    fn help_laggards(&self, links: &mut Links, mut members: Vec<(V, Summary)>) {
-        members.sort_by_key(|(_, summary)| Reverse(summary.sent_bytes));
-        let mut strong: VecDeque<V> = members[..members.len() / 2].iter().map(|&(v, _)| v).collect();
-        members.sort_by_key(|(_, summary)| summary.held_bytes);
-        let median = members.get(members.len() / 2).map_or(0, |(_, summary)| summary.held_bytes);
-        members.retain(|(_, summary)| (summary.held_bytes as f64) < LAGGING * median as f64);
-        for (leecher, _) in members {
-            let vertex = &links.vertices[leecher];
-            // A source's last slot is left for latecomers.
-            let is_good = |&v: &V| fits(links, v, leecher) && links.vertices[v].load + 1 < links.max_degree;
-            if let Some(index) = strong.iter().take(SAMPLE).position(is_good)
-                && !vertex.complete
-                && vertex.sources.len() < self.sources_wanted * 3 / 2
-            {
-                links.link(strong[index], leecher, links.full_mask(), 1);
-                strong.rotate_left(index + 1);
-            }
-        }
-    }
-
-    /// Brings each leecher up to its number of sources in its own zone.
-    fn fill(&self, links: &mut Links, members: &[V], origin: Option<V>, now: Seconds, rng: &mut ChaCha8Rng) {
-        let wanted = self.sources_wanted;
-        let (holders, leechers): (Vec<V>, Vec<V>) =
-            members.iter().partition(|&&v| links.vertices[v].complete);
-        let mut established: Vec<V> = leechers.iter().copied().filter(|&v| !self.new[v]).collect();
-        established.extend(holders.iter().filter(|&&v| Some(v) != origin));
-        let all = links.full_mask();
-        let feed = |links: &mut Links, source: V, count: usize| {
-            for &leecher in leechers.iter().cycle().skip(source % leechers.len().max(1)).take(leechers.len())
-            {
-                if links.vertices[source].leechers.len() >= count {
-                    break;
-                }
-                if links.vertices[leecher].sources.len() < wanted * 3 / 2 + 1 && fits(links, source, leecher)
-                {
-                    links.link(source, leecher, all, 1);
-                }
-            }
-        };
-        if let ([only], Some(origin)) = (&holders[..], origin)
-            && *only == origin
-        {
-            feed(links, origin, wanted);
-        }
-        for round in 0..wanted {
-            for &leecher in &leechers {
-                let local = |edge: &&Edge| self.zone_of[edge.other] == self.zone_of[leecher];
-                if links.vertices[leecher].sources.iter().filter(local).count() > round {
-                    continue;
-                }
-                let is_usable = |v: V| self.zone_of[v] == self.zone_of[leecher] && is_open(links, v, leecher);
-                // A group of latecomers must not feed only itself.
-                let source = (round <= wanted / 4)
-                    .then(|| emptiest(links, &established, leecher, rng))
-                    .flatten()
-                    .or_else(|| emptiest(links, members, leecher, rng))
-                    .or_else(|| links.forgiven(leecher, now, is_usable));
-                if let Some(source) = source {
-                    links.link(source, leecher, all, 1);
-                }
-            }
-        }
-        // A latecomer's uplink is of use too.
-        leechers.iter().filter(|&&v| self.new[v]).for_each(|&v| feed(links, v, wanted / 4));
-    }
-
-    /// Chance connects a mesh nearly always. This does the rest.
-    fn repair(&self, links: &mut Links, members: &[Vec<V>], now: Seconds) -> bool {
-        let (mut reach, all) = (links.reach(), links.full_mask());
-        if reach.iter().all(|&stripes| stripes == 0) {
-            return links.unfinished().next().is_none();
-        }
+    fn follow_moves(&mut self, links: &mut Links, origin: Option<V>) {
+        self.route.has_fed_away = true;
+        self.helpers.clear();
         for leecher in links.unfinished().collect::<Vec<_>>() {
-            while reach[leecher] != all {
-                let helps = |v: V| reach[v] & !reach[leecher] != 0;
-                let is_good = |&v: &V| helps(v) && fits(links, v, leecher);
-                let source = (members[self.zone_of[leecher]].iter().copied().find(is_good))
-                    .or_else(|| links.present().find(is_good))
-                    .or_else(|| links.forgiven(leecher, now, |v| helps(v) && is_open(links, v, leecher)));
-                if let Some(source) = source {
-                    links.link(source, leecher, all, 1);
-                    let stripes = reach[source];
-                    links.spread(&mut reach, leecher, stripes, |_| {});
-                    continue;
+            for Edge { other: source, .. } in links.vertices[leecher].sources.clone() {
+                let stays = Some(source) == origin
+                    || self.is_mesh_link(source, leecher)
+                    || self.inlets.contains(source, leecher)
+                    || self.is_probe(source, leecher);
+                if !stays {
+                    links.unlink(source, leecher);
                 }
-                let is_busy = |v: V| helps(v) && !links.has_room(v);
-                let busy = links.present().find(|&v| is_busy(v) && !links.avoids(leecher, v));
-                if let Some(source) = busy.or_else(|| links.forgiven(leecher, now, is_busy)) {
-                    splice(links, source, leecher);
-                    reach = links.reach();
-                }
-                break;
             }
         }
-        let mut all_served = true;
-        for v in links.unfinished() {
-            let is_short = links.vertices[v].sources.len() < 2 && !links.vertices[v].avoided.is_empty();
-            all_served &= reach[v] == all && !is_short;
-        }
-        all_served
     }
-}
 
-/// Puts `leecher` between a full source and one of its leechers, so that nobody loses their path.
-fn splice(links: &mut Links, source: V, leecher: V) {
-    let all = links.full_mask();
-    let Some(displaced) =
-        links.vertices[source].leechers.iter().map(|edge| edge.other).find(|&v| v != leecher)
-    else {
-        return;
-    };
-    links.unlink(source, displaced);
-    links.unlink(source, leecher);
-    links.link(source, leecher, all, 1);
-    if !links.avoids(displaced, leecher) && links.edge(leecher, displaced).is_none() {
-        if !links.has_room(leecher) {
-            links.unlink(leecher, links.vertices[leecher].leechers[0].other);
+    fn members(&self, links: &Links, origin: Option<V>) -> Members {
+        let mut members = Members::new();
+        for v in links.present().filter(|&v| Some(v) != origin) {
+            members.entry(self.zone_of(v)).or_default().push(v);
         }
-        links.link(leecher, displaced, all, 1);
+        members
+    }
+
+    fn is_mesh_link(&self, source: V, leecher: V) -> bool {
+        self.zone_of(source) == self.zone_of(leecher)
+    }
+
+    fn reading(&self, v: V) -> &Reading {
+        &self.nodes[v].reading
+    }
+
+    fn best<'a>(&self, nodes: impl IntoIterator<Item = &'a V>, measure: impl Fn(&Reading) -> f64) -> f64 {
+        nodes.into_iter().map(|&v| measure(self.reading(v))).fold(0.0, f64::max)
+    }
+
+    /// Those that have at least this part of the best one's measure.
+    fn near_best(&self, nodes: &[V], part: f64, measure: impl Fn(&Reading) -> f64) -> Vec<V> {
+        let best = self.best(nodes, &measure);
+        nodes.iter().copied().filter(|&v| measure(self.reading(v)) >= part * best).collect()
+    }
+
+    /// The leechers that the node's uplink is good for.
+    fn quota(&self, links: &Links, v: V) -> u32 {
+        let uplink = self.reading(v).speeds.uplink;
+        if uplink < UPLINK_MIN {
+            0
+        } else {
+            (uplink / FULL_QUOTA * f64::from(links.max_degree)).ceil() as u32
+        }
+    }
+
+    /// The source's leechers, with `more` of them, for its uplink. Small differences between uplinks are noise.
+    fn crowding(&self, links: &Links, source: V, more: u32) -> f64 {
+        let uplink = self.reading(source).speeds.uplink;
+        f64::from(links.vertices[source].load + more) / if uplink >= FIT { 1.0 } else { uplink }
+    }
+
+    fn can_take(&self, links: &Links, source: V, leecher: V) -> bool {
+        fits(links, source, leecher)
+            && links.vertices[source].load < self.quota(links, source)
+            && (self.is_mesh_link(source, leecher) || self.has_export_slot(links, source))
+    }
+
+    /// Some slots are kept for the node's own zone, which gets its stripes from nobody else.
+    fn has_export_slot(&self, links: &Links, source: V) -> bool {
+        let leechers = links.vertices[source].leechers.iter();
+        let exports = leechers.filter(|edge| !self.is_mesh_link(source, edge.other)).count();
+        let kept = self.nodes[source].neighbours.min(self.sources_wanted / 4);
+        exports + kept < links.max_degree as usize
+    }
+
+    /// Of a sample, the source with the fewest leechers for its uplink. `pool` must be in random order.
+    fn emptiest(
+        &self,
+        links: &Links,
+        pool: &[V],
+        leecher: V,
+        is_good: impl Fn(V) -> bool,
+        rng: &mut ChaCha8Rng,
+    ) -> Option<V> {
+        let (before, after) = pool.split_at(rng.random_range(0..=pool.len()));
+        let looked_at = after.iter().chain(before).copied().take(16 * SAMPLE);
+        let sample = looked_at.filter(|&v| self.can_take(links, v, leecher) && is_good(v)).take(SAMPLE);
+        sample.min_by(|&a, &b| self.crowding(links, a, 1).total_cmp(&self.crowding(links, b, 1)))
     }
 }
 
@@ -261,11 +277,4 @@ pub fn is_open(links: &Links, source: V, leecher: V) -> bool {
 
 fn fits(links: &Links, source: V, leecher: V) -> bool {
     is_open(links, source, leecher) && !links.avoids(leecher, source)
-}
-
-/// `members` must be in random order.
-fn emptiest(links: &Links, members: &[V], leecher: V, rng: &mut ChaCha8Rng) -> Option<V> {
-    let (before, after) = members.split_at(rng.random_range(0..=members.len()));
-    let sample = after.iter().chain(before).copied().take(16 * SAMPLE).filter(|&v| fits(links, v, leecher));
-    sample.take(SAMPLE).min_by_key(|&v| links.vertices[v].load)
 }

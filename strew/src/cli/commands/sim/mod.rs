@@ -1,5 +1,6 @@
 //! `sim`: sweeps and fault campaigns on the simulator.
 
+mod clusters;
 mod plot;
 mod results;
 mod settings;
@@ -21,7 +22,23 @@ use self::{results::Run, settings::Settings};
 use crate::cli::{Outcome, Usage, output, progress::Progress, units};
 
 /// A longer campaign is several, each from its own `--seed`.
-const FAULT_SEEDS_MAX: u64 = 10_000_000;
+const SEEDS_MAX: u64 = 10_000_000;
+/// Campaigns make their own scenarios, and take none of these.
+const SWEEP_FLAGS: [&str; 13] = [
+    "scenario",
+    "csv",
+    "plot",
+    "peers",
+    "size",
+    "rate",
+    "max_degree",
+    "block_size",
+    "latency",
+    "disk",
+    "racks",
+    "rack_rate",
+    "sends",
+];
 
 #[derive(clap::Args)]
 #[command(
@@ -40,14 +57,22 @@ pub struct Args {
     #[arg(long, value_name = "FILE")]
     plot: Option<PathBuf>,
     /// Check the scheduler under random faults, for this many seeds from --seed on
-    #[arg(long, value_name = "SEEDS", value_parser = clap::value_parser!(u64).range(1..=FAULT_SEEDS_MAX))]
-    #[arg(conflicts_with_all = ["scenario", "csv", "plot", "peers", "size", "rate", "max_degree", "block_size", "latency", "disk", "racks", "rack_rate"])]
+    #[arg(long, value_name = "SEEDS", value_parser = clap::value_parser!(u64).range(1..=SEEDS_MAX))]
+    #[arg(conflicts_with_all = SWEEP_FLAGS)]
     faults: Option<u64>,
+    /// Time a swarm on this many random clusters with several troubles at once, from --seed on
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u64).range(1..=SEEDS_MAX))]
+    #[arg(conflicts_with_all = SWEEP_FLAGS, conflicts_with_all = ["faults", "strategy"])]
+    clusters: Option<u64>,
 }
 
 pub fn run(args: Args, json: bool) -> Result<Outcome> {
+    let first_seed = args.settings.seed.as_ref().map_or(0, |list| list.0[0].0);
     if let Some(seeds) = args.faults {
-        return Ok(campaign(seeds, &args.settings, json));
+        return Ok(campaign(first_seed, seeds, &args.settings, json));
+    }
+    if let Some(count) = args.clusters {
+        return clusters::run(first_seed, count, json);
     }
     let sweep = args.settings.sweep(args.scenario.as_deref()).map_err(|error| Usage(format!("{error:#}")))?;
     // Hours of results should not be lost to a mistyped folder.
@@ -63,8 +88,10 @@ pub fn run(args: Args, json: bool) -> Result<Outcome> {
         sweep.runs_at_once,
         |index, progress| {
             let (point, scenario) = (sweep.points[index], sweep.scenario(&sweep.points[index]));
-            let outcome = strew_simulator::run(&scenario, false, progress);
+            let outcome =
+                strew_simulator::run_in_a_row(std::iter::repeat_n(&scenario, sweep.sends), progress);
             let outcome = outcome
+                .map(|mut outcomes| outcomes.pop().expect("there is at least one send"))
                 .map_err(|why| anyhow!("{} peers, {}: {why}", point.peers, point.plan.strategy.name()))?;
             Ok(Run::new(point, &scenario, sweep.rate, outcome))
         },
@@ -82,9 +109,8 @@ pub fn run(args: Args, json: bool) -> Result<Outcome> {
     Ok(Outcome::Done)
 }
 
-fn campaign(seeds: u64, settings: &Settings, json: bool) -> Outcome {
+fn campaign(first: u64, seeds: u64, settings: &Settings, json: bool) -> Outcome {
     let strategies = settings.strategy.as_ref().map_or(Strategy::ALL.to_vec(), |list| list.0.clone());
-    let first = settings.seed.as_ref().map_or(0, |list| list.0[0].0);
     let failures = in_parallel(
         seeds as usize,
         |_| 1.0,

@@ -12,6 +12,7 @@ use super::values::{Block, Count, Many, One, Pick, Rate, Seed, Size, Time};
 use crate::cli::{units, variables};
 
 const RUNS_MAX: usize = 100_000;
+const SENDS_MAX: usize = 100;
 /// The hosts of all groups and incidents together, counting repeats.
 const PICKED_MAX: usize = 2_000_000;
 /// Simulated timers tick every second, so a longer send would take too long to compute.
@@ -56,6 +57,9 @@ pub struct Settings {
     #[arg(long, value_name = "RATE")]
     #[serde(alias = "rack-rate")]
     rack_rate: Option<One<Rate>>,
+    /// Send this many times with one tracker, which remembers racks, and show the last [default: 1]
+    #[arg(long, value_name = "N")]
+    sends: Option<One<Count>>,
     #[arg(skip)]
     #[serde(default)]
     group: Vec<Spanned<Group>>,
@@ -76,6 +80,7 @@ struct Group {
     rack: Option<u16>,
     joins: Option<One<Time>>,
     timed: Option<bool>,
+    labelled: Option<bool>,
 }
 
 #[derive(Clone, Deserialize)]
@@ -101,6 +106,7 @@ enum IncidentKind {
 pub struct Sweep {
     pub points: Vec<Point>,
     pub rate: f64,
+    pub sends: usize,
     /// As many as fit in memory.
     pub runs_at_once: usize,
     settings: Settings,
@@ -181,7 +187,9 @@ impl Settings {
             );
             largest = largest.max(needed);
         }
-        let sweep = Sweep { points, rate, runs_at_once: (available / largest) as usize, settings };
+        let sends = settings.sends.map_or(1, |One(Count(sends))| sends as usize);
+        ensure!(sends <= SENDS_MAX, "a run has at most {SENDS_MAX} sends");
+        let sweep = Sweep { points, rate, sends, runs_at_once: (available / largest) as usize, settings };
         for point in
             sweep.points.chunk_by(|a, b| (a.peers, a.size) == (b.peers, b.size)).map(|alike| &alike[0])
         {
@@ -212,6 +220,7 @@ impl Settings {
             disk: self.disk.or(saved.disk),
             racks: self.racks.or(saved.racks),
             rack_rate: self.rack_rate.or(saved.rack_rate),
+            sends: self.sends.or(saved.sends),
             ..saved
         }
     }
@@ -326,6 +335,7 @@ impl Sweep {
                     rack: group.rack.map_or(host.rack, u32::from),
                     joins: time_or(group.joins, host.joins),
                     timed: group.timed.unwrap_or(host.timed),
+                    labelled: group.labelled.unwrap_or(host.labelled),
                 };
             }
         }
@@ -344,14 +354,13 @@ impl Sweep {
                 incidents.push(Incident { fault, at, lasts });
             }
         }
-        let (rack_rate, latency) =
-            (rate_or(settings.rack_rate, f64::INFINITY), time_or(settings.latency, Scenario::LATENCY));
+        let last_rack = hosts.iter().map(|host| host.rack as usize).max().unwrap_or(0);
         Scenario {
             size: point.size,
             plan: point.plan,
             hosts,
-            rack_rate,
-            latency,
+            rack_rates: vec![rate_or(settings.rack_rate, f64::INFINITY); last_rack + 1],
+            latency: time_or(settings.latency, Scenario::LATENCY),
             spool_blocks: None,
             incidents,
             seed: point.seed,
