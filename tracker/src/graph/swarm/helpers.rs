@@ -45,6 +45,9 @@ impl Swarm {
             self.relieve(links, source, pressures[source]);
         }
         self.drop_idle_helpers(links);
+        if let Some(origin) = origin {
+            self.guard_home(links, self.zone_of(origin));
+        }
 
         let mut neediest = leechers.clone();
         neediest.sort_by(|&a, &b| self.reading(b).lag.total_cmp(&self.reading(a).lag));
@@ -58,7 +61,9 @@ impl Swarm {
         for gateway in leechers {
             let zone_lag = zone_lags[&self.zone_of(gateway)];
             if zone_lag >= ZONE_LAG_MIN && self.wants_inlet(links, gateway) {
+                let barred = origin.map(|origin| self.zone_of(origin)).filter(|_| self.is_home_overdrawn);
                 let sample = everyone.sample(rng, SAMPLE).copied();
+                let sample = Vec::from_iter(sample.filter(|&v| Some(self.zone_of(v)) != barred)).into_iter();
                 self.add_extra_inlet(links, gateway, sample, zone_lag);
             }
         }
@@ -118,6 +123,17 @@ impl Swarm {
             } else {
                 links.unlink(source, leecher);
                 last_loser = Some(leecher);
+            }
+        }
+    }
+
+    /// An extra inlet takes a second copy of its stripes out of the origin's zone. If the uplink there has no room for
+    /// that, every other zone waits.
+    fn guard_home(&mut self, links: &mut Links, home: Zone) {
+        for (leecher, source) in self.inlets.extras() {
+            if self.zone_of(source) == home && self.reading(source).is_zone_full {
+                links.unlink(source, leecher);
+                self.is_home_overdrawn = true;
             }
         }
     }

@@ -75,6 +75,15 @@ impl Inlets {
         self.links.insert((leecher, source), Inlet { is_extra: true, is_required: false });
     }
 
+    /// By leecher and source.
+    pub fn extras(&self) -> Vec<(V, V)> {
+        self.links
+            .iter()
+            .filter(|(_, inlet)| inlet.is_extra && !inlet.is_required)
+            .map(|(&ends, _)| ends)
+            .collect()
+    }
+
     pub fn remove(&mut self, source: V, leecher: V) {
         self.links.remove(&(leecher, source));
     }

@@ -51,6 +51,8 @@ pub struct Swarm {
     helpers: BTreeSet<(V, V)>,
     /// Links without which a leecher had no path, by leecher and source.
     repairs: BTreeSet<(V, V)>,
+    /// Extra inlets have filled the uplink of the origin's zone, which gives no more of them.
+    is_home_overdrawn: bool,
     /// Links that show whether two zones are one, by those zones.
     probes: BTreeMap<[Zone; 2], Probe>,
     has_zones: bool,
@@ -97,6 +99,7 @@ impl Swarm {
             inlets: Inlets::default(),
             helpers: BTreeSet::new(),
             repairs: BTreeSet::new(),
+            is_home_overdrawn: false,
             probes: BTreeMap::new(),
             has_zones: false,
             has_moves: false,
