@@ -105,14 +105,17 @@ pub async fn peers(args: args::Peers, json: bool) -> Result<Outcome> {
     let state = |peer: &PeerInfo| if peer.alive { "ALIVE" } else { "DEAD" };
     if json {
         let object = |peer @ PeerInfo { profile, address, .. }: &PeerInfo| {
-            json!({
+            let mut object = json!({
                 "name": profile.name,
                 "address": address,
                 "zone": profile.zone,
-                "rack": racks.get(&profile.name),
                 "labels": profile.labels,
                 "state": state(peer),
-            })
+            });
+            if let Some(&rack) = racks.get(&profile.name) {
+                object["rack"] = rack.into();
+            }
+            object
         };
         output::json(&peers.iter().map(object).collect());
     } else if peers.is_empty() {
