@@ -13,11 +13,13 @@ use std::{
 use anyhow::{Context, Result, bail};
 use strew_protocol::{
     control::{Change, Join, Order, Profile, Register, Report},
+    signing::{self, Signer},
+    spec::{Plan, Strategy},
+};
+use strew_transport::{
     endpoint::Endpoint,
     keys::{self, Key},
     session::{Session, Trackers},
-    signing::{self, Signer},
-    spec::{Plan, Strategy},
 };
 use tokio::sync::{Semaphore, mpsc};
 
@@ -77,7 +79,8 @@ async fn main() -> Result<()> {
     let (started, signer) = (Instant::now(), Signer::from_seed(&signing::random()));
     let mut origin = Session::connect(&endpoints[0], &trackers, None).await?;
     let change = Change::new("load".parse()?, "all".parse()?);
-    let (proof, plan) = (signer.prove(&origin.connection), Plan::new(Strategy::Swarm, Some(1 << 30)));
+    let (proof, plan) =
+        (strew_transport::prove(&signer, &origin.connection), Plan::new(Strategy::Swarm, Some(1 << 30)));
     origin.send(&Report::Register(Register { key: signer.public(), proof, zone: None, plan, change }.into()));
     tokio::spawn(async move { while origin.next().await.is_ok() {} });
     all_peers().await?;
@@ -103,7 +106,7 @@ async fn peer(
     session.send(&Report::Join(Box::new(Join {
         instance: 0,
         key: signer.public(),
-        proof: signer.prove(&session.connection),
+        proof: strew_transport::prove(&signer, &session.connection),
         profile: Profile { name: format!("load{number}").parse()?, zone: None, labels: Default::default() },
         address: ([127, 0, 0, 1], 9).into(),
         temporary: false,

@@ -5,7 +5,7 @@ use std::{fs, process::Command};
 use rustix::process::Signal;
 use serde_json::json;
 use strew::{Client, Config};
-use strew_protocol::database::Database;
+use strew_tracker::database::Database;
 use tokio::runtime::Runtime;
 
 use crate::{

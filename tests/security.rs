@@ -5,12 +5,16 @@ use std::{fs, net::SocketAddr, os::unix::fs::PermissionsExt, sync::Arc, time::Du
 use rustix::process::Signal;
 use strew_protocol::{
     control::{Found, Join, Order, Report, Wanted},
-    endpoint::{Endpoint, Listen, Service},
-    frame::{self, FrameReader},
-    keys::{Authority, Key, Role},
+    frame,
+    keys::Role,
     link::{BlockHeader, LeecherFrame, Open, Run, SourceFrame, ToLeecher, ToSource},
-    session::{Session, SessionError},
     spec::Spec,
+};
+use strew_transport::{
+    endpoint::{Endpoint, Listen, Service},
+    frames::FrameReader,
+    keys::{Authority, Key},
+    session::{Session, SessionError},
 };
 use tokio::runtime::Runtime;
 
@@ -49,7 +53,8 @@ fn each_message_is_taken_from_its_roles_alone() {
         {
             let mut session = connect(&cluster, &key(&cluster, role)).await.unwrap();
             let (report, roles) =
-                samples::reports(samples::signer().prove(&session.connection)).remove(index);
+                samples::reports(strew_transport::prove(&samples::signer(), &session.connection))
+                    .remove(index);
             assert_eq!(frame::encode(&report)[0], index as u8);
             session.send(&report);
             session.send(&Report::Status);
@@ -129,7 +134,9 @@ fn a_peers_key_poses_as_no_tracker_and_no_other_node() {
 
         let first = connect(&cluster, &key(&cluster, "peer")).await.unwrap();
         let mut second = connect(&cluster, &key(&cluster, "peer")).await.unwrap();
-        second.send(&Report::Join(samples::join(samples::signer().prove(&first.connection)).into()));
+        second.send(&Report::Join(
+            samples::join(strew_transport::prove(&samples::signer(), &first.connection)).into(),
+        ));
         assert_eq!(
             second.next().await.unwrap(),
             Order::Refused("it claims a key that it does not hold".into())
@@ -247,7 +254,7 @@ fn a_source_of_bad_blocks_is_named_and_told_to_check_itself() {
     let get = runtime.block_on(async {
         let endpoint = Endpoint::server(&key(&cluster, "peer"), LOOPBACK, Service::Peer, b"").unwrap();
         let mut session = connect(&cluster, &key(&cluster, "peer")).await.unwrap();
-        let join = samples::join(samples::signer().prove(&session.connection));
+        let join = samples::join(strew_transport::prove(&samples::signer(), &session.connection));
         session
             .send(&Report::Join(Join { address: endpoint.address(), holdings: Vec::new(), ..join }.into()));
         session.send(&Report::Find { request: 0, what: Wanted::Dest("data".parse().unwrap()) });

@@ -4,10 +4,10 @@ use std::fs;
 
 use rustix::process::{Pid, Signal, kill_process};
 use serde_json::{Value, json};
-use strew_protocol::{
-    control::Order,
+use strew_protocol::control::Order;
+use strew_transport::{
     endpoint::{Endpoint, Service},
-    frame::{self, FrameReader},
+    frames::FrameReader,
     keys::Key,
 };
 
@@ -197,7 +197,7 @@ fn a_request_that_is_too_large_is_refused_and_not_tried_again() {
         reports.write_all(b"strw\x01\0\x01\0\0\0\0\x01").await.unwrap();
         let mut orders = FrameReader::new(orders, 1 << 10);
         orders.next::<strew_protocol::control::Welcome>().await.unwrap();
-        let answer: Result<Order, frame::FrameError> = orders.next().await;
+        let answer: Result<Order, strew_transport::frames::FrameError> = orders.next().await;
         assert!(
             matches!(&answer, Ok(Order::Refused(why)) if why.contains("exceeds the limit")),
             "{answer:?}"

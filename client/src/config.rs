@@ -2,7 +2,8 @@
 
 use std::path::PathBuf;
 
-use strew_protocol::{keys::Key, name::Name, session::Trackers};
+use strew_protocol::name::Name;
+use strew_transport::{keys::Key, session::Trackers};
 
 use crate::{Error, variables::Variables};
 

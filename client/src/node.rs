@@ -12,7 +12,8 @@ use strew_peer::{
     daemon::{self, Daemon, Mode},
     local::Socket,
 };
-use strew_protocol::{Invalid, keys::Key, lock, session::PATIENCE};
+use strew_protocol::{Invalid, lock};
+use strew_transport::{keys::Key, session::PATIENCE};
 use tokio::{
     sync::{oneshot, watch},
     time::{self, Instant},

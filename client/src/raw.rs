@@ -15,11 +15,14 @@ use base64::{Engine, engine::general_purpose::URL_SAFE_NO_PAD};
 use strew_peer::local::{Ask, Get, Held, Reply, Socket};
 use strew_protocol::{
     control::{Found, Order, Report, Wanted},
-    endpoint::Endpoint,
     hash::Id,
-    keys::{Key, Role},
-    session::{Session, Trackers},
+    keys::Role,
     spec::BroadcastId,
+};
+use strew_transport::{
+    endpoint::Endpoint,
+    keys::Key,
+    session::{Session, Trackers},
 };
 
 use crate::{Client, Error, ErrorKind, blocking, get::follow, node::Node};

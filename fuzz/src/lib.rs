@@ -14,17 +14,17 @@ use strew_peer::local::{Ask, Reply};
 use strew_protocol::{
     control::{Order, Report, Welcome},
     dest::Dest,
-    frame::{self, FrameReader},
+    frame,
     hash::Id,
-    keys::{Key, KeyId},
+    keys::KeyId,
     link::{LeecherFrame, Open, SourceFrame},
     manifest::{Kind, Manifest, Piece},
     name::{self, Name},
     selector::Selector,
-    session::Trackers,
     signing::Signer,
     spec::Spec,
 };
+use strew_transport::{frames::FrameReader, keys::Key, session::Trackers};
 
 /// As one message, and as a stream of frames.
 pub fn wire(bytes: &[u8]) -> bool {

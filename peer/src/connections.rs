@@ -5,10 +5,12 @@ use std::{net::SocketAddr, sync::Arc, time::Duration};
 use dashmap::DashMap;
 use quinn::{RecvStream, SendStream};
 use strew_protocol::{
-    endpoint::{Endpoint, IDLE_TIMEOUT, Service},
-    frame::FrameReader,
     keys::Role,
     link::{BlockHeader, FRAME_BYTES_MAX, Open},
+};
+use strew_transport::{
+    endpoint::{Endpoint, IDLE_TIMEOUT, Service},
+    frames::FrameReader,
 };
 use tokio::{
     sync::{OnceCell, mpsc},

@@ -12,13 +12,13 @@ use std::{
 
 use bytes::Bytes;
 use strew_protocol::{
-    Clock,
     block::{Shape, Verified, spans},
     control::Summary,
     manifest::{Manifest, Seal},
     spec::Block,
     threads,
 };
+use strew_transport::Clock;
 
 use crate::{
     body::Body,

@@ -9,7 +9,7 @@ use std::{
 };
 
 use strew_protocol::{
-    Clock, Invalid, Seconds,
+    Invalid, Seconds,
     control::{Complaint, Contact, Measurement, Summary},
     gauges::BlockMap,
     link::{Dialler, LeecherFrame, Open},
@@ -17,6 +17,7 @@ use strew_protocol::{
     signing::{self, Signer},
     spec::{BLOCKS_MAX, Block, BroadcastId, Spec},
 };
+use strew_transport::Clock;
 use tokio::{
     sync::mpsc,
     task::{AbortHandle, JoinSet},
@@ -200,14 +201,16 @@ impl Driver {
     fn accept(&mut self, Incoming { open, channel }: Incoming, now: Seconds) {
         let (id, side) = match open.dialler {
             Dialler::Leecher { key, proof, spare } => {
-                let node = key.is_proven(&channel.connection.quic, &proof).then(|| key.node());
+                let node =
+                    strew_transport::is_proven(&key, &channel.connection.quic, &proof).then(|| key.node());
                 (
                     node.and_then(|node| self.transfer.accept_leecher(node, open.share, spare, now)),
                     Side::Source,
                 )
             }
             Dialler::Origin { proof } => {
-                let is_origin = self.spec.origin.is_proven(&channel.connection.quic, &proof);
+                let is_origin =
+                    strew_transport::is_proven(&self.spec.origin, &channel.connection.quic, &proof);
                 (is_origin.then(|| self.transfer.accept_origin(open.share, now)), Side::Leecher)
             }
             Dialler::Lane => {
@@ -274,7 +277,7 @@ impl Driver {
         let token = u64::from_le_bytes(signing::random());
         let connect = async move {
             let channel = connections.open((address, 0)).await?;
-            let (key, proof) = (signer.public(), signer.prove(&channel.connection.quic));
+            let (key, proof) = (signer.public(), strew_transport::prove(&signer, &channel.connection.quic));
             let dialler =
                 if is_origin { Dialler::Origin { proof } } else { Dialler::Leecher { key, proof, spare } };
             Some((channel, Some((Open { broadcast, share, token, crosses_zones, dialler }, connections))))

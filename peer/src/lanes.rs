@@ -12,10 +12,10 @@ use std::{
 };
 
 use strew_protocol::{
-    frame::{self, FrameError},
+    frame,
     link::{Dialler, Open},
-    session::canonical,
 };
+use strew_transport::{frames::FrameError, session::canonical};
 use tokio::{sync::mpsc, task::JoinSet, time};
 use tracing::debug;
 

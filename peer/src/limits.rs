@@ -2,7 +2,7 @@
 
 use std::sync::{Arc, Mutex};
 
-use strew_protocol::Clock;
+use strew_transport::Clock;
 
 use crate::{lock, transfer::Pacer};
 

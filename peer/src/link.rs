@@ -8,11 +8,11 @@ use std::{
 use bytes::Bytes;
 use quinn::{RecvStream, SendStream};
 use strew_protocol::{
-    frame::{self, FrameError},
-    invalid,
+    frame, invalid,
     link::{BlockHeader, LeecherFrame, Open, REQUESTS_MAX, SourceFrame, ToLeecher, ToSource},
     spec::Block,
 };
+use strew_transport::frames::FrameError;
 use tokio::{
     sync::mpsc,
     task::{AbortHandle, JoinHandle},

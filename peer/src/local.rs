@@ -20,11 +20,13 @@ use strew_protocol::{
     Invalid,
     control::Wanted,
     dest::Dest,
-    endpoint::IDLE_TIMEOUT,
-    frame::{self, FrameError, FrameReader},
+    frame,
     manifest::Seal,
-    spec::BlockSize,
-    spec::BroadcastId,
+    spec::{BlockSize, BroadcastId},
+};
+use strew_transport::{
+    endpoint::IDLE_TIMEOUT,
+    frames::{FrameError, FrameReader},
 };
 use tokio::{
     io::AsyncWriteExt,

@@ -19,6 +19,12 @@ pub enum Feature {
     StorageOutages = 2,
     /// Nodes measure their links when asked. The tracker says what limited a send, and which racks it has found.
     Speeds = 3,
+    /// A node is told which of its orders are only for catching up.
+    CatchUp = 4,
+    /// A `Find` that is answered with `NotYet` is answered again once there is more to say, so a node need not poll.
+    LateAnswers = 5,
+    /// Nodes report damaged and displaced copies, cancelled fetches and troubles, and commands show them.
+    Health = 6,
 }
 
 /// Bits that this build does not know are ignored. The default is what wire version 1 can do.
@@ -37,7 +43,10 @@ impl Features {
         1 << Feature::Stalls as u8
             | 1 << Feature::Overtaking as u8
             | 1 << Feature::StorageOutages as u8
-            | 1 << Feature::Speeds as u8,
+            | 1 << Feature::Speeds as u8
+            | 1 << Feature::CatchUp as u8
+            | 1 << Feature::LateAnswers as u8
+            | 1 << Feature::Health as u8,
     );
 
     pub fn has(self, feature: Feature) -> bool {

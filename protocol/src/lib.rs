@@ -1,13 +1,12 @@
-//! What strew's parts agree on: ids, manifests, wire messages, keys and QUIC endpoints.
+//! What strew's parts agree on: ids, manifests, names, and messages with their versions.
 //!
 //! Internal to strew. The stable interfaces are the command line and the `strew` crate.
 
 pub mod block;
 pub mod checkup;
 pub mod control;
-pub mod database;
+pub mod data_folder;
 pub mod dest;
-pub mod endpoint;
 pub mod features;
 pub mod frame;
 pub mod gauges;
@@ -18,7 +17,6 @@ pub mod listing;
 pub mod manifest;
 pub mod name;
 pub mod selector;
-pub mod session;
 pub mod signing;
 pub mod small_file;
 pub mod spec;
@@ -37,30 +35,6 @@ pub struct Invalid(pub String);
 #[macro_export]
 macro_rules! invalid {
     ($($text:tt)*) => { return Err($crate::Invalid(format!($($text)*)).into()) };
-}
-
-/// A driver's clock: Unix time at its creation, and monotonic from there.
-#[derive(Clone, Copy)]
-pub struct Clock {
-    started: tokio::time::Instant,
-    unix: Seconds,
-}
-
-impl Clock {
-    pub fn start() -> Self {
-        let unix = std::time::UNIX_EPOCH.elapsed().unwrap_or_default();
-        Self { started: tokio::time::Instant::now(), unix: unix.as_secs_f64() }
-    }
-
-    pub fn now(&self) -> Seconds {
-        self.unix + self.started.elapsed().as_secs_f64()
-    }
-
-    /// The instant of `at`, or one an hour from now if that is sooner.
-    pub fn instant(&self, at: Seconds) -> tokio::time::Instant {
-        let since = (at.min(self.now() + 3600.0) - self.unix).max(0.0);
-        self.started + std::time::Duration::from_secs_f64(since)
-    }
 }
 
 /// A panic ends the process, so no lock is ever seen poisoned.

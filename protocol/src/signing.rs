@@ -27,11 +27,6 @@ impl Signer {
         signature.0.as_flattened_mut().copy_from_slice(self.0.sign(message).as_ref());
         signature
     }
-
-    /// Shows the other end of `connection`, and nobody else, that we hold this key.
-    pub fn prove(&self, connection: &quinn::Connection) -> Signature {
-        self.sign(&binding(connection))
-    }
 }
 
 impl PublicKey {
@@ -42,17 +37,6 @@ impl PublicKey {
     pub fn verifies(&self, message: &[u8], signature: &Signature) -> bool {
         UnparsedPublicKey::new(&ED25519, self.0).verify(message, signature.0.as_flattened()).is_ok()
     }
-
-    pub fn is_proven(&self, connection: &quinn::Connection, proof: &Signature) -> bool {
-        self.verifies(&binding(connection), proof)
-    }
-}
-
-fn binding(connection: &quinn::Connection) -> [u8; 32] {
-    let mut bytes = [0; 32];
-    let exported = connection.export_keying_material(&mut bytes, b"EXPORTER-strew-proof", b"");
-    exported.expect("the handshake is over, and TLS exports 32 bytes");
-    bytes
 }
 
 /// Bytes from the system's secure generator.

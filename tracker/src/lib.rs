@@ -4,6 +4,7 @@
 
 mod broadcast;
 pub mod daemon;
+pub mod database;
 mod graph;
 mod membership;
 mod outbox;

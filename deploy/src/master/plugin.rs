@@ -2,12 +2,11 @@
 
 use std::{collections::BTreeSet, net::SocketAddr, time::Duration};
 
-use strew_protocol::{
-    Invalid, Seconds, control::Profile, database::Entry, features::Feature, frame, hash::Id, keys::Role,
-};
+use strew_protocol::{Invalid, Seconds, control::Profile, features::Feature, frame, hash::Id, keys::Role};
 use strew_tracker::{
     SessionId, Tracker,
     daemon::{Effects, Plugin},
+    database::Entry,
 };
 use tracing::warn;
 

@@ -14,7 +14,7 @@ use strew_peer::{
     kept::{CopyError, Kept},
     local::{Get, Held, Reply, Request},
 };
-use strew_protocol::{Invalid, control::Wanted, database, lock};
+use strew_protocol::{Invalid, control::Wanted, data_folder, lock};
 use tokio::{sync::mpsc, task::spawn_blocking};
 use tracing::{info, warn};
 
@@ -38,7 +38,7 @@ pub struct WorkDir {
 
 impl WorkDir {
     pub fn open(path: &Path, requests: mpsc::Sender<Request>, owner: Option<User>) -> Result<Self, Invalid> {
-        let folder_lock = database::lock_folder(path, "worker", "--work-dir")?;
+        let folder_lock = data_folder::lock_folder(path, "worker", "--work-dir")?;
         let path = path
             .canonicalize()
             .map_err(|error| Invalid(format!("cannot use {}: {error}", path.display())))?;

@@ -61,7 +61,7 @@ pub(super) enum Report {
     Gap(Gap),
 }
 
-enum News {
+enum SessionEvent {
     Kill,
     WorkerGone,
     Ended(WaitStatus),
@@ -179,15 +179,15 @@ fn keep(job: &Job, mut child: Child) -> RunState {
     let worker = news.clone();
     thread::spawn(move || {
         while io::stdin().read_exact(&mut [0]).is_ok() {
-            let _ = worker.send(News::Kill);
+            let _ = worker.send(SessionEvent::Kill);
         }
-        worker.send(News::WorkerGone)
+        worker.send(SessionEvent::WorkerGone)
     });
     thread::spawn(move || {
         loop {
             match wait() {
-                Ok(status) if status.pid() == Some(pid) => drop(news.send(News::Ended(status))),
-                Err(Errno::ECHILD) => return news.send(News::NoneLeft),
+                Ok(status) if status.pid() == Some(pid) => drop(news.send(SessionEvent::Ended(status))),
+                Err(Errno::ECHILD) => return news.send(SessionEvent::NoneLeft),
                 _ => {}
             }
         }
@@ -206,17 +206,17 @@ fn keep(job: &Job, mut child: Child) -> RunState {
     state
 }
 
-fn await_end(job: &Job, inbox: &mpsc::Receiver<News>) -> RunState {
+fn await_end(job: &Job, inbox: &mpsc::Receiver<SessionEvent>) -> RunState {
     let (mut state, mut deadline, mut is_warned) = (None, None::<Instant>, false);
     loop {
         let patience = if deadline.is_some() { ROUND } else { Duration::from_secs(86_400) };
         let (ended, grace) = match inbox.recv_timeout(patience) {
-            Ok(News::NoneLeft) | Err(mpsc::RecvTimeoutError::Disconnected) => {
+            Ok(SessionEvent::NoneLeft) | Err(mpsc::RecvTimeoutError::Disconnected) => {
                 return state.unwrap_or(RunState::Killed);
             }
-            Ok(News::Kill) => (RunState::Killed, GRACE),
-            Ok(News::WorkerGone) => (RunState::Killed, Duration::ZERO),
-            Ok(News::Ended(status)) => (describe(job, status), GRACE),
+            Ok(SessionEvent::Kill) => (RunState::Killed, GRACE),
+            Ok(SessionEvent::WorkerGone) => (RunState::Killed, Duration::ZERO),
+            Ok(SessionEvent::Ended(status)) => (describe(job, status), GRACE),
             Err(mpsc::RecvTimeoutError::Timeout) => {
                 match deadline {
                     Some(at) if at <= Instant::now() => signal_descendants(Signal::SIGKILL),

@@ -2,10 +2,8 @@
 
 use std::{env, io, net::TcpListener, os::unix::ffi::OsStringExt, path::PathBuf, process::Stdio, sync::Arc};
 
-use strew_protocol::{
-    frame::{self, FrameReader},
-    signing,
-};
+use strew_protocol::{frame, signing};
+use strew_transport::frames::FrameReader;
 use tokio::{
     io::AsyncWriteExt,
     process::Command,

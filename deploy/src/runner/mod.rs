@@ -18,7 +18,8 @@ use std::{
 };
 
 use strew_peer::daemon::{Daemon, Plug, PlugEvent};
-use strew_protocol::{Clock, Invalid, Seconds, frame, lock, signing};
+use strew_protocol::{Invalid, Seconds, frame, lock, signing};
+use strew_transport::Clock;
 use tokio::{
     sync::{mpsc, oneshot},
     task::{JoinSet, spawn_blocking},

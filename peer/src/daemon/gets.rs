@@ -5,9 +5,9 @@ use std::time::Instant;
 use strew_protocol::{
     control::{Found, Report, Summary, Wanted},
     manifest::Seal,
-    session::PATIENCE,
     spec::{BroadcastId, Spec},
 };
+use strew_transport::session::PATIENCE;
 use tokio::sync::watch;
 
 use super::Daemon;

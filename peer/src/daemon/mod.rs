@@ -21,14 +21,17 @@ use std::{
 use strew_protocol::{
     Invalid,
     control::{Hold, Holding, Join, Order, Profile, Report},
-    database,
+    data_folder,
     dest::Dest,
-    endpoint::{Endpoint, Listen, Service},
-    keys::{Key, Role},
+    keys::Role,
     name::Name,
-    session::{News, SessionError, Standing, Trackers},
     signing::{self, Signer},
     spec::BroadcastId,
+};
+use strew_transport::{
+    endpoint::{Endpoint, Listen, Service},
+    keys::Key,
+    session::{ReconnectingSession, SessionError, SessionEvent, Trackers},
 };
 use tokio::{
     sync::{mpsc, watch},
@@ -129,7 +132,7 @@ pub struct Daemon {
     profile: Profile,
     mode: Mode,
     host: Host,
-    tracker: Standing,
+    tracker: ReconnectingSession,
     contact: Contact,
     store: Arc<Mutex<Store>>,
     transfers: HashMap<BroadcastId, Running>,
@@ -213,8 +216,8 @@ impl Daemon {
             mode,
         } = config;
         key.require(&[Role::Peer, Role::Admin], "join as a peer")?;
-        let folder_lock = database::lock_folder(&data_dir, "peer", "--data-dir")?;
-        let secret = database::secret(&data_dir, "peer")?;
+        let folder_lock = data_folder::lock_folder(&data_dir, "peer", "--data-dir")?;
+        let secret = data_folder::secret(&data_dir, "peer")?;
         let endpoint = Endpoint::server(&key, listen, Service::Peer, &secret)?;
         let store = Arc::new(Mutex::new(Store::open(&data_dir, &dest_root, quota)?));
         let mut address = advertise.unwrap_or((Ipv4Addr::UNSPECIFIED, 0).into());
@@ -237,7 +240,7 @@ impl Daemon {
         }
         let lost = Some((Instant::now(), format!("no tracker answers at {trackers}")));
         Ok(Self {
-            tracker: Standing::new(endpoint.clone(), trackers),
+            tracker: ReconnectingSession::new(endpoint.clone(), trackers),
             endpoint,
             address,
             profile,
@@ -330,10 +333,10 @@ impl Daemon {
         }
     }
 
-    async fn hear(&mut self, news: News) -> Result<(), Invalid> {
+    async fn hear(&mut self, news: SessionEvent) -> Result<(), Invalid> {
         match news {
-            News::Connected(connection) => self.join(&connection).await,
-            News::Order(Order::Joined) => {
+            SessionEvent::Connected(connection) => self.join(&connection).await,
+            SessionEvent::Order(Order::Joined) => {
                 info!("joined the tracker as {}", self.profile.name);
                 (self.contact.has_ever_joined, self.contact.lost) = (true, None);
                 self.contact.unreported.drain(..).for_each(|report| self.tracker.send(&report));
@@ -344,38 +347,38 @@ impl Daemon {
                 self.tell_plug(PlugEvent::Joined(self.contact.address));
                 self.review_gets(true).await;
             }
-            News::Order(Order::Hold(hold)) => self.hold(*hold, true).await,
-            News::Order(Order::Sources { broadcast, sources, spares }) => {
+            SessionEvent::Order(Order::Hold(hold)) => self.hold(*hold, true).await,
+            SessionEvent::Order(Order::Sources { broadcast, sources, spares }) => {
                 if let Some(running) = self.transfers.get(&broadcast) {
                     running.handle.tell(Event::Sources { sources, spares }).await;
                 }
             }
-            News::Order(Order::Measure { broadcast }) => {
+            SessionEvent::Order(Order::Measure { broadcast }) => {
                 if let Some(running) = self.transfers.get(&broadcast) {
                     running.handle.tell(Event::Measure).await;
                 }
             }
-            News::Order(Order::Abandon { broadcast }) if self.is_publishing(broadcast) => {}
-            News::Order(Order::Abandon { broadcast }) => self.abandon(broadcast, true).await,
-            News::Order(Order::Examine { ticket, partners }) => self.examine(ticket, partners).await,
-            News::Order(Order::Check { broadcast }) => self.suspect(broadcast).await,
-            News::Order(Order::Plugin(bytes)) => self.tell_plug(PlugEvent::Message(bytes)),
-            News::Order(Order::Remove(dest)) => self.remove(dest).await,
-            News::Order(Order::Verify { errand, broadcast, repairs }) => {
+            SessionEvent::Order(Order::Abandon { broadcast }) if self.is_publishing(broadcast) => {}
+            SessionEvent::Order(Order::Abandon { broadcast }) => self.abandon(broadcast, true).await,
+            SessionEvent::Order(Order::Examine { ticket, partners }) => self.examine(ticket, partners).await,
+            SessionEvent::Order(Order::Check { broadcast }) => self.suspect(broadcast).await,
+            SessionEvent::Order(Order::Plugin(bytes)) => self.tell_plug(PlugEvent::Message(bytes)),
+            SessionEvent::Order(Order::Remove(dest)) => self.remove(dest).await,
+            SessionEvent::Order(Order::Verify { errand, broadcast, repairs }) => {
                 self.verify(errand, broadcast, repairs).await
             }
-            News::Order(Order::Found { request, answer }) => self.found(request, answer).await,
-            News::Order(Order::Refused(why)) | News::Lost(SessionError::Rejected(why))
+            SessionEvent::Order(Order::Found { request, answer }) => self.found(request, answer).await,
+            SessionEvent::Order(Order::Refused(why)) | SessionEvent::Lost(SessionError::Rejected(why))
                 if !self.contact.has_ever_joined =>
             {
                 return Err(Invalid(why));
             }
-            News::Order(Order::Refused(why)) => {
+            SessionEvent::Order(Order::Refused(why)) => {
                 self.tracker.restart();
                 self.lose_tracker(why).await;
             }
-            News::Lost(error) => self.lose_tracker(error.to_string()).await,
-            News::Order(_) => {}
+            SessionEvent::Lost(error) => self.lose_tracker(error.to_string()).await,
+            SessionEvent::Order(_) => {}
         }
         Ok(())
     }
@@ -390,7 +393,7 @@ impl Daemon {
         holdings.extend(held);
         self.tracker.send(&Report::Join(Box::new(Join {
             key: self.host.signer.public(),
-            proof: self.host.signer.prove(connection),
+            proof: strew_transport::prove(&self.host.signer, connection),
             instance: self.instance,
             profile: self.profile.clone(),
             address: self.address,

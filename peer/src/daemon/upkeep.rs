@@ -8,7 +8,8 @@ use std::{
     time::{Duration, Instant},
 };
 
-use strew_protocol::{Invalid, database, endpoint::Endpoint, frame, keys::KeyId, spec::BroadcastId};
+use strew_protocol::{Invalid, data_folder, frame, keys::KeyId, spec::BroadcastId};
+use strew_transport::endpoint::Endpoint;
 use tracing::{info, warn};
 
 use super::{Daemon, chores::Chore};
@@ -119,7 +120,7 @@ pub fn remember_revoked(
     Ok(async move {
         while revoked.changed().await.is_ok() {
             let (path, bytes) = (path.clone(), frame::encode(&*revoked.borrow_and_update()));
-            if let Err(error) = blocking(move || database::replace_file(&path, &bytes)).await {
+            if let Err(error) = blocking(move || data_folder::replace_file(&path, &bytes)).await {
                 warn!("cannot save the revoked keys: {error}");
             }
         }

@@ -15,14 +15,17 @@ use std::{
 use strew_protocol::{
     Invalid,
     control::{COPIES_TO_PAUSE, Change, Limit, Order, Register, Report, Summary, Target, TargetState},
-    endpoint::Endpoint,
     invalid,
-    keys::{Key, Role},
+    keys::Role,
     manifest::{Manifest, Seal},
     name::Name,
-    session::{News, SessionError, Standing, Trackers},
     signing::{self, Signer},
     spec::{BroadcastId, Plan, Spec},
+};
+use strew_transport::{
+    endpoint::Endpoint,
+    keys::Key,
+    session::{ReconnectingSession, SessionError, SessionEvent, Trackers},
 };
 use tokio::{
     sync::mpsc,
@@ -97,7 +100,7 @@ struct Send {
     config: Config,
     input: Arc<Input>,
     host: Host,
-    tracker: Standing,
+    tracker: ReconnectingSession,
     connection: Option<quinn::Connection>,
     lost_at: Option<Instant>,
     losses: u32,
@@ -135,7 +138,7 @@ pub async fn send(
         limits: Limits::default(),
         notices: notify,
     };
-    let tracker = Standing::new(endpoint.clone(), config.trackers.clone());
+    let tracker = ReconnectingSession::new(endpoint.clone(), config.trackers.clone());
     let (input, state) = (input.into(), State::default());
     let mut send =
         Send { config, input, host, tracker, connection: None, lost_at: None, losses: 0, flow: None, state };
@@ -165,7 +168,7 @@ impl Send {
             let hashed = async { self.flow.as_mut().filter(|flow| !flow.is_searching)?.hashed.recv().await };
             tokio::select! {
                 news = self.tracker.next() => {
-                    ask_again |= matches!(news, News::Order(Order::NotYet));
+                    ask_again |= matches!(news, SessionEvent::Order(Order::NotYet));
                     if self.hear(news).await? {
                         return Ok(());
                     }
@@ -194,14 +197,14 @@ impl Send {
     }
 
     /// Returns true when there is nothing left to wait for.
-    async fn hear(&mut self, news: News) -> Result<bool, Invalid> {
+    async fn hear(&mut self, news: SessionEvent) -> Result<bool, Invalid> {
         match news {
-            News::Connected(connection) => {
+            SessionEvent::Connected(connection) => {
                 (self.connection, self.lost_at) = (Some(connection), None);
                 self.tracker.set_stall_timeout(self.config.stall_timeout)?;
                 self.introduce();
             }
-            News::Lost(SessionError::Lost(why)) if self.connection.is_some() => {
+            SessionEvent::Lost(SessionError::Lost(why)) if self.connection.is_some() => {
                 if self.lost_at.is_none() {
                     warn!("{why}; still trying");
                 }
@@ -213,23 +216,23 @@ impl Send {
                     invalid!("{why}");
                 }
             }
-            News::Lost(error) => invalid!("{error}"),
-            News::Order(Order::Refused(why)) => invalid!("{why}"),
-            News::Order(Order::Warning(text)) => warn!("{text}"),
-            News::Order(Order::Registered { spec, targets }) if self.flow.is_none() => {
+            SessionEvent::Lost(error) => invalid!("{error}"),
+            SessionEvent::Order(Order::Refused(why)) => invalid!("{why}"),
+            SessionEvent::Order(Order::Warning(text)) => warn!("{text}"),
+            SessionEvent::Order(Order::Registered { spec, targets }) if self.flow.is_none() => {
                 self.begin(spec, targets)
             }
-            News::Order(Order::Leechers { leechers, copies }) => {
+            SessionEvent::Order(Order::Leechers { leechers, copies }) => {
                 if let Some(flow) = &mut self.flow {
                     flow.is_searching = copies == COPIES_TO_PAUSE;
                     flow.handle.tell(Event::Leechers { leechers, copies }).await;
                 }
             }
-            News::Order(Order::Limits(limits)) => {
+            SessionEvent::Order(Order::Limits(limits)) => {
                 let limits = limits.into_iter().map(|(position, limit)| (position as usize, limit));
                 self.state.limits.extend(limits.filter(|&(position, _)| position < self.state.targets.len()));
             }
-            News::Order(Order::Targets { version, changed }) => {
+            SessionEvent::Order(Order::Targets { version, changed }) => {
                 self.state.version = version;
                 for (position, target) in changed {
                     // A tracker that has restarted knows less than we do.
@@ -243,14 +246,14 @@ impl Send {
                 }
                 return Ok(self.state.targets.iter().all(|(_, target)| target.state.is_settled()));
             }
-            News::Order(_) => {}
+            SessionEvent::Order(_) => {}
         }
         Ok(false)
     }
 
     fn introduce(&mut self) {
         let Some(connection) = &self.connection else { return };
-        let (key, proof) = (self.host.signer.public(), self.host.signer.prove(connection));
+        let (key, proof) = (self.host.signer.public(), strew_transport::prove(&self.host.signer, connection));
         let Config { zone, plan, change, .. } = &self.config;
         self.tracker.send(&match &self.flow {
             Some(flow) => Report::Resume { broadcast: flow.spec.broadcast, key, proof },
@@ -324,7 +327,7 @@ impl Send {
         self.tracker.send(&Report::Unregister);
         while !matches!(
             self.tracker.next().await,
-            News::Order(Order::Unregistered) | News::Lost(_) | News::Connected(_)
+            SessionEvent::Order(Order::Unregistered) | SessionEvent::Lost(_) | SessionEvent::Connected(_)
         ) {}
     }
 }

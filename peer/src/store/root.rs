@@ -14,7 +14,7 @@ use rustix::{
     io::Errno,
 };
 use strew_protocol::{
-    Invalid, database,
+    Invalid, data_folder,
     dest::{Dest, STORE_FOLDER},
 };
 
@@ -45,7 +45,7 @@ impl Root {
         let failed =
             |error: io::Error| Invalid(format!("cannot use {} (from {flag}): {error}", path.display()));
         let open = || {
-            database::create_folder(path)?;
+            data_folder::create_folder(path)?;
             let path = path.canonicalize()?;
             let root = OwnedFd::from(File::open(&path)?);
             let store = enter(&root, STORE_FOLDER, true)?;
@@ -53,7 +53,7 @@ impl Root {
             Ok((path, root, store))
         };
         let (path, root, store) = open().map_err(failed)?;
-        let lock = database::lock_folder(&path.join(STORE_FOLDER), "peer", flag)?;
+        let lock = data_folder::lock_folder(&path.join(STORE_FOLDER), "peer", flag)?;
         // Others may open a version that they have been told of, but not list them.
         sys::fchmod(&store, Mode::from_raw_mode(0o711)).map_err(|error| failed(error.into()))?;
         Ok(Self { path, root, store, _lock: lock })

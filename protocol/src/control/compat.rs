@@ -23,6 +23,18 @@ impl Report {
                 );
                 Some(Cow::Owned(Self::Dropped { broadcast: *broadcast, error: Some(error) }))
             }
+            Self::Troubles(_) if !features.has(Feature::Health) => None,
+            &Self::Damaged { broadcast } if !features.has(Feature::Health) => {
+                Some(Cow::Owned(Self::Dropped { broadcast, error: None }))
+            }
+            // Such a tracker shows the cause, and soon orders the version to its dest again.
+            Self::Displaced { broadcast, why, .. } if !features.has(Feature::Health) => {
+                Some(Cow::Owned(Self::Dropped { broadcast: *broadcast, error: Some(why.clone()) }))
+            }
+            // Without an error, such a tracker would go on waiting for the node.
+            &Self::Cancelled { broadcast } if !features.has(Feature::Health) => {
+                Some(Cow::Owned(Self::Dropped { broadcast, error: Some("no program waits for it".into()) }))
+            }
             _ => Some(Cow::Borrowed(self)),
         }
     }
@@ -33,6 +45,11 @@ impl Order {
     pub fn for_reader(&self, features: Features) -> Option<Cow<'_, Self>> {
         if matches!(self, Self::Measure { .. } | Self::Limits(_) | Self::Racks(_)) {
             return features.has(Feature::Speeds).then_some(Cow::Borrowed(self));
+        }
+        if let Self::CatchUp(hold) = self
+            && !features.has(Feature::CatchUp)
+        {
+            return Some(Cow::Owned(Self::Hold(hold.clone())));
         }
         let has_states = matches!(self, Self::Targets { .. } | Self::Outcomes(_) | Self::Status(_));
         if !has_states || features == Features::OURS {

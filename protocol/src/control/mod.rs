@@ -35,6 +35,8 @@ pub const PORT: u16 = 7440;
 pub const REPORT_BYTES_MAX: usize = 8 << 20;
 /// Fits the list of 200,000 peers.
 pub const ORDER_BYTES_MAX: usize = 64 << 20;
+/// A node names this many troubles. The last of them counts the rest.
+pub const TROUBLES_MAX: usize = 16;
 pub const LABELS_MAX: usize = 64;
 /// As the `copies` of `Order::Leechers`: the origin reads no further until it gets another number.
 pub const COPIES_TO_PAUSE: u8 = u8::MAX;
@@ -153,6 +155,24 @@ pub enum Report {
         broadcast: BroadcastId,
         measurement: Measurement,
     },
+    /// The node's copy is no longer whole. It still serves what is intact, until it says `Stored` or `Dropped`.
+    /// A node says so again after each `Join`, whose holdings leave such copies out.
+    Damaged {
+        broadcast: BroadcastId,
+    },
+    /// The node holds the content, but someone has taken it from its dest. With `repairs`, the node asks for the
+    /// order that puts it back.
+    Displaced {
+        broadcast: BroadcastId,
+        why: String,
+        repairs: bool,
+    },
+    /// The node has stopped fetching for a `get`, since no program waits any more.
+    Cancelled {
+        broadcast: BroadcastId,
+    },
+    /// All that is wrong on the node. It holds until the next such report, or the next `Join`.
+    Troubles(Vec<Trouble>),
 }
 
 impl Report {
@@ -182,6 +202,10 @@ impl Report {
             | Self::Working(_)
             | Self::Overtaken { .. }
             | Self::Measured { .. }
+            | Self::Damaged { .. }
+            | Self::Displaced { .. }
+            | Self::Cancelled { .. }
+            | Self::Troubles(_)
             | Self::Find { .. } => role != Role::Tracker,
             Self::Hello(_)
             | Self::StallTimeout(_)
@@ -215,6 +239,10 @@ impl Report {
                 | Self::Working(_)
                 | Self::Overtaken { .. }
                 | Self::Measured { .. }
+                | Self::Damaged { .. }
+                | Self::Displaced { .. }
+                | Self::Cancelled { .. }
+                | Self::Troubles(_)
         )
     }
 
@@ -310,6 +338,16 @@ pub enum Order {
     Limits(Vec<(u32, Limit)>),
     /// The peers without a zone that have been found to share an uplink. It comes before `Peers`.
     Racks(Vec<Vec<Name>>),
+    /// As `Hold`, for a version that no command waits for.
+    CatchUp(Box<Hold>),
+}
+
+/// Something about a node's folders or disks that its operator should know.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Trouble {
+    pub text: String,
+    /// It has happened lately, and the node has dealt with it.
+    pub is_over: bool,
 }
 
 /// One node's part in an errand.

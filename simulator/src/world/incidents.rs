@@ -1,6 +1,7 @@
 //! Faults, as the other hosts would see them: mostly as silence.
 
-use strew_protocol::{Seconds, endpoint::IDLE_TIMEOUT};
+use strew_protocol::Seconds;
+use strew_transport::endpoint::IDLE_TIMEOUT;
 
 use super::{Arrival, Timer, World};
 use crate::Fault;

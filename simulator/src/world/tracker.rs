@@ -195,7 +195,7 @@ impl World<'_> {
         self.check(|checker| checker.tracker_stopped(now));
         // Nobody is told. Each host finds out at its idle timeout, or from the next tracker.
         for (session, host) in std::mem::take(&mut self.tracker.sessions) {
-            let at = self.now + strew_protocol::endpoint::IDLE_TIMEOUT.as_secs_f64();
+            let at = self.now + strew_transport::endpoint::IDLE_TIMEOUT.as_secs_f64();
             self.set(at, Timer::Arrival(host, Arrival::Disconnected(session)));
         }
     }
@@ -206,7 +206,7 @@ impl World<'_> {
         tracker.process =
             Some(Tracker::new(tracker.settings, tracker.records.values().cloned().collect(), self.now));
         tracker.wake_at = self.now;
-        let keep_alive = strew_protocol::endpoint::KEEP_ALIVE.as_secs_f64();
+        let keep_alive = strew_transport::endpoint::KEEP_ALIVE.as_secs_f64();
         for host in 0..self.hosts.len() {
             if let Some(session) = self.hosts[host].session {
                 let at = self.now + keep_alive * (host + 1) as f64 / self.hosts.len() as f64;

@@ -13,11 +13,13 @@ use strew_peer::origin::Exclude;
 use strew_protocol::{
     control,
     dest::Dest,
-    keys::Key,
     name::{self, Name},
     selector::Selector,
-    session::{self, Trackers},
     spec::{BlockSize, Compress, Strategy},
+};
+use strew_transport::{
+    keys::Key,
+    session::{self, Trackers},
 };
 use tracing::level_filters::LevelFilter;
 

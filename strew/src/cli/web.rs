@@ -9,7 +9,7 @@ use std::{
 use anyhow::{Context, Result, ensure};
 use clap::{ArgMatches, builder::BoolishValueParser};
 use socket2::{Domain, Socket, Type};
-use strew_protocol::{database, signing};
+use strew_protocol::{data_folder, signing};
 use strew_ui::{Ui, server};
 use tracing::{info, warn};
 
@@ -139,7 +139,7 @@ fn own_token(path: &Path) -> Result<String> {
     }
     let token = format!("{:032x}", u128::from_le_bytes(signing::random()));
     // A daemon on a full disk must still start, so that `strew rm` can make room.
-    if let Err(error) = database::replace_file(path, format!("{token}\n").as_bytes()) {
+    if let Err(error) = data_folder::replace_file(path, format!("{token}\n").as_bytes()) {
         warn!("cannot write {}: {error}; nobody can sign in to the web UI", path.display());
     }
     Ok(token)

@@ -16,16 +16,16 @@ use std::{
 };
 
 use strew_protocol::{
-    Clock, Invalid, Seconds,
+    Invalid, Seconds,
     checkup::{self, Survey},
     control::{Order, Report, Term},
-    database::{Entry, Update},
     features::Feature,
     frame,
     keys::{KeyId, Role},
     signing,
     spec::BroadcastId,
 };
+use strew_transport::Clock;
 use tokio::time::{self, Instant};
 use tracing::{info, warn};
 
@@ -36,7 +36,10 @@ use super::{
     sessions::{Input, Sessions},
     storage::{Failure, Leadership},
 };
-use crate::{Action, Record, SessionId, Settings, Tracker};
+use crate::{
+    Action, Record, SessionId, Settings, Tracker,
+    database::{Entry, Update},
+};
 
 /// Storage that takes longer counts as hung. A disk that is only busy can take seconds to sync.
 const STORAGE_TIMEOUT: Duration = Duration::from_secs(10);

@@ -9,11 +9,10 @@ mod storage;
 
 use std::{net::SocketAddr, path::PathBuf, time::Duration};
 
-use strew_protocol::{
-    Invalid,
-    database::{self, Database},
+use strew_protocol::{Invalid, data_folder, keys::Role};
+use strew_transport::{
     endpoint::{Endpoint, Listen, Service},
-    keys::{Key, Role},
+    keys::Key,
 };
 use tokio::sync::mpsc;
 use tracing::{info, warn};
@@ -27,6 +26,7 @@ pub use self::{
     etcd::EtcdConfig,
     plugin::{Effects, Handle, Plugin, Unavailable},
 };
+use crate::database::Database;
 
 /// Calls from this process that wait for the tracker.
 const CALLS: usize = 64;
@@ -58,7 +58,7 @@ impl Daemon {
     pub fn open(config: Config) -> Result<Self, Invalid> {
         config.key.require(&[Role::Tracker], "run a tracker")?;
         let database = Database::open(&config.data_dir, "tracker")?;
-        let secret = database::secret(&config.data_dir, "tracker")?;
+        let secret = data_folder::secret(&config.data_dir, "tracker")?;
         let endpoint = Endpoint::server(&config.key, config.listen, Service::Tracker, &secret)?;
         let etcd = config.etcd.map(|etcd| Etcd::new(etcd, config.key.cluster)).transpose()?;
         let (handle, calls) = mpsc::channel(CALLS);

@@ -1,13 +1,12 @@
 //! What the tracker's daemon offers to the rest of its process.
 
-use strew_protocol::{
-    Invalid, Seconds,
-    database::{Entry, Update},
-    keys::Role,
-};
+use strew_protocol::{Invalid, Seconds, keys::Role};
 use tokio::sync::{mpsc, oneshot};
 
-use crate::{SessionId, Tracker};
+use crate::{
+    SessionId, Tracker,
+    database::{Entry, Update},
+};
 
 /// A state machine that shares the tracker's sessions, storage and election.
 pub trait Plugin: Send {

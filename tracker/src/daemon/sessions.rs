@@ -14,11 +14,14 @@ use quinn::{Connection, RecvStream, SendStream};
 use strew_protocol::{
     Invalid,
     control::{ORDER_BYTES_MAX, Order, REPORT_BYTES_MAX, Report, Term, Welcome},
-    endpoint::{Arrival, Endpoint, IDLE_TIMEOUT},
     features::{Features, HELLO_VERSION, Hello},
-    frame::{self, FrameError, FrameReader},
-    invalid,
-    keys::{Credential, REVOKED_MAX, Role},
+    frame, invalid,
+    keys::Role,
+};
+use strew_transport::{
+    endpoint::{Arrival, Endpoint, IDLE_TIMEOUT},
+    frames::{FrameError, FrameReader},
+    keys::{Credential, REVOKED_MAX},
     session::canonical,
 };
 use tokio::{
@@ -224,7 +227,8 @@ impl Server {
                     time::sleep(QUESTION_INTERVAL).await;
                 }
             }
-            if report.claim().is_some_and(|(key, proof)| !key.is_proven(connection, proof)) {
+            if report.claim().is_some_and(|(key, proof)| !strew_transport::is_proven(&key, connection, proof))
+            {
                 invalid!("it claims a key that it does not hold");
             }
             if let Err(Invalid(why)) = self.screen(client, connection, &mut report) {

@@ -5,15 +5,12 @@ use std::{
     time::Duration,
 };
 
-use strew_protocol::{
-    Invalid,
-    database::{Database, Entry, Update},
-    lock,
-};
+use strew_protocol::{Invalid, lock};
 use tokio::{task, time};
 use tracing::info;
 
 use super::etcd::{Etcd, Records};
+use crate::database::{Database, Entry, Update};
 
 /// In etcd, it marks the records as whole and names their format.
 const FORMAT_KEY: &[u8] = b"format";

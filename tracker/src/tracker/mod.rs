@@ -329,6 +329,8 @@ impl Tracker {
                 self.verified(node, SessionId(errand), problem.map(printable), was_wanted, now)
             }
             Report::Dropped { broadcast, error } => self.dropped(node, broadcast, error.map(printable), now),
+            Report::Damaged { broadcast } => self.dropped(node, broadcast, None, now),
+            Report::Displaced { .. } | Report::Cancelled { .. } | Report::Troubles(_) => {}
             Report::Find { request, what } => {
                 let answer = self.find(node, &what, now);
                 self.out.send(session, Order::Found { request, answer });

@@ -10,11 +10,10 @@ use strew_deploy::{
     runner::{self, Runner, User, machine},
 };
 use strew_peer::daemon::{Mode, Upkeep};
-use strew_protocol::{
-    control::Profile,
+use strew_protocol::{control::Profile, name::Name};
+use strew_transport::{
     endpoint::Listen,
     keys::{self, Key},
-    name::Name,
 };
 
 use crate::{

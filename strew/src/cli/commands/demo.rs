@@ -19,11 +19,13 @@ use strew_peer::{daemon::Mode, origin};
 use strew_protocol::{
     Invalid,
     control::{Change, Profile, Report},
+    signing,
+    spec::{Plan, Strategy},
+};
+use strew_transport::{
     endpoint::Listen,
     keys::{self, Key},
     session::Trackers,
-    signing,
-    spec::{Plan, Strategy},
 };
 use tokio::task::JoinSet;
 

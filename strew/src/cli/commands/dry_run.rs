@@ -7,11 +7,10 @@ use serde_json::{Value, json};
 use strew_peer::origin::{Input, Node, NodeKind};
 use strew_protocol::{
     control::{Change, Order, Report},
-    keys::Key,
     listing::as_path,
     name,
-    session::Trackers,
 };
+use strew_transport::{keys::Key, session::Trackers};
 
 use super::lists;
 use crate::cli::{Outcome, output, units};

@@ -13,10 +13,8 @@ use strew_peer::{
     kept::{CopyError, Kept},
     local::{About, Ask, Get, Held, Reply, Request, Socket},
 };
-use strew_protocol::{
-    control::{STALL_TIMEOUT, Wanted, work_timeout},
-    keys::Key,
-};
+use strew_protocol::control::{STALL_TIMEOUT, Wanted, work_timeout};
+use strew_transport::keys::Key;
 use tokio::{sync::oneshot, time};
 
 use crate::cli::{Outcome, Usage, args, output, progress::Progress, stop_signal, units, variables};

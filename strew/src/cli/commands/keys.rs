@@ -6,9 +6,10 @@ use anyhow::{Result, ensure};
 use serde_json::json;
 use strew_protocol::{
     control::{Order, Report},
-    keys::{Authority, Credential, Key, KeyId, Role},
+    keys::{KeyId, Role},
     name::Name,
 };
+use strew_transport::keys::{Authority, Credential, Key};
 
 use super::lists;
 use crate::cli::{Outcome, Usage, args, output, units};

@@ -6,11 +6,13 @@ use anyhow::{Result, anyhow, bail};
 use serde_json::{Value, json};
 use strew_protocol::{
     control::{BroadcastInfo, Order, PeerInfo, Report, Target, TargetState, VersionInfo, rack_numbers},
-    endpoint::Endpoint,
-    keys::Key,
     manifest::Kind,
     name::{self, Name},
-    session::{News, SessionError, Standing, Trackers},
+};
+use strew_transport::{
+    endpoint::Endpoint,
+    keys::Key,
+    session::{ReconnectingSession, SessionError, SessionEvent, Trackers},
 };
 
 use crate::cli::{
@@ -46,27 +48,27 @@ pub async fn follow(
     mut is_last: impl FnMut(&Order) -> bool,
 ) -> Result<Vec<Order>> {
     let (endpoint, stop) = (Endpoint::client(&key)?, stop_signal(timeout)?);
-    let mut tracker = Standing::new(endpoint.clone(), trackers.clone());
+    let mut tracker = ReconnectingSession::new(endpoint.clone(), trackers.clone());
     let (mut answers, mut is_connected) = (Vec::new(), false);
     let converse = async {
         while answers.len() < questions.len() {
             match tracker.next().await {
-                News::Connected(_) => {
+                SessionEvent::Connected(_) => {
                     (answers, is_connected) = (Vec::new(), true);
                     tracker.set_stall_timeout(stall_timeout)?;
                     questions.iter().for_each(|question| tracker.send(question));
                 }
-                News::Order(Order::Refused(why)) => bail!(why),
-                News::Order(Order::NotYet) => {
+                SessionEvent::Order(Order::Refused(why)) => bail!(why),
+                SessionEvent::Order(Order::NotYet) => {
                     tokio::time::sleep(Duration::from_millis(100)).await;
                     questions[answers.len()..].iter().for_each(|question| tracker.send(question));
                 }
-                News::Order(answer) => answers.extend(is_last(&answer).then_some(answer)),
-                News::Lost(SessionError::Lost(why)) if awaits_tracker => {
+                SessionEvent::Order(answer) => answers.extend(is_last(&answer).then_some(answer)),
+                SessionEvent::Lost(SessionError::Lost(why)) if awaits_tracker => {
                     is_connected = false;
                     output::note(&format!("{why}; still trying"));
                 }
-                News::Lost(error) => bail!(error),
+                SessionEvent::Lost(error) => bail!(error),
             }
         }
         Ok(())

@@ -7,12 +7,10 @@ use std::{
 
 use base64::{Engine, prelude::BASE64_STANDARD as BASE64};
 use serde_json::{Value, json};
-use strew_protocol::{
-    database::{Entry, Update},
-    signing,
-};
+use strew_protocol::signing;
 
 use super::{Failure, Lease};
+use crate::database::{Entry, Update};
 
 /// By default, etcd takes 128 operations and 1.5 MiB in one request.
 const OPERATIONS_MAX: usize = 100;

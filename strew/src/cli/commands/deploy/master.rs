@@ -6,10 +6,12 @@ use anyhow::{Result, bail};
 use strew_deploy::messages::{Answer, AppInfo, Ask, NO_MASTER, ToMaster};
 use strew_protocol::{
     control::{Order, Report},
-    endpoint::Endpoint,
     frame,
+};
+use strew_transport::{
+    endpoint::Endpoint,
     keys::Key,
-    session::{News, SessionError, Standing, Trackers},
+    session::{ReconnectingSession, SessionError, SessionEvent, Trackers},
 };
 
 use super::printer::Printer;
@@ -20,7 +22,7 @@ pub const PAUSE: Duration = Duration::from_millis(100);
 
 pub struct Master {
     endpoint: Endpoint,
-    session: Standing,
+    session: ReconnectingSession,
     /// The question whose answer is still to come.
     pending: Option<Report>,
     /// A master that does not answer is waited for.
@@ -34,7 +36,7 @@ impl Master {
     pub fn new((key, trackers): (Key, Trackers)) -> Result<Self> {
         let endpoint = Endpoint::client(&key)?;
         Ok(Self {
-            session: Standing::new(endpoint.clone(), trackers),
+            session: ReconnectingSession::new(endpoint.clone(), trackers),
             endpoint,
             pending: None,
             is_patient: false,
@@ -82,12 +84,12 @@ impl Master {
     async fn answer(&mut self) -> Result<Answer> {
         loop {
             match self.session.next().await {
-                News::Connected(_) => {
+                SessionEvent::Connected(_) => {
                     self.is_connected = true;
                     self.pending.iter().for_each(|question| self.session.send(question));
                 }
-                News::Order(Order::Plugin(bytes)) if bytes.is_empty() => bail!(NO_MASTER),
-                News::Order(Order::Plugin(bytes)) => match frame::decode(&bytes)? {
+                SessionEvent::Order(Order::Plugin(bytes)) if bytes.is_empty() => bail!(NO_MASTER),
+                SessionEvent::Order(Order::Plugin(bytes)) => match frame::decode(&bytes)? {
                     // The real answer may still follow on this connection, so the question is asked on a new one.
                     Answer::Unavailable(why) if self.is_patient => {
                         self.session.restart();
@@ -98,13 +100,13 @@ impl Master {
                         return Ok(answer);
                     }
                 },
-                News::Order(_) => {}
-                News::Lost(SessionError::Lost(why))
+                SessionEvent::Order(_) => {}
+                SessionEvent::Lost(SessionError::Lost(why))
                     if std::mem::take(&mut self.is_connected) || self.is_patient =>
                 {
                     self.note_outage(&why)
                 }
-                News::Lost(error) => bail!(error),
+                SessionEvent::Lost(error) => bail!(error),
             }
         }
     }

@@ -8,9 +8,11 @@ use std::{
 use strew_protocol::{
     Invalid,
     checkup::{Checkup, Survey, VERSION},
-    keys::Key,
     name::{self, Name},
     printable,
+};
+use strew_transport::{
+    keys::Key,
     session::{Session, canonical},
 };
 

@@ -10,8 +10,11 @@ use strew_client::internal::find_daemon;
 use strew_protocol::{
     checkup::{self, Checkup, Survey},
     control::{Order, Report},
+    keys::Role,
+};
+use strew_transport::{
     endpoint::Endpoint,
-    keys::{Key, Role},
+    keys::Key,
     session::{Session, Trackers},
 };
 use tokio::time::{Instant, timeout_at};

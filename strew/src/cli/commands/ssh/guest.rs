@@ -12,11 +12,10 @@ use strew_peer::{
     daemon::{Config, Daemon, Mode, Monitor},
     local::{About, Get, Held, Reply, Request},
 };
-use strew_protocol::{
-    control::Wanted,
+use strew_protocol::{control::Wanted, spec::BroadcastId};
+use strew_transport::{
     keys::Key,
     session::{PATIENCE, Trackers},
-    spec::BroadcastId,
 };
 use tokio::{
     signal::unix::{SignalKind, signal},

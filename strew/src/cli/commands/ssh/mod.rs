@@ -18,12 +18,16 @@ use strew_peer::origin::{self, Exclude, Input, State};
 use strew_protocol::{
     control::{Change, Summary, Target, TargetState},
     dest,
-    endpoint::Listen,
-    keys::{Authority, Key, Role},
+    keys::Role,
     manifest::Seal,
     name::{self, Name},
     selector::Selector,
-    session, signing,
+    signing,
+};
+use strew_transport::{
+    endpoint::Listen,
+    keys::{Authority, Key},
+    session,
 };
 use tokio::sync::{OnceCell, Semaphore};
 

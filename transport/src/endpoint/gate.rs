@@ -6,7 +6,7 @@ use std::{
     sync::{Arc, Mutex},
 };
 
-use crate::lock;
+use strew_protocol::lock;
 
 pub const HANDSHAKES_MAX: usize = 16_384;
 /// Beyond this many handshakes, a client must first show that its address is not forged.

@@ -3,13 +3,11 @@
 use std::{net::SocketAddr, time::Duration};
 
 use socket2::{Domain, Type};
+use strew_protocol::checkup::{self, Checkup, PARTNERS_MAX, PacketSizes, Partner};
 use tokio::{task::JoinSet, time};
 
 use super::{Endpoint, Service, socket};
-use crate::{
-    checkup::{self, Checkup, PARTNERS_MAX, PacketSizes, Partner},
-    session::canonical,
-};
+use crate::session::canonical;
 
 const HANDSHAKE_PATIENCE: Duration = Duration::from_secs(3);
 const MTU_PATIENCE: Duration = Duration::from_secs(2);

@@ -14,6 +14,7 @@ use rustls::{
     crypto::{CryptoProvider, aws_lc_rs as provider},
     server::WebPkiClientVerifier,
 };
+use strew_protocol::{Invalid, invalid, keys::KeyId};
 use tokio::{
     sync::watch,
     time::{self, Instant},
@@ -21,10 +22,7 @@ use tokio::{
 use tracing::{info, warn};
 
 use super::{Endpoint, Service, cipher, gate::HANDSHAKES_MAX};
-use crate::{
-    Invalid, invalid,
-    keys::{Credential, Key, KeyId, REVOKED_MAX},
-};
+use crate::keys::{Credential, Key, REVOKED_MAX};
 
 /// Closes a connection whose other end has a key that no longer counts.
 pub const DISTRUSTED: u32 = 1;

@@ -20,11 +20,11 @@ use quinn::{
     AsyncUdpSocket, UdpPoller,
     udp::{EcnCodepoint, RecvMeta, Transmit},
 };
+use strew_protocol::lock;
 
 use self::kernel::Kernel;
 pub use self::kernel::{BUFFER_BYTES_MAX, packet_bytes_towards};
 use super::Listen;
-use crate::lock;
 
 /// What one send may hold.
 const BATCH_BYTES_MAX: usize = 65_507;

@@ -8,19 +8,21 @@ use std::{
 };
 
 use quinn::{Connection, ConnectionError, RecvStream, SendStream};
+use strew_protocol::{
+    Invalid,
+    checkup::Survey,
+    control::{ORDER_BYTES_MAX, Order, PORT, REPORT_BYTES_MAX, Report, STALL_TIMEOUT, Term, Welcome},
+    features::{Feature, Features, HELLO_VERSION, Hello},
+    frame, invalid,
+};
 use tokio::{
     task::JoinSet,
     time::{self, Instant},
 };
 
 use crate::{
-    Invalid,
-    checkup::Survey,
-    control::{ORDER_BYTES_MAX, Order, PORT, REPORT_BYTES_MAX, Report, STALL_TIMEOUT, Term, Welcome},
     endpoint::{DISTRUSTED, Endpoint, Service},
-    features::{Feature, HELLO_VERSION, Hello},
-    frame::{self, FrameError, FrameReader},
-    invalid,
+    frames::{FrameError, FrameReader},
 };
 
 /// How long a command looks for the tracker before it says that there is none.
@@ -152,7 +154,7 @@ impl Session {
     fn require(&self, feature: Feature, user: &str) -> Result<(), Invalid> {
         if !self.tracker.features.has(feature) {
             let address = canonical(self.connection.remote_address());
-            let release = crate::printable(&self.tracker.release);
+            let release = strew_protocol::printable(&self.tracker.release);
             invalid!(
                 "{user} needs a newer tracker; upgrade the one at {address}, which runs strew {release}"
             );
@@ -217,7 +219,7 @@ impl Session {
 }
 
 /// A session that connects again whenever it is lost.
-pub struct Standing {
+pub struct ReconnectingSession {
     endpoint: Endpoint,
     trackers: Trackers,
     session: Option<Session>,
@@ -229,7 +231,7 @@ pub struct Standing {
     pulse: (u64, Instant),
 }
 
-pub enum News {
+pub enum SessionEvent {
     /// Reports from before are gone: say again who you are.
     Connected(Connection),
     Order(Order),
@@ -237,7 +239,7 @@ pub enum News {
     Lost(SessionError),
 }
 
-impl Standing {
+impl ReconnectingSession {
     pub fn new(endpoint: Endpoint, trackers: Trackers) -> Self {
         Self {
             endpoint,
@@ -267,6 +269,17 @@ impl Standing {
         Ok(())
     }
 
+    /// What the tracker can do. Without a connection, that is nothing.
+    pub fn features(&self) -> Features {
+        self.session.as_ref().map(|session| session.tracker.features).unwrap_or_default()
+    }
+
+    /// Drops the connection, and makes a new one at once.
+    pub fn reconnect(&mut self) {
+        self.restart();
+        self.pause = Duration::ZERO;
+    }
+
     /// Drops the connection, and makes a new one after a pause.
     pub fn restart(&mut self) {
         self.known = self.session.take().map(|session| (session.term, Instant::now())).or(self.known);
@@ -274,21 +287,21 @@ impl Standing {
     }
 
     /// Cancel-safe.
-    pub async fn next(&mut self) -> News {
+    pub async fn next(&mut self) -> SessionEvent {
         self.listen().await.unwrap_or_else(|error| {
             self.restart();
             if let SessionError::Lost(_) = error {
                 self.pause = Duration::from_millis(50);
             }
-            News::Lost(error)
+            SessionEvent::Lost(error)
         })
     }
 
-    async fn listen(&mut self) -> Result<News, SessionError> {
+    async fn listen(&mut self) -> Result<SessionEvent, SessionError> {
         while let Some(session) = &mut self.session {
             let term = session.term;
             tokio::select! {
-                order = session.next() => return order.map(|order| News::Order(session.localise(order))),
+                order = session.next() => return order.map(|order| SessionEvent::Order(session.localise(order))),
                 Some(Ok(found)) = self.connecting.join_next() => {
                     if let Some(successor) = found.ok().filter(|found| found.term != term) {
                         return Ok(self.adopt(successor));
@@ -320,9 +333,9 @@ impl Standing {
         }
     }
 
-    fn adopt(&mut self, session: Session) -> News {
+    fn adopt(&mut self, session: Session) -> SessionEvent {
         self.pulse = (0, Instant::now());
-        News::Connected(self.session.insert(session).connection.clone())
+        SessionEvent::Connected(self.session.insert(session).connection.clone())
     }
 }
 
@@ -363,7 +376,7 @@ fn explain(address: SocketAddr, error: &ConnectionError) -> SessionError {
         ConnectionError::TransportError(error) => error.code.into(),
         ConnectionError::ConnectionClosed(close) => close.error_code.into(),
         ConnectionError::ApplicationClosed(close) if close.error_code == DISTRUSTED.into() => {
-            let why = crate::printable(String::from_utf8_lossy(&close.reason));
+            let why = strew_protocol::printable(String::from_utf8_lossy(&close.reason));
             return SessionError::Rejected(format!(
                 "the tracker at {address} says that {why}; replace it with `strew key issue`"
             ));
@@ -379,7 +392,7 @@ fn explain(address: SocketAddr, error: &ConnectionError) -> SessionError {
             "this key and the tracker at {address} do not trust each other ({error}); \
              use a key from the same `strew init` as the tracker's, and check both clocks"
         )),
-        _ => SessionError::Lost(crate::printable(format!("lost the tracker at {address}: {error}"))),
+        _ => SessionError::Lost(strew_protocol::printable(format!("lost the tracker at {address}: {error}"))),
     }
 }
 

@@ -14,10 +14,11 @@ use std::{
 use quinn::udp::{RecvMeta, Transmit, UdpSocketState};
 use rustix::event::{PollFd, PollFlags, Timespec};
 use socket2::{Domain, SockRef, Type};
+use strew_protocol::lock;
 use tokio::io::{Interest, unix::AsyncFd};
 
 use super::PACKET_BYTES_MAX;
-use crate::{endpoint::Listen, lock};
+use crate::endpoint::Listen;
 
 /// The kernel clamps both buffers to its own limits.
 pub const BUFFER_BYTES_MAX: usize = 8 << 20;

@@ -12,10 +12,10 @@ use rcgen::{
     BasicConstraints, CertificateParams, DnType, ExtendedKeyUsagePurpose, IsCa, Issuer, KeyPair,
     KeyUsagePurpose, PKCS_ED25519,
 };
+use strew_protocol::{Invalid, invalid, name::Name, small_file};
 use time::OffsetDateTime;
 
 use super::{Credential, FILE_MEBIBYTES_MAX, Key, Role};
-use crate::{Invalid, invalid, name::Name, small_file};
 
 pub const LIFETIME: Duration = Duration::from_secs(3653 * 86_400);
 /// New keys must work on a node whose clock is behind.
@@ -28,7 +28,7 @@ pub struct Authority {
 
 impl Authority {
     pub fn generate() -> Result<Self, Invalid> {
-        let cluster = u32::from_le_bytes(crate::signing::random());
+        let cluster = u32::from_le_bytes(strew_protocol::signing::random());
         let mut own = params(&format!("strew CA {cluster:08x}"), &[], LIFETIME)?;
         own.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
         own.key_usages = vec![KeyUsagePurpose::KeyCertSign, KeyUsagePurpose::CrlSign];

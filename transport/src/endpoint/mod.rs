@@ -22,6 +22,7 @@ use aws_lc_rs::hmac;
 use quinn::{
     AckFrequencyConfig, AsyncUdpSocket, EndpointConfig, MtuDiscoveryConfig, ServerConfig, TransportConfig,
 };
+use strew_protocol::{Invalid, keys::Role, name::NAMES_MAX, signing, threads};
 use tokio::sync::watch;
 use tracing::{debug, warn};
 
@@ -31,11 +32,8 @@ pub use self::{
     trust::{DISTRUSTED, Revoked},
 };
 use crate::{
-    Invalid,
-    keys::{Credential, Key, Role},
-    name::NAMES_MAX,
+    keys::{Credential, Key},
     session::canonical,
-    signing, threads,
 };
 
 /// A connection that is silent for this long is dead.
