@@ -88,6 +88,9 @@ fn a_side_of_version_1_is_sent_nothing_newer() {
         assert!(is_introduction || usize::from(frame::encode(&report)[0]) < REPORTS_1, "{report:?}");
     }
     for order in samples::orders_of_version_2().iter().filter_map(|order| order.for_reader(silent)) {
+        if let Order::Hold(_) = &*order {
+            continue;
+        }
         let Order::Targets { changed, .. } = &*order else { panic!("{order:?}") };
         assert!(matches!(changed[0].1.state, TargetState::Fetching | TargetState::Delivered), "{order:?}");
     }

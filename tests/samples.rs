@@ -57,7 +57,30 @@ pub fn orders_of_version_2() -> Vec<Order> {
         Order::Limits((0..).zip(limits).collect()),
         Order::Racks(vec![vec![name("a"), name("b")]]),
     ];
-    states.map(targets).chain(of_speeds).collect()
+    let dest = change().dest;
+    let hold = Hold { spec: spec(), dest: dest.clone(), force: true, version: Some(VERSION) };
+    let of_upkeep = [
+        Order::CatchUp(hold.into()),
+        Order::Troubles(vec![(name("n1"), troubles())]),
+        Order::VersionPage { versions: vec![version_info()], next: Some(dest) },
+    ];
+    states.map(targets).chain(of_speeds).chain(of_upkeep).collect()
+}
+
+fn troubles() -> Vec<Trouble> {
+    vec![Trouble { text: "why".into(), is_over: true }]
+}
+
+fn version_info() -> VersionInfo {
+    VersionInfo {
+        change: change(),
+        number: 1,
+        seal: SEAL,
+        unix_seconds: 2,
+        current: vec![name("n1")],
+        kept: Vec::new(),
+        missing: vec![(name("n2"), None)],
+    }
 }
 
 pub fn signer() -> Signer {
@@ -147,6 +170,11 @@ pub fn reports(proof: Signature) -> Vec<(Report, &'static str)> {
         ),
         (Report::Overtaken { broadcast, by: VERSION }, "peer admin"),
         (Report::Measured { broadcast, measurement: measurement() }, "peer admin"),
+        (Report::Damaged { broadcast }, "peer admin"),
+        (Report::Displaced { broadcast, why: "why".into(), repairs: true }, "peer admin"),
+        (Report::Cancelled { broadcast }, "peer admin"),
+        (Report::Troubles(troubles()), "peer admin"),
+        (Report::VersionPage { under: None, after: Some(change().dest) }, "peer admin tracker"),
     ]
 }
 
@@ -168,15 +196,6 @@ pub fn orders() -> Vec<Order> {
         seconds: 2.0,
         nodes,
     };
-    let listed = VersionInfo {
-        change: change(),
-        number: 1,
-        seal: SEAL,
-        unix_seconds: 2,
-        current: names.clone(),
-        kept: Vec::new(),
-        missing: vec![(name("n2"), None)],
-    };
     vec![
         Order::Refused("why".into()),
         Order::NotYet,
@@ -190,7 +209,7 @@ pub fn orders() -> Vec<Order> {
         Order::Targets { version: Some(2), changed: vec![(0, target)] },
         Order::Unregistered,
         Order::Peers(vec![PeerInfo { profile: profile(), address, alive: true }]),
-        Order::Versions(vec![listed]),
+        Order::Versions(vec![version_info()]),
         Order::Status(Status { alive: 1, dead: names, broadcasts: vec![running] }),
         Order::Remove(dest),
         Order::Verify { errand: 1, broadcast, repairs: true },

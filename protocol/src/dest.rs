@@ -1,6 +1,6 @@
 //! Where content lands under each peer's dest root.
 
-use std::{fmt, path::Path, str::FromStr};
+use std::{borrow::Borrow, fmt, path::Path, str::FromStr};
 
 use serde::{Deserialize, Serialize};
 
@@ -69,6 +69,12 @@ impl Dest {
 pub fn is_written_as_folder(path: &Path) -> bool {
     let text = path.as_os_str().as_encoded_bytes();
     path.file_name().is_none() || text.ends_with(b"/") || text.ends_with(b"/.")
+}
+
+impl Borrow<str> for Dest {
+    fn borrow(&self) -> &str {
+        &self.0
+    }
 }
 
 impl FromStr for Dest {

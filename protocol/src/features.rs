@@ -25,6 +25,8 @@ pub enum Feature {
     LateAnswers = 5,
     /// Nodes report damaged and displaced copies, cancelled fetches and troubles, and commands show them.
     Health = 6,
+    /// The tracker lists versions a page at a time.
+    VersionPages = 7,
 }
 
 /// Bits that this build does not know are ignored. The default is what wire version 1 can do.
@@ -46,7 +48,8 @@ impl Features {
             | 1 << Feature::Speeds as u8
             | 1 << Feature::CatchUp as u8
             | 1 << Feature::LateAnswers as u8
-            | 1 << Feature::Health as u8,
+            | 1 << Feature::Health as u8
+            | 1 << Feature::VersionPages as u8,
     );
 
     pub fn has(self, feature: Feature) -> bool {

@@ -41,6 +41,8 @@ pub struct Broadcast {
     pub throughput: Throughput,
     /// The origin's, for as long as no member gets anywhere.
     pub origin_links: FailedLinks,
+    /// When a node with a damaged copy last became a source, if one ever has.
+    pub damaged_source_added_at: Option<Seconds>,
     unsettled: usize,
     graph: Graph,
     picture: Picture,
@@ -138,6 +140,7 @@ impl Broadcast {
             members: BTreeMap::new(),
             throughput: Throughput::default(),
             origin_links: FailedLinks::default(),
+            damaged_source_added_at: None,
             unsettled: 0,
             graph,
             polls: Polls::new(now),
@@ -229,11 +232,21 @@ impl Broadcast {
         self.place(id, node, now);
     }
 
-    /// Gives the node its place among the links: as a source alone if it holds the content.
+    /// Gives the node its place among the links: as a source alone if it holds the content, or has a damaged copy that
+    /// it is not repairing.
     pub fn place(&mut self, id: NodeId, node: &Node, now: Seconds) {
-        self.graph.add(id, self.zone_of(node), node.holds(self.hold.spec.broadcast));
+        let mut is_only_source = node.holds(self.hold.spec.broadcast);
+        if node.damaged.contains(&self.hold.spec.broadcast) {
+            self.damaged_source_added_at.get_or_insert(now);
+            is_only_source = self.members.get(&id).is_none_or(|member| member.target.state.is_settled());
+            // The search for a spool's lost blocks would take the node for a holder of all of them.
+            if is_only_source && self.hold.spec.plan.spooled && self.sender.is_some() {
+                return;
+            }
+        }
+        self.graph.add(id, self.zone_of(node), is_only_source);
         self.picture.add(id, node.speeds);
-        if node.holds(self.hold.spec.broadcast) {
+        if is_only_source {
             self.picture.finish(id);
         }
         self.graph.copy_reading(id, &self.picture);
@@ -260,7 +273,11 @@ impl Broadcast {
     }
 
     pub fn complain(&mut self, id: NodeId, complaint: Complaint, now: Seconds) {
-        if complaint != Complaint::Starved || self.handle_starved(id, now) {
+        // What a damaged source lacks, only another source can give.
+        if complaint != Complaint::Starved
+            || self.handle_starved(id, now)
+            || self.damaged_source_added_at.is_some()
+        {
             self.graph.complain(id, complaint, now);
             self.settle.ask(now);
         }
@@ -316,6 +333,15 @@ impl Broadcast {
 
     pub fn is_target(&self, id: NodeId) -> bool {
         self.sender.is_some() && self.members.get(&id).is_some_and(|member| member.position.is_some())
+    }
+
+    /// Whether the node has been ordered to deliver the content, and has yet to say how that ended.
+    pub fn is_delivering(&self, id: NodeId) -> bool {
+        self.members.get(&id).is_some_and(|member| member.delivers && !member.target.state.is_settled())
+    }
+
+    pub fn fetching(&self) -> impl Iterator<Item = (&NodeId, &Member)> {
+        self.members.iter().filter(|(_, member)| member.target.state == TargetState::Fetching)
     }
 
     /// The targets of a send that has no version yet and is `--together`.

@@ -2,9 +2,12 @@
 //!
 //! [`Tracker`] decides and does no I/O; [`daemon`] drives it over QUIC. Internal to strew.
 
+mod backlog;
 mod broadcast;
+mod broadcasts;
 pub mod daemon;
 pub mod database;
+mod dest_map;
 mod graph;
 mod membership;
 mod outbox;

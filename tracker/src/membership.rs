@@ -8,7 +8,7 @@ use std::{
 use serde::{Deserialize, Serialize};
 use strew_protocol::{
     Invalid, Seconds,
-    control::{Holding, Join, LABELS_MAX, Work, v1},
+    control::{Holding, Join, LABELS_MAX, Trouble, Work, v1},
     gauges::Vitals,
     invalid,
     name::{self, NAMES_MAX, Name},
@@ -18,6 +18,7 @@ use strew_protocol::{
 };
 
 use crate::{
+    backlog::Backlog,
     outbox::{Outbox, Record, RecordKey, SessionId},
     picture::Speeds,
     racks::Racks,
@@ -37,6 +38,12 @@ pub struct Node {
     pub temporary: bool,
     pub session: Option<SessionId>,
     pub holdings: BTreeMap<BroadcastId, Holding>,
+    /// The copies that it has said are no longer whole. None of them is held.
+    pub damaged: BTreeSet<BroadcastId>,
+    /// The deliveries, by serial, that the tracker had no record of when the node joined.
+    pub unrecorded: BTreeSet<(u64, BroadcastId)>,
+    pub backlog: Backlog,
+    pub troubles: Vec<Trouble>,
     /// The serials of changes that it must never go back behind.
     pub applied: BTreeMap<BroadcastId, u64>,
     /// Why the node gave up on a broadcast, since it last joined.
@@ -77,6 +84,10 @@ impl Node {
             temporary: false,
             session: None,
             holdings,
+            damaged: BTreeSet::new(),
+            unrecorded: BTreeSet::new(),
+            backlog: Backlog::default(),
+            troubles: Vec::new(),
             applied,
             failures,
             retry_at: Seconds::INFINITY,
@@ -109,6 +120,16 @@ impl Node {
 
     pub fn holds(&self, broadcast: BroadcastId) -> bool {
         matches!(self.holdings.get(&broadcast), Some(Holding::Stored | Holding::Delivered { .. }))
+    }
+
+    /// Whether it has blocks of the content to offer, in a whole copy or a damaged one.
+    pub fn is_source(&self, broadcast: BroadcastId) -> bool {
+        self.holds(broadcast) || self.damaged.contains(&broadcast)
+    }
+
+    /// Whether it is still fetching the content by an order from before it joined.
+    pub fn is_resuming(&self, broadcast: BroadcastId) -> bool {
+        self.holdings.get(&broadcast) == Some(&Holding::Fetching)
     }
 
     pub fn is_selected(&self, selector: &Selector) -> bool {
@@ -202,6 +223,8 @@ impl Membership {
             self.nodes.remove(&id);
         } else if node.session.take().is_some() {
             node.left_at = now;
+            node.backlog = Backlog::default();
+            node.troubles.clear();
             self.alive -= 1;
         }
     }
@@ -247,6 +270,21 @@ impl Membership {
         self.alive
     }
 
+    pub fn are_all_alive(&self) -> bool {
+        self.alive as usize == self.names.len()
+    }
+
+    /// Drops what is noted about content that no node has, and that is no longer on record.
+    pub fn forget_contents(&mut self, contents: &[BroadcastId]) {
+        for node in self.nodes.values_mut() {
+            for content in contents {
+                node.holdings.remove(content);
+                node.applied.remove(content);
+                node.failures.remove(content);
+            }
+        }
+    }
+
     pub fn get(&self, id: NodeId) -> Option<&Node> {
         self.nodes.get(&id)
     }
@@ -283,5 +321,10 @@ impl Membership {
     /// Temporary peers count, since one may have published a value.
     pub fn live_holders(&self, broadcast: BroadcastId) -> impl Iterator<Item = (NodeId, &Node)> {
         self.all().filter(move |(_, node)| node.session.is_some() && node.holds(broadcast))
+    }
+
+    /// The live holders, and the live nodes with a damaged copy.
+    pub fn live_sources(&self, broadcast: BroadcastId) -> impl Iterator<Item = (NodeId, &Node)> {
+        self.all().filter(move |(_, node)| node.session.is_some() && node.is_source(broadcast))
     }
 }

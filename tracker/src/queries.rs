@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use strew_protocol::{
     Seconds,
-    control::{BroadcastInfo, Holding, PeerInfo, Status, VersionInfo},
+    control::{BroadcastInfo, Holding, Order, PeerInfo, Status, Trouble, VersionInfo},
     dest::Dest,
     name::Name,
 };
@@ -14,6 +14,12 @@ use crate::{
     membership::{Membership, Node},
     versions::Versions,
 };
+
+/// A page ends once it has passed this many changes, or this many pairs of a change and a node.
+const PAGE_CHANGES_MAX: usize = 2048;
+const PAGE_PAIRS_MAX: usize = 1 << 18;
+/// Nodes beyond this much text are left out of the troubles, so that those always fit a frame.
+const TROUBLES_BYTES_MAX: usize = 16 << 20;
 
 pub fn peers(nodes: &Membership) -> Vec<PeerInfo> {
     let info = |(_, node): (_, &Node)| PeerInfo {
@@ -38,11 +44,54 @@ pub fn racks(nodes: &Membership) -> Vec<Vec<Name>> {
     racks
 }
 
+pub fn troubles(nodes: &Membership) -> Vec<(Name, Vec<Trouble>)> {
+    let mut bytes = 0;
+    let troubled = nodes.named().map(|(_, node)| node).filter(|node| !node.troubles.is_empty());
+    let fitting = troubled.take_while(|node| {
+        bytes += node.troubles.iter().map(|trouble| trouble.text.len()).sum::<usize>();
+        bytes <= TROUBLES_BYTES_MAX
+    });
+    fitting.map(|node| (node.name().clone(), node.troubles.clone())).collect()
+}
+
 pub fn versions(versions: &Versions, nodes: &Membership, under: Option<&Dest>) -> Vec<VersionInfo> {
-    let is_listed =
-        |dest: &&Dest| !dest.is_hidden() && under.is_none_or(|under| *dest == under || dest.is_inside(under));
-    let (mut list, mut places, mut held) = (Vec::new(), BTreeMap::new(), BTreeMap::new());
-    for record in versions.dests().filter(is_listed).flat_map(|dest| versions.of(dest)) {
+    let dests = versions.dests_starting_with(under, None).filter(|dest| is_listed(dest, under));
+    versions_of(&Vec::from_iter(dests), versions, nodes)
+}
+
+pub fn version_page(
+    versions: &Versions,
+    nodes: &Membership,
+    under: Option<&Dest>,
+    after: Option<&Dest>,
+) -> Order {
+    let changes_max = (PAGE_PAIRS_MAX / (nodes.named().count() + 1)).min(PAGE_CHANGES_MAX);
+    let mut dests = versions.dests_starting_with(under, after).peekable();
+    let mut page = Vec::new();
+    let mut changes = 0;
+    let mut next = None;
+    while let Some(dest) = dests.next() {
+        if is_listed(dest, under) {
+            page.push(dest);
+        }
+        changes += versions.of(dest).len();
+        if changes >= changes_max && dests.peek().is_some() {
+            next = Some(dest.clone());
+            break;
+        }
+    }
+    Order::VersionPage { versions: versions_of(&page, versions, nodes), next }
+}
+
+fn is_listed(dest: &Dest, under: Option<&Dest>) -> bool {
+    !dest.is_hidden() && under.is_none_or(|under| dest == under || dest.is_inside(under))
+}
+
+fn versions_of(dests: &[&Dest], versions: &Versions, nodes: &Membership) -> Vec<VersionInfo> {
+    let mut list = Vec::new();
+    let mut places = BTreeMap::new();
+    let mut held = BTreeMap::new();
+    for record in dests.iter().flat_map(|dest| versions.of(dest)) {
         let Some((spec, version)) =
             record.content.as_ref().filter(|(spec, _)| !places.contains_key(&spec.broadcast))
         else {
@@ -60,16 +109,14 @@ pub fn versions(versions: &Versions, nodes: &Membership, under: Option<&Dest>) -
         });
     }
     for (_, node) in nodes.named() {
-        for (broadcast, holding) in &node.holdings {
-            match (places.get(broadcast), holding) {
-                (Some(&place), Holding::Delivered { .. }) => list[place].current.push(node.name().clone()),
-                (Some(&place), Holding::Stored) => list[place].kept.push(node.name().clone()),
+        for (broadcast, &place) in &places {
+            match node.holdings.get(broadcast) {
+                Some(Holding::Delivered { .. }) => list[place].current.push(node.name().clone()),
+                Some(Holding::Stored) => list[place].kept.push(node.name().clone()),
                 _ => {}
             }
         }
-        for broadcast in
-            versions.dests().filter(is_listed).filter_map(|dest| versions.missing(dest, node)?.broadcast())
-        {
+        for broadcast in dests.iter().filter_map(|dest| versions.missing(dest, node)?.broadcast()) {
             let is_held =
                 *held.entry(broadcast).or_insert_with(|| nodes.live_holders(broadcast).next().is_some());
             let (broadcast, down) = (&broadcast, || match (node.session, is_held) {

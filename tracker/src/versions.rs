@@ -4,18 +4,20 @@
 //! that is on record or that a node has applied. So a slow send sorts before the changes that began after it, and
 //! a tracker whose records are from a backup still outranks what the nodes have.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 use serde::{Deserialize, Serialize};
 use strew_protocol::{
     Seconds,
     control::{Change, Hold, Holding, Version, Wanted, v1},
     dest::Dest,
+    hash::Id,
     manifest::Seal,
     spec::{BroadcastId, Spec},
 };
 
 use crate::{
+    dest_map,
     membership::Node,
     outbox::{Outbox, Record, RecordKey},
 };
@@ -27,15 +29,22 @@ const KEEP: u32 = 2;
 /// A node's word for a serial or a version number counts up to this, so that no lie can make one overflow. As a
 /// serial, it is some 8,000 years away.
 const CLAIM_MAX: u64 = 1 << 48;
+/// The forgotten dests whose names and last version numbers stay in memory.
+const FORGOTTEN_MAX: usize = 16_384;
 
 pub struct Versions {
     pub ledger: u64,
     /// In the order of their serials.
     dests: BTreeMap<Dest, Vec<ChangeRecord>>,
     dest_of: BTreeMap<BroadcastId, Dest>,
+    /// Values are left out, since one may be destroyed at any time.
+    dests_with_id: BTreeMap<Id, BTreeSet<Dest>>,
     last_serial: u64,
     /// The highest version numbers that nodes have, and that are not on record.
     unrecorded: BTreeMap<Dest, u64>,
+    /// The last version numbers of the dests that were forgotten most lately, and those dests, the oldest first.
+    forgotten: BTreeMap<Dest, u64>,
+    forgotten_order: VecDeque<Dest>,
 }
 
 /// A `send`, a `switch` or an `rm`.
@@ -63,6 +72,10 @@ impl ChangeRecord {
         self.content.as_ref().map(|&(_, version)| version)
     }
 
+    fn id(&self) -> Option<Id> {
+        self.version().map(|version| version.seal.id)
+    }
+
     /// Whether every node that `old` is for follows this change in its place.
     fn covers(&self, old: &Self) -> bool {
         let selector = &self.change.selector;
@@ -83,7 +96,10 @@ impl Versions {
             dests: BTreeMap::new(),
             dest_of: BTreeMap::new(),
             last_serial: 0,
+            dests_with_id: BTreeMap::new(),
             unrecorded: BTreeMap::new(),
+            forgotten: BTreeMap::new(),
+            forgotten_order: VecDeque::new(),
         };
         records.sort_by_key(|record| record.serial);
         records.into_iter().for_each(|record| versions.insert(record));
@@ -122,12 +138,17 @@ impl Versions {
         now: Seconds,
         out: &mut Outbox,
     ) -> Option<Version> {
-        let numbers = self.sends(&change.dest).map(|(_, version)| version.number);
-        let number = numbers.chain(self.unrecorded.get(&change.dest).copied()).max().unwrap_or(0) + 1;
+        let number = self.last_number(&change.dest) + 1;
         let version = Version { ledger: self.ledger, number, seal, serial: 0, keep: 0 };
         let content = Some((spec, version));
         self.add(ChangeRecord { change, serial, content, is_send: true, unix_seconds: now as u64 }, out)
             .version()
+    }
+
+    fn last_number(&self, dest: &Dest) -> u64 {
+        let numbers = self.sends(dest).map(|(_, version)| version.number);
+        let off_record = [self.unrecorded.get(dest), self.forgotten.get(dest)];
+        numbers.chain(off_record.into_iter().flatten().copied()).max().unwrap_or(0)
     }
 
     /// A `switch` to this content, or without any an `rm`.
@@ -165,6 +186,9 @@ impl Versions {
     fn insert(&mut self, record: ChangeRecord) {
         self.last_serial = self.last_serial.max(record.serial);
         self.dest_of.extend(record.broadcast().map(|id| (id, record.change.dest.clone())));
+        if let Some(version) = record.version().filter(|_| record.change.dest.publisher().is_none()) {
+            self.dests_with_id.entry(version.seal.id).or_default().insert(record.change.dest.clone());
+        }
         let records = self.dests.entry(record.change.dest.clone()).or_default();
         records.insert(records.partition_point(|other| other.serial < record.serial), record);
         debug_assert!(records.is_sorted_by(|a, b| a.serial < b.serial), "a dest's serials rise");
@@ -177,6 +201,7 @@ impl Versions {
         spared.insert(added.serial);
         let Some(records) = self.dests.get_mut(dest) else { return };
         let alike = (0..records.len()).rev().filter(|&index| records[index].is_send == added.is_send);
+        let mut trimmed = Vec::new();
         for index in alike.skip(HISTORY).collect::<Vec<_>>() {
             let is_covered = records[index + 1..].iter().any(|new| new.covers(&records[index]));
             if is_covered && !spared.contains(&records[index].serial) {
@@ -186,6 +211,22 @@ impl Versions {
                     old.broadcast().filter(|&id| records.iter().all(|other| other.broadcast() != Some(id)))
                 {
                     self.dest_of.remove(&id);
+                }
+                trimmed.push(old);
+            }
+        }
+        self.unindex_ids(dest, &trimmed);
+    }
+
+    /// `removed` are records that the dest no longer has.
+    fn unindex_ids(&mut self, dest: &Dest, removed: &[ChangeRecord]) {
+        for id in removed.iter().filter_map(ChangeRecord::id) {
+            if self.of(dest).iter().all(|record| record.id() != Some(id))
+                && let Some(dests) = self.dests_with_id.get_mut(&id)
+            {
+                dests.remove(dest);
+                if dests.is_empty() {
+                    self.dests_with_id.remove(&id);
                 }
             }
         }
@@ -202,9 +243,30 @@ impl Versions {
         different.take(keep as usize).map(|(record, _)| record.serial).collect()
     }
 
+    /// Erases a dest that has been removed. For a while, its versions are still numbered on from the last.
+    pub fn forget(&mut self, dest: &Dest, out: &mut Outbox) {
+        if self.forgotten.insert(dest.clone(), self.last_number(dest)).is_none() {
+            self.forgotten_order.push_back(dest.clone());
+        }
+        if self.forgotten_order.len() > FORGOTTEN_MAX
+            && let Some(oldest) = self.forgotten_order.pop_front()
+        {
+            self.forgotten.remove(&oldest);
+        }
+        self.unrecorded.remove(dest);
+        self.erase(dest, out);
+    }
+
+    /// Whether the dest is on record, or was until lately.
+    pub fn is_known(&self, dest: &Dest) -> bool {
+        self.dests.contains_key(dest) || self.forgotten.contains_key(dest)
+    }
+
     /// Forgets every change to the dest, and returns their contents.
     pub fn erase(&mut self, dest: &Dest, out: &mut Outbox) -> Vec<BroadcastId> {
         let records = self.dests.remove(dest).unwrap_or_default();
+        self.unindex_ids(dest, &records);
+        // The oldest goes first, so that no version is ever stored without the `rm` that covers it.
         records.iter().for_each(|record| out.erase(RecordKey::Change(dest.clone(), record.serial)));
         records
             .iter()
@@ -237,6 +299,20 @@ impl Versions {
         self.dests.keys()
     }
 
+    /// The dests beyond `after` whose text starts with that of `prefix`.
+    pub fn dests_starting_with<'a>(
+        &'a self,
+        prefix: Option<&'a Dest>,
+        after: Option<&Dest>,
+    ) -> impl Iterator<Item = &'a Dest> + use<'a> {
+        dest_map::starting_with(&self.dests, prefix, after)
+    }
+
+    /// The dests that lie inside this one, or that it lies inside.
+    pub fn dests_nesting_with<'a>(&'a self, dest: &'a Dest) -> impl Iterator<Item = &'a Dest> {
+        dest_map::nesting_with(&self.dests, dest)
+    }
+
     /// The changes with content that no later change covers, the newest first.
     pub fn in_force(&self, dest: &Dest) -> impl Iterator<Item = &ChangeRecord> {
         let records = self.of(dest);
@@ -259,7 +335,8 @@ impl Versions {
     /// The change that the node has yet to apply.
     pub fn missing(&self, dest: &Dest, node: &Node) -> Option<&ChangeRecord> {
         let holds_any = || {
-            self.of(dest).iter().filter_map(ChangeRecord::broadcast).any(|id| node.holdings.contains_key(&id))
+            let mut contents = self.of(dest).iter().filter_map(ChangeRecord::broadcast);
+            contents.any(|id| node.holdings.contains_key(&id) || node.damaged.contains(&id))
         };
         // A node can only have applied a change that is later than the one meant if the records are from a backup.
         let has_gone_past = |record: &ChangeRecord| {
@@ -273,7 +350,7 @@ impl Versions {
     }
 
     /// The versions that would do, the best first. Of a dest, that is the newest still in force.
-    pub fn find(&self, what: &Wanted) -> Vec<Hold> {
+    pub fn find<'a>(&'a self, what: &'a Wanted) -> Box<dyn Iterator<Item = Hold> + 'a> {
         let seal = |record: &ChangeRecord| record.version().map(|version| version.seal);
         match what {
             Wanted::Dest(dest) => {
@@ -283,24 +360,17 @@ impl Versions {
                     (send.map(|(send, _)| send.serial), record.serial)
                 };
                 let newest = self.in_force(dest).max_by_key(sent_at);
-                let alike = self.of(dest).iter().rev().filter(|record| seal(record) == newest.and_then(seal));
-                newest.into_iter().chain(alike).filter_map(ChangeRecord::hold).collect()
+                let records = self.of(dest).iter().rev();
+                let alike = records.filter(move |record| seal(record) == newest.and_then(seal));
+                Box::new(newest.into_iter().chain(alike).filter_map(ChangeRecord::hold))
             }
             Wanted::Id(id) => {
-                // A value may be destroyed at any time.
-                let records = self
-                    .dests
-                    .values()
-                    .flatten()
-                    .rev()
-                    .filter(|record| record.change.dest.publisher().is_none());
-                records
-                    .filter(|record| seal(record).is_some_and(|seal| seal.id == *id))
-                    .filter_map(ChangeRecord::hold)
-                    .collect()
+                let dests = self.dests_with_id.get(id).into_iter().flatten();
+                let records = dests.flat_map(|dest| self.of(dest)).rev();
+                Box::new(records.filter(|record| record.id() == Some(*id)).filter_map(ChangeRecord::hold))
             }
             Wanted::Broadcast(broadcast) => {
-                self.get(*broadcast).and_then(ChangeRecord::hold).into_iter().collect()
+                Box::new(self.get(*broadcast).and_then(ChangeRecord::hold).into_iter())
             }
         }
     }

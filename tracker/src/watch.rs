@@ -15,7 +15,7 @@ const REPORT_LAG: Seconds = 2.0;
 /// A node that cannot make its links complains several times within this.
 const COMPLAINT_LIFETIME: Seconds = 15.0;
 /// A node that stays starved says so again within this time.
-pub const STARVED_FOR: Seconds = 5.0;
+const STARVED_FOR: Seconds = 5.0;
 
 /// Of one node in one broadcast or errand.
 #[derive(Default)]

@@ -35,6 +35,10 @@ impl Report {
             &Self::Cancelled { broadcast } if !features.has(Feature::Health) => {
                 Some(Cow::Owned(Self::Dropped { broadcast, error: Some("no program waits for it".into()) }))
             }
+            // Such a tracker answers with all versions, so no second page is ever asked of it.
+            Self::VersionPage { under, .. } if !features.has(Feature::VersionPages) => {
+                Some(Cow::Owned(Self::Versions { under: under.clone() }))
+            }
             _ => Some(Cow::Borrowed(self)),
         }
     }
@@ -45,6 +49,12 @@ impl Order {
     pub fn for_reader(&self, features: Features) -> Option<Cow<'_, Self>> {
         if matches!(self, Self::Measure { .. } | Self::Limits(_) | Self::Racks(_)) {
             return features.has(Feature::Speeds).then_some(Cow::Borrowed(self));
+        }
+        if matches!(self, Self::Troubles(_)) {
+            return features.has(Feature::Health).then_some(Cow::Borrowed(self));
+        }
+        if matches!(self, Self::VersionPage { .. }) {
+            return features.has(Feature::VersionPages).then_some(Cow::Borrowed(self));
         }
         if let Self::CatchUp(hold) = self
             && !features.has(Feature::CatchUp)

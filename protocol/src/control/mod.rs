@@ -173,6 +173,11 @@ pub enum Report {
     },
     /// All that is wrong on the node. It holds until the next such report, or the next `Join`.
     Troubles(Vec<Trouble>),
+    /// As `Versions`, for some of the dests that sort after `after`. `VersionPage` answers.
+    VersionPage {
+        under: Option<Dest>,
+        after: Option<Dest>,
+    },
 }
 
 impl Report {
@@ -211,6 +216,7 @@ impl Report {
             | Self::StallTimeout(_)
             | Self::Peers { .. }
             | Self::Versions { .. }
+            | Self::VersionPage { .. }
             | Self::Survey
             | Self::Status
             | Self::Plugin(_) => true,
@@ -340,6 +346,13 @@ pub enum Order {
     Racks(Vec<Vec<Name>>),
     /// As `Hold`, for a version that no command waits for.
     CatchUp(Box<Hold>),
+    /// What live nodes say is wrong with them, if any does. It comes before `Status` and `Survey`.
+    Troubles(Vec<(Name, Vec<Trouble>)>),
+    /// All versions of some dests, or of none. Unless it is the last page, `next` is the `after` to ask with.
+    VersionPage {
+        versions: Vec<VersionInfo>,
+        next: Option<Dest>,
+    },
 }
 
 /// Something about a node's folders or disks that its operator should know.

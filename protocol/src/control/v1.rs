@@ -125,7 +125,7 @@ pub struct Version {
     pub keep: u32,
 }
 
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum Wanted {
     Dest(Dest),
     Id(Id),

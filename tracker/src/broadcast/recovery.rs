@@ -139,10 +139,6 @@ impl Broadcast {
         }
     }
 
-    fn fetching(&self) -> impl Iterator<Item = (&NodeId, &Member)> {
-        self.members.iter().filter(|(_, member)| member.target.state == TargetState::Fetching)
-    }
-
     /// False for a member that only waits for more input. While blocks flow, the counts are too old to tell.
     fn may_lack_blocks(&self, member: &Member, now: Seconds) -> bool {
         let is_behind = |read_bytes| member.target.summary.held_bytes < read_bytes;

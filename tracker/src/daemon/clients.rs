@@ -56,6 +56,7 @@ pub fn changes_records(report: &Report) -> bool {
         | Report::Unregister
         | Report::Peers { .. }
         | Report::Versions { .. }
+        | Report::VersionPage { .. }
         | Report::Status
         | Report::Preview(_)
         | Report::Survey

@@ -14,16 +14,16 @@ use strew_protocol::{
     spec::{BroadcastId, NodeId, Spec},
 };
 
-use super::{Tracker, overtaking::BY_REMOVAL};
+use super::{Tracker, availability::NO_INTACT_COPY, overtaking::BY_REMOVAL};
 use crate::{
     broadcast::{Broadcast, TARGET_GRACE},
     outbox::SessionId,
     versions::ChangeRecord,
-    watch::{STARVED_FOR, Watch},
+    watch::Watch,
 };
 
 pub struct Errand {
-    dest: Dest,
+    pub dest: Dest,
     task: Task,
     runners: BTreeMap<NodeId, Runner>,
     unsettled: usize,
@@ -39,7 +39,6 @@ struct Runner {
     delivers: bool,
     outcome: Outcome,
     away_since: Seconds,
-    starved_at: Seconds,
     /// For as long as it fetches nothing. Then its broadcast watches it.
     watch: Watch,
 }
@@ -53,7 +52,6 @@ pub enum Happening {
     Stored(BroadcastId, Summary),
     /// It will not deliver that content, and the state says why.
     Settled(BroadcastId, TargetState),
-    Starved(BroadcastId),
     Removed(Dest, Result<bool, String>),
     Left,
 }
@@ -77,9 +75,10 @@ impl Tracker {
         now: Seconds,
     ) -> Result<(), Invalid> {
         let dest = change.dest.clone();
-        let is_on_its_way =
-            task == Task::Remove && self.broadcasts.values().any(|other| other.hold.dest == dest);
-        if self.versions.of(&dest).is_empty() && !is_on_its_way || dest.is_hidden() {
+        // An `rm` may be repeated after its dest has been forgotten, and may overtake the first send.
+        let is_removable = task == Task::Remove
+            && (self.versions.is_known(&dest) || self.broadcasts.of(&dest).next().is_some());
+        if self.versions.of(&dest).is_empty() && !is_removable || dest.is_hidden() {
             invalid!("nothing has been sent to {dest}; `strew ls` lists the dests");
         }
         let Some(targets) = self.targets(session, &change.selector, now)? else { return Ok(()) };
@@ -100,6 +99,7 @@ impl Tracker {
                 Some(self.versions.redirect(change, Some(content), now, &mut self.out))
             }
         };
+        self.consider_forgetting(&dest);
         let mut runners = BTreeMap::new();
         for (id, name) in targets {
             let Some(node) = self.nodes.get(id) else { continue };
@@ -118,7 +118,6 @@ impl Tracker {
                         delivers,
                         outcome,
                         away_since: now,
-                        starved_at: Seconds::MIN,
                         watch: Watch::default(),
                     },
                 );
@@ -156,7 +155,12 @@ impl Tracker {
                 self.errands.entry(session).and_modify(|errand| errand.set(id, state));
             }
             (None, _) => self.order_removal(id, dest, now),
-            (Some(hold), true) => self.enlist(hold, id, true, now),
+            (Some(hold), true) if self.unavailable.is_hopeless(hold.spec.broadcast) => {
+                let state = TargetState::Failed(NO_INTACT_COPY.into());
+                self.errands.entry(session).and_modify(|errand| errand.set(id, state));
+                self.await_holder(id, hold.spec.broadcast);
+            }
+            (Some(hold), true) => self.order_delivery(hold, id, now),
             (Some(Hold { spec, .. }), false) => {
                 let order = Order::Verify { errand: session.0, broadcast: spec.broadcast, repairs };
                 self.out.send(self.nodes.session(id), order);
@@ -183,7 +187,7 @@ impl Tracker {
 
     /// Nothing that the node was still fetching or checking for the dest will end by itself.
     fn order_removal(&mut self, id: NodeId, dest: Dest, now: Seconds) {
-        let numbered = self.broadcasts.values().filter(|b| b.hold.dest == dest && b.hold.version.is_some());
+        let numbered = self.broadcasts.of(&dest).filter(|b| b.hold.version.is_some());
         let is_at_work =
             |broadcast: &Broadcast| broadcast.members.get(&id).is_some_and(|m| !m.target.state.is_settled());
         for (broadcast, is_at_work) in
@@ -192,6 +196,7 @@ impl Tracker {
             let state = if is_at_work { self.replaced(id, broadcast, BY_REMOVAL) } else { TargetState::Down };
             self.with(broadcast, |broadcast| broadcast.drop_node(id, state, now));
         }
+        self.windows_to_fill.insert(id);
         let state = TargetState::Failed(format!("{dest} has been removed"));
         let others =
             self.errands.values_mut().filter(|errand| errand.dest == dest && errand.task != Task::Remove);
@@ -238,10 +243,6 @@ impl Tracker {
                 (Happening::Settled(broadcast, state), Some(own)) if *broadcast == own.0 => state.clone(),
                 (Happening::Stored(broadcast, summary), Some(own)) if *broadcast == own.0 => {
                     runner.outcome.fetched_bytes = summary.fetched_bytes;
-                    continue;
-                }
-                (Happening::Starved(broadcast), Some(own)) if *broadcast == own.0 => {
-                    runner.starved_at = now;
                     continue;
                 }
                 (Happening::Removed(dest, result), _) if *dest == errand.dest && runner.hold.is_none() => {
@@ -302,30 +303,16 @@ impl Tracker {
         self.broadcasts.get(&hold.spec.broadcast).filter(|broadcast| broadcast.members.contains_key(&id))
     }
 
-    /// Gives up on nodes that stay away, or have nobody to fetch from.
+    /// Gives up on nodes that stay away.
     pub(super) fn review_errands(&mut self, now: Seconds) {
+        let is_overdue = |runner: &Runner| {
+            runner.outcome.state == TargetState::Away && runner.away_since + TARGET_GRACE <= now
+        };
         for errand in self.errands.values_mut() {
-            let (mut ends, mut stuck) = (Vec::new(), BTreeMap::<_, (bool, Vec<_>)>::new());
-            for (&id, runner) in &errand.runners {
-                match (&runner.outcome.state, &runner.hold) {
-                    (TargetState::Away, _) if runner.away_since + TARGET_GRACE <= now => {
-                        ends.push((id, TargetState::Down))
-                    }
-                    (TargetState::Fetching, Some(hold)) => {
-                        let (has_hope, nodes) = stuck.entry(hold.spec.broadcast).or_default();
-                        *has_hope |= runner.starved_at + STARVED_FOR < now;
-                        nodes.push(id);
-                    }
-                    _ => {}
-                }
+            let overdue = errand.runners.iter().filter(|(_, runner)| is_overdue(runner));
+            for id in Vec::from_iter(overdue.map(|(&id, _)| id)) {
+                errand.set(id, TargetState::Down);
             }
-            // Damaged copies may still add up to a whole one, until all of their nodes are starved.
-            stuck.retain(|&broadcast, (has_hope, _)| {
-                !*has_hope && self.nodes.live_holders(broadcast).next().is_none()
-            });
-            let hopeless = TargetState::Failed("no live node holds an intact copy; send it again".into());
-            ends.extend(stuck.into_values().flat_map(|(_, nodes)| nodes).map(|id| (id, hopeless.clone())));
-            ends.into_iter().for_each(|(id, state)| errand.set(id, state));
         }
     }
 

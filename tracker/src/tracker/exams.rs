@@ -19,6 +19,7 @@ const PARTNERS: usize = 3;
 
 impl Tracker {
     pub(super) fn survey(&mut self, session: SessionId, examines: bool, now: Seconds) {
+        self.send_troubles(session);
         let (mut ring, dead): (Vec<_>, Vec<_>) =
             self.nodes.named().partition(|(_, node)| node.session.is_some());
         ring.shuffle(&mut self.rng);

@@ -4,6 +4,7 @@
 use strew_protocol::{
     Seconds,
     control::Order,
+    dest::Dest,
     spec::{BroadcastId, NodeId},
 };
 
@@ -16,8 +17,9 @@ const CHECK_INTERVAL: Seconds = 60.0;
 
 impl Tracker {
     /// Failures in a row wait ever longer.
-    pub(super) fn plan_retry(&mut self, id: NodeId, has_failed: bool, now: Seconds) {
+    pub(super) fn plan_retry(&mut self, id: NodeId, dest: Dest, has_failed: bool, now: Seconds) {
         let Some(node) = self.nodes.get_mut(id) else { return };
+        node.backlog.retries.insert(dest);
         let mut at = now;
         if has_failed {
             node.retry_delay = (2.0 * node.retry_delay).clamp(RETRY_DELAY_MIN, RETRY_DELAY_MAX);
@@ -29,26 +31,16 @@ impl Tracker {
     pub(super) fn retry_due(&mut self, now: Seconds) {
         let due = self.nodes.named().filter(|(_, node)| node.session.is_some() && node.retry_at <= now);
         for id in due.map(|(id, _)| id).collect::<Vec<_>>() {
-            let Some(node) = self.nodes.get(id) else { continue };
-            let missing = self.versions.dests().filter_map(|dest| self.versions.missing(dest, node)?.hold());
-            let (mut ready, mut is_put_off) = (Vec::new(), false);
-            for hold in missing {
-                let broadcast = self.broadcasts.get(&hold.spec.broadcast);
-                let member = broadcast.and_then(|broadcast| broadcast.members.get(&id));
-                if member.is_some_and(|member| member.delivers && !member.target.state.is_settled()) {
-                    continue;
-                }
-                // A send that has been told how the node fared is not told otherwise.
-                match broadcast.is_some_and(|broadcast| broadcast.is_target(id)) {
-                    true => is_put_off = true,
-                    false => ready.push(hold),
-                }
+            let node = self.nodes.get_mut(id).expect("it was found among the nodes");
+            node.retry_at = Seconds::INFINITY;
+            let mut is_missing_any = false;
+            for dest in std::mem::take(&mut node.backlog.retries) {
+                is_missing_any |= self.queue(id, &dest, now).is_some();
             }
-            if let Some(node) = self.nodes.get_mut(id).filter(|_| !is_put_off) {
-                node.retry_at = Seconds::INFINITY;
-                node.retry_delay = if ready.is_empty() { 0.0 } else { node.retry_delay };
+            if let Some(node) = self.nodes.get_mut(id).filter(|_| !is_missing_any) {
+                node.retry_delay = 0.0;
             }
-            ready.into_iter().for_each(|hold| self.enlist(hold, id, true, now));
+            self.windows_to_fill.insert(id);
         }
     }
 

@@ -32,8 +32,9 @@ pub struct Hidden {
 impl Tracker {
     /// Whether a live node holds content with this id.
     pub fn is_held(&self, id: Id) -> bool {
-        let versions = self.versions.find(&Wanted::Id(id));
-        versions.iter().any(|hold| self.nodes.live_holders(hold.spec.broadcast).next().is_some())
+        self.versions
+            .find(&Wanted::Id(id))
+            .any(|hold| self.nodes.live_holders(hold.spec.broadcast).next().is_some())
     }
 
     pub(super) fn publish(
@@ -50,14 +51,18 @@ impl Tracker {
             None if self.versions.dest_count() >= DESTS_MAX => {
                 invalid!("a cluster has at most {DESTS_MAX} values and dests; destroy some")
             }
-            None if !self.broadcasts.contains_key(&broadcast) => {
+            None if !self.broadcasts.contains(broadcast) => {
                 let change = Change { once: true, ..Change::new(dest, Default::default()) };
                 let serial = self.versions.begin(now);
                 self.versions.commit(change, spec, seal, serial, now, &mut self.out);
             }
             _ => invalid!("the value's number is taken"),
         }
-        self.nodes.get_mut(id).map(|node| node.holdings.insert(broadcast, Holding::Stored));
+        if let Some(node) = self.nodes.get_mut(id) {
+            node.holdings.insert(broadcast, Holding::Stored);
+            node.damaged.remove(&broadcast);
+        }
+        self.handle_new_holder(broadcast, now);
         Ok(self.find(id, &Wanted::Broadcast(broadcast), now))
     }
 
@@ -94,7 +99,7 @@ impl Tracker {
             );
         }
         let mut doomed = BTreeSet::from_iter(
-            self.nodes.live_holders(broadcast).map(|(id, _)| id).filter(|&id| destroys || id != publisher),
+            self.nodes.live_sources(broadcast).map(|(id, _)| id).filter(|&id| destroys || id != publisher),
         );
         if destroys {
             self.versions.erase(&dest, &mut self.out);
@@ -127,8 +132,9 @@ impl Tracker {
             return;
         }
         self.hidden.sweep_at = now + SWEEP_INTERVAL;
-        let held = self.nodes.all().flat_map(|(_, node)| node.holdings.keys());
-        let in_use: BTreeSet<_> = held.chain(self.broadcasts.keys()).collect();
+        self.unavailable.retain(|broadcast| self.versions.get(broadcast).is_some());
+        let held = self.nodes.all().flat_map(|(_, node)| node.holdings.keys().chain(&node.damaged));
+        let in_use: BTreeSet<_> = held.copied().chain(self.broadcasts.ids()).collect();
         let is_unused = |dest: &&_| {
             !self.versions.of(dest).iter().filter_map(ChangeRecord::broadcast).any(|id| in_use.contains(&id))
         };

@@ -1,8 +1,13 @@
 //! The tracker's decisions: reports and `now` go in, actions come out.
 
+mod availability;
+mod catch_up;
 mod errands;
 mod exams;
+mod finds;
+mod forgetting;
 mod healing;
+mod health;
 mod hidden;
 mod looks;
 mod nodes;
@@ -27,9 +32,15 @@ use strew_protocol::{
     spec::{BroadcastId, NodeId},
 };
 
-use self::errands::{Errand, Happening};
+use self::{
+    availability::Unavailable,
+    errands::{Errand, Happening},
+    finds::OpenFinds,
+    forgetting::Forgetting,
+};
 use crate::{
-    broadcast::{Broadcast, SendRecord},
+    broadcast::Broadcast,
+    broadcasts::Broadcasts,
     membership::Membership,
     outbox::{Action, Outbox, Record, SessionId},
     queries,
@@ -52,14 +63,21 @@ pub struct Tracker {
     settings: Settings,
     nodes: Membership,
     versions: Versions,
-    broadcasts: BTreeMap<BroadcastId, Broadcast>,
+    broadcasts: Broadcasts,
     sessions: BTreeMap<SessionId, Party>,
     clients: BTreeMap<SessionId, Client>,
     errands: BTreeMap<SessionId, Errand>,
     /// Sessions that wait for this many live peers.
     watchers: BTreeMap<SessionId, u32>,
     recovered_at: Seconds,
+    /// The requests that waited for `recovered_at` have been answered.
+    has_recovered: bool,
     housekeeping_at: Seconds,
+    /// The nodes whose catching up may be able to go on. It is empty between calls.
+    windows_to_fill: BTreeSet<NodeId>,
+    unavailable: Unavailable,
+    open_finds: OpenFinds,
+    forgetting: Forgetting,
     hidden: hidden::Hidden,
     /// Sessions that run `doctor`, with the nodes that have yet to answer.
     exams: BTreeMap<SessionId, BTreeSet<NodeId>>,
@@ -106,16 +124,16 @@ impl Tracker {
         let mut versions = Versions::new(ledger, versions);
         sends.iter().for_each(|send| versions.note_serial(send.serial()));
         let recovered_at = now + RECOVERY;
-        let resume = |send: SendRecord| {
+        let mut broadcasts = Broadcasts::default();
+        for send in sends {
             let id = send.spec.broadcast;
             let mut broadcast = Broadcast::for_send(send, TargetState::Away, rng.random(), now);
             broadcast.hold.version = versions.get(id).and_then(|record| record.version());
             broadcast.hold_links_until(recovered_at);
-            (id, broadcast)
-        };
-        let broadcasts = sends.into_iter().map(resume).collect();
+            broadcasts.insert(broadcast);
+        }
         let (sessions, errands, watchers) = Default::default();
-        Self {
+        let mut tracker = Self {
             settings,
             nodes,
             versions,
@@ -125,13 +143,22 @@ impl Tracker {
             errands,
             watchers,
             recovered_at,
+            has_recovered: false,
             housekeeping_at: now,
+            windows_to_fill: BTreeSet::new(),
+            unavailable: Unavailable::default(),
+            open_finds: OpenFinds::default(),
+            forgetting: Forgetting::default(),
             hidden: Default::default(),
             exams: BTreeMap::new(),
             history: History::default(),
             rng,
             out,
+        };
+        for dest in Vec::from_iter(tracker.versions.dests().cloned()) {
+            tracker.consider_forgetting(&dest);
         }
+        tracker
     }
 
     pub fn ledger(&self) -> u64 {
@@ -152,6 +179,7 @@ impl Tracker {
         if let Err(Invalid(why)) = self.dispatch(session, role, report, now) {
             self.out.send(session, Order::Refused(why));
         }
+        self.fill_windows(now);
     }
 
     pub fn disconnected(&mut self, session: SessionId, now: Seconds) {
@@ -162,6 +190,8 @@ impl Tracker {
         match self.sessions.remove(&session) {
             Some(Party::Node(id)) => {
                 self.nodes.leave(id, now);
+                self.open_finds.remove_node(id);
+                self.forgetting.handle_departure();
                 self.note_released(id, None);
                 self.tell_errands(id, &Happening::Left, now);
                 self.broadcasts
@@ -177,10 +207,15 @@ impl Tracker {
 
     /// When [`Self::tick`] has work next. Any other call may move it closer.
     pub fn next_wake(&self) -> Seconds {
-        self.broadcasts.values().filter_map(Broadcast::next_wake).fold(self.housekeeping_at, f64::min)
+        let recovery_end = if self.has_recovered { Seconds::INFINITY } else { self.recovered_at };
+        self.broadcasts.next_wake().min(self.housekeeping_at).min(recovery_end)
     }
 
     pub fn tick(&mut self, now: Seconds) {
+        if !self.has_recovered && self.recovered_at <= now {
+            self.has_recovered = true;
+            self.answer_all_finds(now);
+        }
         let is_due = self.housekeeping_at <= now;
         if is_due {
             // Time in which the tracker itself was held up counts against no node.
@@ -191,32 +226,37 @@ impl Tracker {
             let has_expired = |b: &Broadcast| {
                 b.sender.as_ref().is_some_and(|s| s.session.is_none() && s.lease_until <= now)
             };
-            let expired: Vec<_> =
-                self.broadcasts.iter().filter(|(_, b)| has_expired(b)).map(|(&id, _)| id).collect();
-            expired.into_iter().for_each(|id| self.unregister(id, now));
-            self.broadcasts
-                .keys()
-                .copied()
-                .collect::<Vec<_>>()
-                .into_iter()
-                .for_each(|id| self.call_off_if_lost(id, now));
+            let sends: Vec<_> =
+                self.broadcasts.sends().map(|b| (b.hold.spec.broadcast, has_expired(b))).collect();
+            for (id, has_expired) in sends {
+                if has_expired {
+                    self.unregister(id, now);
+                }
+                self.call_off_if_lost(id, now);
+            }
             self.watch_members(elapsed, now);
             self.give_up_on_targets(now);
+            self.end_hopeless_fetches(now);
             self.watch_errands(elapsed, now);
             self.review_errands(now);
             self.retry_due(now);
             self.sweep_hidden(now);
+            self.forget_removed(now);
         }
+        self.fill_windows(now);
         self.report_errands(is_due);
-        for (_, broadcast) in
-            Vec::from_iter(self.broadcasts.extract_if(.., |_, broadcast| broadcast.is_over()))
-        {
+        for broadcast in self.broadcasts.take_ended() {
             self.release_held_back(&broadcast);
+            self.consider_forgetting(&broadcast.hold.dest);
             self.history.add(&broadcast, &self.nodes, now);
         }
-        self.broadcasts
-            .values_mut()
-            .for_each(|broadcast| broadcast.tick(&mut self.nodes, now, &mut self.out));
+        self.broadcasts.tick_due(now, |broadcast| broadcast.tick(&mut self.nodes, now, &mut self.out));
+    }
+
+    fn fill_windows(&mut self, now: Seconds) {
+        while let Some(id) = self.windows_to_fill.pop_first() {
+            self.fill_window(id, now);
+        }
     }
 
     pub fn poll_action(&mut self) -> Option<Action> {
@@ -248,6 +288,10 @@ impl Tracker {
                     Order::Versions(queries::versions(&self.versions, &self.nodes, under.as_ref())),
                 );
             }
+            (_, Report::VersionPage { under, after }) => {
+                let page = queries::version_page(&self.versions, &self.nodes, under.as_ref(), after.as_ref());
+                self.out.send(session, page);
+            }
             (_, Report::Survey) => self.survey(session, false, now),
             (_, Report::Examine) => self.survey(session, true, now),
             (party, Report::Release { request, broadcast, destroys }) => {
@@ -261,6 +305,7 @@ impl Tracker {
             }
             (_, Report::Plugin(_)) => self.out.send(session, Order::Plugin(Vec::new())),
             (_, Report::Status) => {
+                self.send_troubles(session);
                 self.out.send(
                     session,
                     Order::Status(queries::status(self.broadcasts.values(), &self.nodes, now)),
@@ -297,13 +342,14 @@ impl Tracker {
         report: Report,
         now: Seconds,
     ) -> Result<(), Invalid> {
+        if matches!(report, Report::Delivered { .. } | Report::Overtaken { .. } | Report::Dropped { .. }) {
+            self.windows_to_fill.insert(node);
+        }
         match report {
             Report::Progress { broadcast, summary } => self.set_summary(node, broadcast, summary, now),
             Report::Complain { broadcast, complaint } => {
-                match complaint {
-                    Complaint::Starved => self.tell_errands(node, &Happening::Starved(broadcast), now),
-                    Complaint::Corrupt(source) => self.accuse(source, node, broadcast, now),
-                    _ => {}
+                if let Complaint::Corrupt(source) = complaint {
+                    self.accuse(source, node, broadcast, now);
                 }
                 self.note_complaint(broadcast, node, complaint, now);
                 self.with(broadcast, |broadcast| broadcast.complain(node, complaint, now));
@@ -329,12 +375,13 @@ impl Tracker {
                 self.verified(node, SessionId(errand), problem.map(printable), was_wanted, now)
             }
             Report::Dropped { broadcast, error } => self.dropped(node, broadcast, error.map(printable), now),
-            Report::Damaged { broadcast } => self.dropped(node, broadcast, None, now),
-            Report::Displaced { .. } | Report::Cancelled { .. } | Report::Troubles(_) => {}
-            Report::Find { request, what } => {
-                let answer = self.find(node, &what, now);
-                self.out.send(session, Order::Found { request, answer });
+            Report::Damaged { broadcast } => self.damaged(node, broadcast, now),
+            Report::Displaced { broadcast, why, repairs } => {
+                self.displaced(node, broadcast, printable(why), repairs, now)
             }
+            Report::Cancelled { broadcast } => self.cancelled(node, broadcast, now),
+            Report::Troubles(troubles) => self.set_troubles(node, troubles),
+            Report::Find { request, what } => self.handle_find(node, request, what, now),
             Report::Publish { request, spec, seal } => {
                 let answer =
                     self.publish(node, spec, seal, now).unwrap_or_else(|Invalid(why)| Found::Failed(why));

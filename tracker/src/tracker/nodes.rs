@@ -1,9 +1,11 @@
-//! What a node's reports lead to: joining and catching up, finding, storing and delivering.
+//! What a node's reports lead to: joining, storing, delivering and dropping.
+
+use std::collections::BTreeSet;
 
 use rand::RngExt;
 use strew_protocol::{
     Invalid, Seconds,
-    control::{Found, Hold, Holding, Join, Order, Summary, TargetState, Version, Wanted},
+    control::{Hold, Holding, Join, Order, Summary, TargetState, Version},
     features::Feature,
     spec::{BroadcastId, NodeId, Plan, Strategy},
 };
@@ -21,62 +23,75 @@ impl Tracker {
         let id = self.nodes.join(session, join, ousted, now, &mut self.out);
         self.sessions.insert(session, Party::Node(id));
         let measures = self.client_has(session, Feature::Speeds);
-        if let Some(node) = self.nodes.get_mut(id) {
-            node.measures = measures;
+        let unrecorded = holdings.iter().filter_map(|&(broadcast, holding)| match holding {
+            Holding::Delivered { serial } if self.dest_of(broadcast).is_none() => Some((serial, broadcast)),
+            _ => None,
+        });
+        let unrecorded = unrecorded.collect();
+        let node = self.nodes.get_mut(id).expect("the node has just joined");
+        node.measures = measures;
+        node.unrecorded = unrecorded;
+        if !node.temporary {
+            self.forgetting.handle_join(now);
         }
         self.out.send(session, Order::Joined);
-        let ordered = self.catch_up(id, now);
-        for (broadcast, holding) in holdings.into_iter().filter(|(broadcast, _)| !ordered.contains(broadcast))
-        {
-            let hold = self.versions.get(broadcast).and_then(|record| record.hold());
-            match (holding, hold) {
-                (Holding::Getting, Some(hold)) => self.enlist(hold, id, false, now),
-                (Holding::Stored | Holding::Delivered { .. }, Some(_)) => self.place(broadcast, id, now),
-                _ => self.out.send(session, Order::Abandon { broadcast }),
-            }
+
+        let missing = self.catch_up_with_removals(id);
+        let sends = self.join_sends(id, now);
+        let mut wanted = BTreeSet::from_iter(sends.iter().copied());
+        for hold in missing {
+            wanted.extend(self.queue(id, &hold.dest, now));
+        }
+        self.windows_to_fill.insert(id);
+        for (broadcast, holding) in holdings {
+            self.take_up_holding(id, broadcast, holding, wanted.contains(&broadcast), now);
+        }
+        let node = self.nodes.get(id).expect("the node has just joined");
+        let is_damaged =
+            |&broadcast: &BroadcastId| !node.holds(broadcast) && self.may_hide_damage(id, broadcast);
+        for broadcast in Vec::from_iter(node.applied.keys().copied().filter(is_damaged)) {
+            self.handle_new_holder(broadcast, now);
         }
         // It may be the first holder that the tracker hears of.
-        ordered.into_iter().for_each(|broadcast| self.commit(broadcast, now));
+        for broadcast in sends {
+            self.commit(broadcast, now);
+        }
         self.resume_errands(id, now);
         self.answer_watchers();
         Ok(())
     }
 
-    /// Orders the node to fetch what it is missing, and returns those broadcasts.
-    fn catch_up(&mut self, id: NodeId, now: Seconds) -> Vec<BroadcastId> {
-        let Some(node) = self.nodes.get(id) else { return Vec::new() };
-        let is_for_node = |broadcast: &&Broadcast| {
-            let change = broadcast.sender.as_ref().map(|sender| &sender.record.change);
-            let joins_late = change.is_some_and(|change| !change.once && node.is_selected(&change.selector));
-            broadcast.is_target(id) || joins_late && broadcast.hold.version.is_none()
-        };
-        let mut holds: Vec<Hold> =
-            self.broadcasts.values().filter(is_for_node).map(|b| b.hold.clone()).collect();
-        let removed: Vec<_> = holds.extract_if(.., |hold| self.is_removed_later(hold, id)).collect();
-        let mut removals = Vec::new();
-        for record in self.versions.dests().filter_map(|dest| self.versions.missing(dest, node)) {
-            let is_overtaken = |hold: &Hold| {
-                hold.dest == record.change.dest && hold.version.is_some_and(|v| v.serial >= record.serial)
-            };
-            match record.hold() {
-                // An `rm` from a backup must not take along what was sent after it.
-                None if self.is_ahead(node, record.serial) => {}
-                None => removals.push(record.change.dest.clone()),
-                Some(_) if holds.iter().any(is_overtaken) => {}
-                Some(hold) => holds.push(hold),
+    /// `is_wanted` says that the node has been ordered to deliver the content, or will be.
+    fn take_up_holding(
+        &mut self,
+        id: NodeId,
+        broadcast: BroadcastId,
+        holding: Holding,
+        is_wanted: bool,
+        now: Seconds,
+    ) {
+        let hold = self.versions.get(broadcast).and_then(|record| record.hold());
+        match (holding, hold) {
+            (Holding::Getting, Some(hold)) => self.enlist(&hold, id, false, now),
+            (Holding::Stored | Holding::Delivered { .. }, Some(_)) => {
+                self.place(broadcast, id, now);
+                self.handle_new_holder(broadcast, now);
             }
+            _ if is_wanted => {}
+            _ => self.order_abandon(id, broadcast),
         }
-        removed.into_iter().for_each(|hold| self.hold_back(id, hold.spec.broadcast, now));
-        removals.into_iter().for_each(|dest| self.catch_up_with_removal(id, dest));
-        let ordered = holds.iter().map(|hold| hold.spec.broadcast).collect();
-        holds.into_iter().for_each(|hold| self.enlist(hold, id, true, now));
-        ordered
     }
 
-    /// Makes the node a member of a broadcast, and starts that again if it is over.
-    pub(super) fn enlist(&mut self, hold: Hold, id: NodeId, delivers: bool, now: Seconds) {
+    /// Orders the node to deliver content that a command waits for.
+    pub(super) fn order_delivery(&mut self, hold: Hold, id: NodeId, now: Seconds) {
+        self.enlist(&hold, id, true, now);
+        self.out.send(self.nodes.session(id), Order::Hold(hold.into()));
+    }
+
+    /// Makes the node a member of a broadcast, and starts that again if it is over. The caller tells the node.
+    pub(super) fn enlist(&mut self, hold: &Hold, id: NodeId, delivers: bool, now: Seconds) {
         let Some(node) = self.nodes.get(id) else { return };
-        let broadcast = self.broadcasts.entry(hold.spec.broadcast).or_insert_with(|| {
+        if !self.broadcasts.contains(hold.spec.broadcast) {
             // The send's own strategy was chosen for one origin, and now there are many holders.
             let max_degree = match hold.spec.plan.strategy {
                 Strategy::Swarm => hold.spec.plan.max_degree,
@@ -84,62 +99,19 @@ impl Tracker {
             };
             let plan = Plan { strategy: Strategy::Swarm, max_degree, ..hold.spec.plan };
             let mut broadcast = Broadcast::new(hold.clone(), Graph::new(&plan, self.rng.random()), now);
-            self.nodes
-                .live_holders(hold.spec.broadcast)
-                .for_each(|(id, node)| broadcast.place(id, node, now));
-            broadcast
-        });
-        broadcast.enlist(id, node, delivers, now);
-        if delivers {
-            self.out.send(node.session, Order::Hold(hold.into()));
+            for (source, node) in self.nodes.live_sources(hold.spec.broadcast) {
+                broadcast.place(source, node, now);
+            }
+            self.broadcasts.insert(broadcast);
         }
+        let broadcast = self.broadcasts.get_mut(&hold.spec.broadcast).expect("it runs, or has just started");
+        broadcast.enlist(id, node, delivers, now);
     }
 
-    fn place(&mut self, broadcast: BroadcastId, id: NodeId, now: Seconds) {
+    pub(super) fn place(&mut self, broadcast: BroadcastId, id: NodeId, now: Seconds) {
         if let (Some(broadcast), Some(node)) = (self.broadcasts.get_mut(&broadcast), self.nodes.get(id)) {
             broadcast.place(id, node, now);
         }
-    }
-
-    pub(super) fn find(&mut self, id: NodeId, what: &Wanted, now: Seconds) -> Found {
-        let versions = self.versions.find(what);
-        let is_held = |broadcast| self.nodes.live_holders(broadcast).next().is_some();
-        if let Some(hold) = versions.iter().find(|hold| is_held(hold.spec.broadcast)).cloned() {
-            if !self.nodes.get(id).is_some_and(|node| node.holds(hold.spec.broadcast)) {
-                self.enlist(hold.clone(), id, false, now);
-                let running = self.broadcasts.get(&hold.spec.broadcast);
-                if let Some(why) = running.and_then(|broadcast| self.missing_path(broadcast, id, now)) {
-                    return Found::Failed(why);
-                }
-            }
-            return Found::Here(hold.into());
-        }
-        let is_coming = |broadcast: &Broadcast| {
-            broadcast.hold.version.is_none()
-                && matches!(what, Wanted::Dest(dest) if *dest == broadcast.hold.dest)
-        };
-        let is_recovering = now < self.recovered_at && !versions.is_empty();
-        if is_recovering || self.broadcasts.values().any(is_coming) {
-            return Found::NotYet;
-        }
-        Found::Failed(match (versions.first(), what) {
-            (None, Wanted::Broadcast(_)) => return Found::Gone,
-            (Some(hold), _) if hold.dest.publisher().is_some() => {
-                format!("no live node holds {}: its publisher has ended, or is down", hold.dest)
-            }
-            (Some(hold), _) => format!(
-                "no live node holds version {} of {}; start one that does, or send it again",
-                hold.version.map_or(0, |version| version.number),
-                hold.dest
-            ),
-            (None, Wanted::Dest(dest)) if !self.versions.of(dest).is_empty() => {
-                format!("{dest} has been removed")
-            }
-            (None, Wanted::Dest(dest)) => {
-                format!("nothing has been sent to {dest}; `strew ls` lists the dests")
-            }
-            (None, _) => "no version has this id; `strew ls` lists the versions".into(),
-        })
     }
 
     pub(super) fn set_summary(&mut self, id: NodeId, broadcast: BroadcastId, summary: Summary, now: Seconds) {
@@ -149,7 +121,7 @@ impl Tracker {
     }
 
     pub(super) fn stored(&mut self, id: NodeId, broadcast: BroadcastId, summary: Summary, now: Seconds) {
-        let is_known = self.broadcasts.contains_key(&broadcast) || self.versions.get(broadcast).is_some();
+        let is_known = self.broadcasts.contains(broadcast) || self.versions.get(broadcast).is_some();
         let Some(node) = self.nodes.get_mut(id) else { return };
         if !is_known {
             return self.out.send(node.session, Order::Abandon { broadcast });
@@ -157,6 +129,7 @@ impl Tracker {
         if !node.holds(broadcast) {
             node.holdings.insert(broadcast, Holding::Stored);
         }
+        node.damaged.remove(&broadcast);
         self.place(broadcast, id, now);
         self.set_summary(id, broadcast, summary, now);
         self.with(broadcast, |broadcast| {
@@ -170,6 +143,7 @@ impl Tracker {
             }
         });
         self.tell_errands(id, &Happening::Stored(broadcast, summary), now);
+        self.handle_new_holder(broadcast, now);
         self.commit(broadcast, now);
     }
 
@@ -181,12 +155,16 @@ impl Tracker {
         let Some(node) = self.nodes.get_mut(id) else { return };
         if !node.holds(broadcast) {
             node.holdings.insert(broadcast, Holding::Stored);
+            node.damaged.remove(&broadcast);
+            self.place(broadcast, id, now);
+            self.handle_new_holder(broadcast, now);
         }
         if is_in_doubt {
             let why = "it has versions that are newer than the tracker's records, and cannot say whether one is at \
                        this dest; send again, or upgrade strew there";
             return self.refuse_to_confirm(id, broadcast, why.into(), now);
         }
+        let node = self.nodes.get_mut(id).expect("the node has just reported");
         // Only the content of the latest change lies at the dest.
         let mut latest = (serial, broadcast);
         for other in self.versions.of(&dest).iter().filter_map(|record| record.broadcast()) {
@@ -223,12 +201,35 @@ impl Tracker {
         error: Option<String>,
         now: Seconds,
     ) {
-        let is_known = self.broadcasts.contains_key(&broadcast) || self.versions.get(broadcast).is_some();
+        let Some(node) = self.nodes.get_mut(id) else { return };
+        let was_holder = node.holds(broadcast);
+        node.damaged.remove(&broadcast);
+        self.lose_copy(id, broadcast, error, now);
+        if was_holder && self.may_hide_damage(id, broadcast) {
+            self.handle_new_holder(broadcast, now);
+        }
+        if let Some(dest) = self.dest_of(broadcast) {
+            self.consider_forgetting(&dest);
+        }
+    }
+
+    /// The node has no whole copy. With an error, it has also given up on getting one.
+    pub(super) fn lose_copy(
+        &mut self,
+        id: NodeId,
+        broadcast: BroadcastId,
+        error: Option<String>,
+        now: Seconds,
+    ) {
+        let dest = self.dest_of(broadcast);
         let Some(node) = self.nodes.get_mut(id) else { return };
         let was_at_dest = matches!(node.holdings.remove(&broadcast), Some(Holding::Delivered { .. }));
-        node.failures.extend(error.clone().filter(|_| is_known).map(|error| (broadcast, error)));
-        if was_at_dest || error.is_some() {
-            self.plan_retry(id, error.is_some(), now);
+        let is_source = node.is_source(broadcast);
+        if let Some(dest) = dest {
+            node.failures.extend(error.clone().map(|error| (broadcast, error)));
+            if was_at_dest || error.is_some() {
+                self.plan_retry(id, dest, error.is_some(), now);
+            }
         }
         let member = self.broadcasts.get(&broadcast).and_then(|broadcast| broadcast.members.get(&id));
         let is_at_work = member.is_some_and(|member| !member.target.state.is_settled());
@@ -240,6 +241,9 @@ impl Tracker {
             Some(_) => self.tell_errands(id, &Happening::Settled(broadcast, state.clone()), now),
         }
         self.with(broadcast, |broadcast| broadcast.drop_node(id, state, now));
+        if is_source {
+            self.place(broadcast, id, now);
+        }
         self.call_off_if_lost(broadcast, now);
     }
 }

@@ -58,8 +58,8 @@ impl Tracker {
     /// Whether the node has delivered some content, after this serial, that the tracker has no record of. Its report
     /// does not say to which dest.
     pub(super) fn is_ahead(&self, node: &Node, serial: u64) -> bool {
-        node.holdings.iter().any(|(&broadcast, holding)| {
-            matches!(holding, Holding::Delivered { serial: applied } if *applied >= serial)
+        node.unrecorded.range((serial, BroadcastId(0))..).any(|&(_, broadcast)| {
+            matches!(node.holdings.get(&broadcast), Some(Holding::Delivered { .. }))
                 && self.dest_of(broadcast).is_none()
         })
     }
@@ -79,14 +79,10 @@ impl Tracker {
     pub(super) fn has_later_change(&self, id: NodeId, dest: &Dest, serial: u64) -> bool {
         let meant = self.nodes.get(id).and_then(|node| self.versions.meant(dest, node));
         let is_later_order = |broadcast: &Broadcast| {
-            broadcast.hold.dest == *dest
-                && broadcast.hold.version.is_some_and(|version| version.serial > serial)
-                && broadcast
-                    .members
-                    .get(&id)
-                    .is_some_and(|member| member.delivers && !member.target.state.is_settled())
+            broadcast.hold.version.is_some_and(|version| version.serial > serial)
+                && broadcast.is_delivering(id)
         };
-        meant.is_some_and(|meant| meant.serial > serial) || self.broadcasts.values().any(is_later_order)
+        meant.is_some_and(|meant| meant.serial > serial) || self.broadcasts.of(dest).any(is_later_order)
     }
 
     /// Ends a target's part in a send that an `rm` has overtaken. It stays a source for the others.

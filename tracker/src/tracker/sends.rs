@@ -3,7 +3,7 @@
 use rand::RngExt;
 use strew_protocol::{
     Invalid, Seconds,
-    control::{Change, Order, Register, TargetState},
+    control::{Change, Order, Register, TargetState, Wanted},
     dest::Dest,
     invalid,
     manifest::Seal,
@@ -20,8 +20,8 @@ use crate::{
     versions::HISTORY,
 };
 
-/// Broadcasts beyond which a new send is refused.
-const BROADCASTS_MAX: usize = 4096;
+/// Sends under way beyond which a new one is refused.
+const SENDS_MAX: usize = 4096;
 
 impl Tracker {
     pub(super) fn register(
@@ -32,21 +32,21 @@ impl Tracker {
     ) -> Result<(), Invalid> {
         let Register { key, zone, plan, change, .. } = register;
         plan.check()?;
-        if self.broadcasts.len() >= BROADCASTS_MAX {
-            invalid!("{BROADCASTS_MAX} broadcasts are running already; try again later");
+        if self.broadcasts.sends().len() >= SENDS_MAX {
+            invalid!("{SENDS_MAX} broadcasts are running already; try again later");
         }
         let Some(targets) = self.admit(session, &change, now)? else { return Ok(()) };
         // It is probably this command's last run, whose parts the nodes can then take over.
         let is_orphan = |broadcast: &Broadcast| {
             let has_left = broadcast.sender.as_ref().is_some_and(|sender| sender.session.is_none());
-            has_left
-                && broadcast.hold.dest == change.dest
-                && broadcast.hold.version.is_none()
-                && now >= self.recovered_at
+            has_left && broadcast.hold.version.is_none() && now >= self.recovered_at
         };
-        let orphans: Vec<_> =
-            self.broadcasts.iter().filter(|(_, b)| is_orphan(b)).map(|(&id, _)| id).collect();
-        orphans.into_iter().for_each(|id| self.unregister(id, now));
+        let orphans: Vec<_> = self
+            .broadcasts
+            .of(&change.dest)
+            .filter(|b| is_orphan(b))
+            .map(|b| b.hold.spec.broadcast)
+            .collect();
         let id = BroadcastId(self.rng.random());
         let spec = Spec { broadcast: id, origin: key, plan };
         let unix_seconds = self.versions.begin(now) as f64 / 1e3;
@@ -58,9 +58,13 @@ impl Tracker {
         broadcast.consider_rack_test(&mut self.nodes);
         broadcast.greet_origin(session, now, &mut self.out);
         let hold = broadcast.hold.clone();
-        self.broadcasts.insert(id, broadcast);
+        self.broadcasts.insert(broadcast);
+        // They end only now, so that a `get` which waits for the dest goes on waiting.
+        for orphan in orphans {
+            self.unregister(orphan, now);
+        }
         self.sessions.insert(session, Party::Origin(id));
-        alive.into_iter().for_each(|node| self.enlist(hold.clone(), node, true, now));
+        alive.into_iter().for_each(|node| self.order_delivery(hold.clone(), node, now));
         Ok(())
     }
 
@@ -93,14 +97,12 @@ impl Tracker {
     pub(super) fn check_nesting(&self, dest: &Dest) -> Result<(), Invalid> {
         let sent = self
             .versions
-            .dests()
-            .filter(|other| other.nests_with(dest) && self.versions.in_force(other).next().is_some());
-        let sending = self
-            .broadcasts
-            .values()
-            .filter(|broadcast| broadcast.sender.is_some())
-            .map(|broadcast| &broadcast.hold.dest);
-        if let Some(other) = sent.chain(sending).find(|other| other.nests_with(dest)) {
+            .dests_nesting_with(dest)
+            .filter(|other| self.versions.in_force(other).next().is_some());
+        let is_sending =
+            |other: &&Dest| self.broadcasts.of(other).any(|broadcast| broadcast.sender.is_some());
+        let sending = self.broadcasts.dests_nesting_with(dest).filter(is_sending);
+        if let Some(other) = sent.chain(sending).next() {
             invalid!(
                 "dest {dest} nests with dest {other}: one would lie inside the other; choose another --dest, or `strew rm {other} --to all`"
             );
@@ -209,22 +211,20 @@ impl Tracker {
         // Nodes that have failed so far had no version to try again with.
         let failed = self.nodes.named().filter(|(_, node)| node.failures.contains_key(&id));
         for node in Vec::from_iter(failed.map(|(node, _)| node)) {
-            self.plan_retry(node, true, now);
+            self.plan_retry(node, hold.dest.clone(), true, now);
         }
+        self.answer_finds_of_content(id, now);
         // Nodes that were still catching up with an earlier change can skip it.
         working.retain(|&node| !self.has_later_change(node, &hold.dest, serial));
-        let is_older = |other: &&mut Broadcast| other.sender.is_none() && other.hold.dest == hold.dest;
         let mut skipped = Vec::new();
-        for older in self.broadcasts.values_mut().filter(is_older) {
-            for &node in &working {
-                if older.members.get(&node).is_some_and(|m| m.delivers && !m.target.state.is_settled()) {
-                    older.drop_node(node, TargetState::Down, now);
-                    skipped.push((node, older.hold.spec.broadcast));
-                }
-            }
+        for older in self.broadcasts.of(&hold.dest).filter(|other| other.sender.is_none()) {
+            let nodes = working.iter().filter(|&&node| older.is_delivering(node));
+            skipped.extend(nodes.map(|&node| (node, older.hold.spec.broadcast)));
         }
         for (node, broadcast) in skipped {
-            self.out.send(self.nodes.session(node), Order::Abandon { broadcast });
+            self.with(broadcast, |older| older.drop_node(node, TargetState::Down, now));
+            self.order_abandon(node, broadcast);
+            self.windows_to_fill.insert(node);
             self.tell_errands(
                 node,
                 &Happening::Settled(broadcast, TargetState::Failed("a later send has overtaken it".into())),
@@ -235,8 +235,8 @@ impl Tracker {
 
     /// A broadcast with a version goes on without its origin. One without has failed.
     pub(super) fn unregister(&mut self, id: BroadcastId, now: Seconds) {
-        let Some(broadcast) = self.broadcasts.get_mut(&id) else { return };
-        let Some(sender) = broadcast.sender.take() else { return };
+        let Some(sender) = self.broadcasts.take_sender(id) else { return };
+        let broadcast = self.broadcasts.get_mut(&id).expect("it had a sender");
         sender.session.map(|session| self.sessions.remove(&session));
         self.out.erase(RecordKey::Send(id));
         broadcast.dismiss_origin(now);
@@ -245,10 +245,14 @@ impl Tracker {
                 self.out.send(self.nodes.session(node), Order::Abandon { broadcast: id });
                 if let Some(node) = self.nodes.get_mut(node) {
                     node.holdings.remove(&id);
+                    node.damaged.remove(&id);
                     node.failures.remove(&id);
                 }
             }
             self.broadcasts.remove(&id).inspect(|broadcast| self.history.add(broadcast, &self.nodes, now));
+            let dest = sender.record.change.dest;
+            self.consider_forgetting(&dest);
+            self.answer_finds(&Wanted::Dest(dest), now);
         }
     }
 }

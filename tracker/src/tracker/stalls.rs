@@ -88,14 +88,15 @@ impl Tracker {
 
     /// Fails the targets of each send that have had their time. They catch up later, like any node that has failed.
     pub(super) fn give_up_on_targets(&mut self, now: Seconds) {
-        for id in Vec::from_iter(self.broadcasts.keys().copied()) {
-            let failures = self.target_failures(&self.broadcasts[&id], now);
+        for id in Vec::from_iter(self.broadcasts.sends().map(|send| send.hold.spec.broadcast)) {
+            let Some(send) = self.broadcasts.get(&id) else { continue };
+            let failures = self.target_failures(send, now);
             if failures.is_empty() {
                 continue;
             }
             for (node, why) in failures {
                 self.out.send(self.nodes.session(node), Order::Abandon { broadcast: id });
-                self.dropped(node, id, Some(why), now);
+                self.lose_copy(node, id, Some(why), now);
             }
             // Those that the failed ones have starved now get other sources, and their time anew.
             let members = self.broadcasts.get_mut(&id).into_iter().flat_map(|b| b.members.values_mut());

@@ -5,9 +5,12 @@ use std::time::Duration;
 use anyhow::{Result, anyhow, bail};
 use serde_json::{Value, json};
 use strew_protocol::{
-    control::{BroadcastInfo, Order, PeerInfo, Report, Target, TargetState, VersionInfo, rack_numbers},
+    control::{
+        BroadcastInfo, Order, PeerInfo, Report, Target, TargetState, Trouble, VersionInfo, rack_numbers,
+    },
     manifest::Kind,
     name::{self, Name},
+    printable,
 };
 use strew_transport::{
     endpoint::Endpoint,
@@ -40,7 +43,8 @@ pub async fn ask(
     follow(cluster, questions, limits, |order| !matches!(order, Order::Racks(_))).await
 }
 
-/// As [`ask`], for questions whose answers come in instalments.
+/// As [`ask`], for questions whose answers come in instalments. The pages of a list of versions come back as one
+/// `Order::Versions`.
 pub async fn follow(
     (key, trackers): (Key, Trackers),
     questions: &[Report],
@@ -50,11 +54,13 @@ pub async fn follow(
     let (endpoint, stop) = (Endpoint::client(&key)?, stop_signal(timeout)?);
     let mut tracker = ReconnectingSession::new(endpoint.clone(), trackers.clone());
     let (mut answers, mut is_connected) = (Vec::new(), false);
+    let mut versions = Vec::new();
     let converse = async {
         while answers.len() < questions.len() {
             match tracker.next().await {
                 SessionEvent::Connected(_) => {
                     (answers, is_connected) = (Vec::new(), true);
+                    versions.clear();
                     tracker.set_stall_timeout(stall_timeout)?;
                     questions.iter().for_each(|question| tracker.send(question));
                 }
@@ -62,6 +68,16 @@ pub async fn follow(
                 SessionEvent::Order(Order::NotYet) => {
                     tokio::time::sleep(Duration::from_millis(100)).await;
                     questions[answers.len()..].iter().for_each(|question| tracker.send(question));
+                }
+                SessionEvent::Order(Order::VersionPage { versions: page, next }) => {
+                    let Report::VersionPage { under, .. } = &questions[answers.len()] else {
+                        return Err(unexpected());
+                    };
+                    versions.extend(page);
+                    match next {
+                        Some(_) => tracker.send(&Report::VersionPage { under: under.clone(), after: next }),
+                        None => answers.push(Order::Versions(std::mem::take(&mut versions))),
+                    }
                 }
                 SessionEvent::Order(answer) => answers.extend(is_last(&answer).then_some(answer)),
                 SessionEvent::Lost(SessionError::Lost(why)) if awaits_tracker => {
@@ -146,9 +162,8 @@ pub async fn peers(args: args::Peers, json: bool) -> Result<Outcome> {
 }
 
 pub async fn ls(args: args::List, json: bool) -> Result<Outcome> {
-    let answers =
-        ask(args.cluster.load()?, &[Report::Versions { under: args.dest.clone() }], false, args.timeout)
-            .await?;
+    let question = Report::VersionPage { under: args.dest.clone(), after: None };
+    let answers = ask(args.cluster.load()?, &[question], false, args.timeout).await?;
     let [Order::Versions(versions)] = &answers[..] else { return Err(unexpected()) };
     if let (Some(dest), []) = (&args.dest, &versions[..]) {
         bail!("nothing has been sent to {dest}; `strew ls` lists the dests");
@@ -202,8 +217,15 @@ fn version_json(version: &VersionInfo) -> Value {
 }
 
 pub async fn status(args: args::List, json: bool) -> Result<Outcome> {
-    let questions = [Report::Status, Report::Versions { under: args.dest.clone() }];
-    let answers = ask(args.cluster.load()?, &questions, false, args.timeout).await?;
+    let questions = [Report::Status, Report::VersionPage { under: args.dest.clone(), after: None }];
+    let limits = Limits { awaits_tracker: false, timeout: args.timeout, stall_timeout: None };
+    let mut troubles = Vec::new();
+    let is_last = |order: &Order| {
+        let Order::Troubles(by_node) = order else { return true };
+        troubles.clone_from(by_node);
+        false
+    };
+    let answers = follow(args.cluster.load()?, &questions, limits, is_last).await?;
     let [Order::Status(status), Order::Versions(versions)] = &answers[..] else { return Err(unexpected()) };
     let is_asked = |info: &&BroadcastInfo| {
         args.dest.as_ref().is_none_or(|dest| info.dest == *dest || info.dest.is_inside(dest))
@@ -215,17 +237,24 @@ pub async fn status(args: args::List, json: bool) -> Result<Outcome> {
     let in_force: Vec<_> =
         versions.iter().filter(|version| version.current.len() + version.missing.len() > 0).collect();
     if json {
-        output::json(&json!({
+        let mut object = json!({
             "peers_alive": status.alive,
             "peers_dead": status.dead,
             "broadcasts": broadcasts.into_iter().map(broadcast_json).collect::<Value>(),
             "versions": in_force.into_iter().map(version_json).collect::<Value>(),
-        }));
+        });
+        if !troubles.is_empty() {
+            object["troubles"] = each_trouble(&troubles).map(trouble_json).collect();
+        }
+        output::json(&object);
         return Ok(Outcome::Done);
     }
     let dead =
         if status.dead.is_empty() { String::new() } else { format!("; dead: {}", name::fold(&status.dead)) };
     output::line(&format!("{} alive{dead}", units::count(status.alive as usize, "peer")));
+    print_groups(each_trouble(&troubles).map(|(name, trouble)| {
+        (name, format!("{}{}", if trouble.is_over { "earlier, " } else { "" }, printable(&trouble.text)))
+    }));
     broadcasts.into_iter().for_each(print_broadcast);
     for version in in_force {
         let current = or_dash(name::fold(&version.current));
@@ -238,6 +267,14 @@ pub async fn status(args: args::List, json: bool) -> Result<Outcome> {
         );
     }
     Ok(Outcome::Done)
+}
+
+pub fn each_trouble(by_node: &[(Name, Vec<Trouble>)]) -> impl Iterator<Item = (&Name, &Trouble)> {
+    by_node.iter().flat_map(|(name, troubles)| troubles.iter().map(move |trouble| (name, trouble)))
+}
+
+fn trouble_json((name, trouble): (&Name, &Trouble)) -> Value {
+    json!({ "name": name, "text": trouble.text, "over": trouble.is_over })
 }
 
 fn state_name(target: &Target) -> &'static str {

@@ -8,6 +8,7 @@ use std::{
 use strew_protocol::{
     Invalid,
     checkup::{Checkup, Survey, VERSION},
+    control::Trouble,
     name::{self, Name},
     printable,
 };
@@ -16,7 +17,7 @@ use strew_transport::{
     session::{Session, canonical},
 };
 
-use crate::cli::units;
+use crate::cli::{commands::lists::each_trouble, output, units};
 
 const KEY_SECONDS_MIN: u64 = 30 * 86_400;
 const BUFFER_BYTES_MIN: u64 = 2 << 20;
@@ -145,6 +146,20 @@ pub fn silent(survey: &Survey, machines: &[Machine]) -> Option<Finding> {
             "read the peer's log there; it may be frozen, or its disk may hang",
         )
     })
+}
+
+/// Nodes with the same trouble share a finding.
+pub fn troubles(by_node: &[(Name, Vec<Trouble>)]) -> Vec<Finding> {
+    let texts = |is_over: bool| {
+        let troubles = each_trouble(by_node).filter(|(_, trouble)| trouble.is_over == is_over);
+        let groups = output::groups(troubles.map(|(name, trouble)| (name, printable(&trouble.text))));
+        Vec::from_iter(groups.map(|(names, text)| format!("{names}: {text}")))
+    };
+    let problem =
+        |text| Finding::failed("health", text, "mend that on the node; the peer's log may say more");
+    let note =
+        |text| Finding::warning("health", text, "the node has dealt with it; check its disk if it recurs");
+    texts(false).into_iter().map(problem).chain(texts(true).into_iter().map(note)).collect()
 }
 
 pub fn daemon(found: Result<(), Invalid>) -> Finding {

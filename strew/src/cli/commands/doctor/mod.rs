@@ -107,7 +107,7 @@ async fn examine(cluster: &args::Cluster) -> Result<Vec<Finding>> {
 #[error("{0}")]
 struct Refused(String);
 
-/// What the tracker says is wrong with itself is added to `found`.
+/// What the tracker says is wrong with itself and with the nodes is added to `found`.
 async fn ask(
     endpoint: &Endpoint,
     trackers: &Trackers,
@@ -116,15 +116,14 @@ async fn ask(
 ) -> Result<(Session, Survey)> {
     let mut session = Session::connect(endpoint, trackers, None).await?;
     session.send(&if role == Role::Admin { Report::Examine } else { Report::Survey });
-    let mut answer = session.next().await?;
-    if let Order::Warning(why) = answer {
-        found.push(Finding::failed("tracker", why, MEND_TRACKER));
-        answer = session.next().await?;
-    }
-    match answer {
-        Order::Survey(survey) => Ok((session, survey)),
-        Order::Refused(why) => bail!(Refused(why)),
-        _ => Err(super::lists::unexpected()),
+    loop {
+        match session.next().await? {
+            Order::Warning(why) => found.push(Finding::failed("tracker", why, MEND_TRACKER)),
+            Order::Troubles(by_node) => found.extend(findings::troubles(&by_node)),
+            Order::Survey(survey) => return Ok((session, survey)),
+            Order::Refused(why) => bail!(Refused(why)),
+            _ => return Err(super::lists::unexpected()),
+        }
     }
 }
 

@@ -1,0 +1,70 @@
+//! Erases the records of dests that have been removed from everywhere.
+//!
+//! The record of an `rm` is all that makes a node carry it out later, and all that holds back a slow send which began
+//! before it. So it stays while any node is down, and while anything runs for the dest.
+
+use std::collections::BTreeSet;
+
+use strew_protocol::{Seconds, dest::Dest};
+
+use super::Tracker;
+use crate::versions::ChangeRecord;
+
+/// A node names its damaged copies just after it has joined.
+const JOIN_SETTLED_AFTER: Seconds = 2.0;
+/// One round looks at this many pairs of a dest and a node, and at no more than this many dests.
+const ROUND_PAIRS_MAX: usize = 1 << 20;
+const ROUND_DESTS_MAX: usize = 2048;
+
+/// Both sets are limited to dests that are on record.
+#[derive(Default)]
+pub struct Forgetting {
+    /// The dests to look at in the next round.
+    due: BTreeSet<Dest>,
+    /// Removed dests of which a node still had a copy. They are due again when a node drops one, or leaves.
+    held: BTreeSet<Dest>,
+    not_before: Seconds,
+}
+
+impl Forgetting {
+    pub fn handle_join(&mut self, now: Seconds) {
+        self.not_before = now + JOIN_SETTLED_AFTER;
+    }
+
+    /// A node that leaves either is forgotten, or comes back and says anew what it holds.
+    pub fn handle_departure(&mut self) {
+        self.due.extend(std::mem::take(&mut self.held));
+    }
+}
+
+impl Tracker {
+    /// Call it when something has ended that may have kept a removed dest on record.
+    pub(super) fn consider_forgetting(&mut self, dest: &Dest) {
+        if self.versions.of(dest).iter().any(|record| record.content.is_none()) {
+            self.forgetting.held.remove(dest);
+            self.forgetting.due.insert(dest.clone());
+        }
+    }
+
+    pub(super) fn forget_removed(&mut self, now: Seconds) {
+        if now < self.forgetting.not_before || !self.nodes.are_all_alive() {
+            return;
+        }
+        let count = (ROUND_PAIRS_MAX / (self.nodes.alive() as usize + 1)).clamp(1, ROUND_DESTS_MAX);
+        let in_errands: BTreeSet<_> = self.errands.values().map(|errand| &errand.dest).collect();
+        let round = self.forgetting.due.extract_if(.., |dest| !in_errands.contains(dest)).take(count);
+        for dest in Vec::from_iter(round) {
+            if self.versions.in_force(&dest).next().is_some() || self.broadcasts.of(&dest).next().is_some() {
+                continue;
+            }
+            let contents: Vec<_> =
+                self.versions.of(&dest).iter().filter_map(ChangeRecord::broadcast).collect();
+            if self.nodes.all().any(|(_, node)| contents.iter().any(|&content| node.is_source(content))) {
+                self.forgetting.held.insert(dest);
+                continue;
+            }
+            self.versions.forget(&dest, &mut self.out);
+            self.nodes.forget_contents(&contents);
+        }
+    }
+}
