@@ -347,7 +347,7 @@ impl Daemon {
                 self.tell_plug(PlugEvent::Joined(self.contact.address));
                 self.review_gets(true).await;
             }
-            SessionEvent::Order(Order::Hold(hold)) => self.hold(*hold, true).await,
+            SessionEvent::Order(Order::Hold(hold) | Order::CatchUp(hold)) => self.hold(*hold, true).await,
             SessionEvent::Order(Order::Sources { broadcast, sources, spares }) => {
                 if let Some(running) = self.transfers.get(&broadcast) {
                     running.handle.tell(Event::Sources { sources, spares }).await;

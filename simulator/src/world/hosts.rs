@@ -146,7 +146,7 @@ impl World<'_> {
     fn obey(&mut self, index: usize, order: Order) {
         match order {
             Order::Joined => self.handle(index, Event::Tracker { connected: true }),
-            Order::Hold(hold) => self.hold(index, &hold),
+            Order::Hold(hold) | Order::CatchUp(hold) => self.hold(index, &hold),
             Order::Sources { sources, spares, .. } => self.handle(index, Event::Sources { sources, spares }),
             Order::Measure { .. } => self.handle(index, Event::Measure),
             Order::Leechers { leechers, copies } => {
