@@ -5,6 +5,7 @@ use std::{collections::BTreeMap, net::IpAddr};
 use serde::{Deserialize, Serialize};
 use strew_protocol::{Seconds, name::Name};
 
+use super::journal::Journal;
 use crate::{
     app::{AppId, AppState, Part, Request, Run, RunId, RunState},
     messages::{AppInfo, Gang, Launch, ToWorker},
@@ -23,9 +24,9 @@ pub struct App {
     pub life: Life,
     pub waits_for: Option<String>,
     pub revision: u64,
-    /// It has news for workers, and news for the disk.
+    /// It has news for workers.
     pub is_changed: bool,
-    pub is_unsaved: bool,
+    pub journal: Journal,
 }
 
 /// What changes, and so is stored apart from the request.
@@ -36,12 +37,12 @@ pub struct Life {
     pub ended: Option<Seconds>,
     submitted: Seconds,
     cause: Option<String>,
-    slots: BTreeMap<Part, Slot>,
+    pub(super) slots: BTreeMap<Part, Slot>,
     port: Option<u16>,
 }
 
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
-struct Slot {
+pub(super) struct Slot {
     /// Only the last may be active.
     runs: Vec<Run>,
     /// The last run is to be killed, and its end counts for nothing.
@@ -86,19 +87,12 @@ impl App {
             slots,
             port: None,
         };
-        Self { is_unsaved: true, ..Self::restore(request, life, now) }
+        Self::restore(request, life, Journal::default(), now)
     }
 
     /// Revisions start from the time, so that they differ from those of an earlier master.
-    pub fn restore(request: Request, life: Life, now: Seconds) -> Self {
-        Self {
-            request,
-            life,
-            waits_for: None,
-            revision: (now * 1e6) as u64,
-            is_changed: true,
-            is_unsaved: false,
-        }
+    pub fn restore(request: Request, life: Life, journal: Journal, now: Seconds) -> Self {
+        Self { request, life, waits_for: None, revision: (now * 1e6) as u64, is_changed: true, journal }
     }
 
     pub fn active(&self) -> impl Iterator<Item = &Run> {
@@ -144,8 +138,14 @@ impl App {
             started: now,
             ended: None,
         });
-        (slot.is_doomed, slot.told, self.life.state) = (false, Told::Nothing, AppState::Running);
-        self.touch();
+        slot.is_doomed = false;
+        slot.told = Told::Nothing;
+        self.is_changed = true;
+        self.journal.mark_slot(part);
+        if self.life.state != AppState::Running {
+            self.life.state = AppState::Running;
+            self.journal.mark_whole();
+        }
     }
 
     /// News of an active run, from its worker or for lack of one.
@@ -161,10 +161,13 @@ impl App {
         (run.state, run.ended, self.is_changed) = (state.clone(), (!state.is_active()).then_some(now), true);
         let (counts, run) = (!slot.is_doomed, run.clone());
         if counts && port.is_some() && self.life.port.is_none() {
-            (self.life.port, self.is_unsaved) = (port, true);
+            self.life.port = port;
+            self.journal.mark_whole();
         }
         // That it runs need not be stored: its worker says so again.
-        self.is_unsaved |= !state.is_active();
+        if !state.is_active() {
+            self.journal.mark_slot(part);
+        }
         if counts && !state.is_active() {
             self.follow_end(&run, now);
         }
@@ -213,6 +216,7 @@ impl App {
             self.end(AppState::Failed, Some(format!("{part} on {}{attempt}: {why}", run.worker)), now);
         } else if restarts_all {
             self.life.port = None;
+            self.journal.mark_whole();
             for (_, slot) in self.life.slots.range_mut(Part::Rank(0)..) {
                 (slot.is_doomed, slot.is_done) = (true, false);
             }
@@ -224,7 +228,8 @@ impl App {
             (self.life.state, self.life.cause, self.life.ended, self.waits_for) =
                 (state, cause, Some(now), None);
             self.life.slots.values_mut().for_each(|slot| slot.is_doomed = true);
-            self.touch();
+            self.is_changed = true;
+            self.journal.mark_whole();
         }
     }
 
@@ -311,9 +316,5 @@ impl App {
 
     fn ranks(&self) -> impl Iterator<Item = (&Part, &Slot)> {
         self.life.slots.range(Part::Rank(0)..)
-    }
-
-    fn touch(&mut self) {
-        (self.is_changed, self.is_unsaved) = (true, true);
     }
 }

@@ -4,6 +4,7 @@
 //! told. So after any loss, registering again is all the recovery that there is.
 
 mod commands;
+mod journal;
 mod life;
 pub(crate) mod placement;
 mod plugin;
@@ -22,6 +23,7 @@ use strew_tracker::SessionId;
 pub use self::plugin::MasterPlugin;
 use self::{
     commands::Query,
+    journal::Journal,
     life::{App, Life},
     workers::{Member, WorkerRecord},
 };
@@ -34,7 +36,7 @@ use crate::{
 const RECOVERY: Seconds = 5.0;
 const REVIEW_INTERVAL: Seconds = 0.25;
 const PAST_KEPT: usize = 200;
-/// Starts every record's key.
+/// Starts the key of every record that disk version 1 has.
 const PREFIX: &str = "deploy/";
 
 /// What the master needs of the tracker.
@@ -61,6 +63,7 @@ pub enum Record {
     Worker(WorkerRecord),
     Request(AppId, Box<Request>),
     Life(Life),
+    Journal(journal::Entry),
 }
 
 pub struct Master {
@@ -89,6 +92,7 @@ impl Master {
     pub fn new(worker_timeout: Seconds, records: Vec<Record>, now: Seconds) -> Self {
         let (mut workers, mut requests, mut lives, mut last_number) =
             (BTreeMap::new(), BTreeMap::new(), Vec::new(), 0);
+        let mut entries = BTreeMap::<AppId, Vec<_>>::new();
         for record in records {
             match record {
                 Record::Number(number) => last_number = number,
@@ -97,12 +101,21 @@ impl Master {
                 }
                 Record::Request(id, request) => drop(requests.insert(id, *request)),
                 Record::Life(life) => lives.push(life),
+                Record::Journal(entry) => entries.entry(entry.app).or_default().push(entry),
             }
         }
         lives.sort_by(|a, b| a.ended.unwrap_or(0.0).total_cmp(&b.ended.unwrap_or(0.0)));
-        let apps =
-            lives.into_iter().filter_map(|life| Some(App::restore(requests.remove(&life.id)?, life, now)));
-        let (past, apps): (Vec<_>, Vec<_>) = apps.partition(App::is_over);
+        let mut out = Vec::new();
+        let mut apps = Vec::new();
+        for mut life in lives {
+            let Some(request) = requests.remove(&life.id) else { continue };
+            let own_entries = entries.remove(&life.id).unwrap_or_default();
+            let journal = Journal::replay(&mut life, own_entries, &mut out);
+            apps.push(App::restore(request, life, journal, now));
+        }
+        // A master that knows no journal has erased their applications.
+        out.extend(entries.values().flatten().map(|entry| Action::Erase(entry.key())));
+        let (past, apps): (Vec<_>, Vec<_>) = apps.into_iter().partition(App::is_over);
         Self {
             worker_timeout,
             workers,
@@ -116,7 +129,7 @@ impl Master {
             review_at: now,
             retry_at: now,
             is_stirred: true,
-            out: Vec::new(),
+            out,
         }
     }
 
@@ -168,11 +181,10 @@ impl Master {
             let session = |name: &Name| self.workers.get(name)?.session;
             let orders = app.orders(|name| session(name).is_some()).into_iter();
             self.out.extend(orders.filter_map(|(name, order)| Some(Action::Tell(session(&name)?, order))));
-            if std::mem::take(&mut app.is_unsaved) {
-                self.out.push(Action::Save(key("life", id), Record::Life(app.life.clone())));
-            }
+            let is_over = app.is_over();
+            app.journal.save(&app.life, is_over, &mut self.out);
             (app.is_changed, app.revision) = (false, app.revision + 1);
-            over.extend(app.is_over().then_some(id));
+            over.extend(is_over.then_some(id));
         }
         self.past.extend(over.iter().filter_map(|id| self.apps.remove(id)));
         for app in self.past.drain(..self.past.len().saturating_sub(PAST_KEPT)) {
@@ -200,6 +212,7 @@ impl Master {
             Record::Worker(worker) => key("worker", &worker.profile.name),
             Record::Request(id, _) => key("request", id),
             Record::Life(life) => key("life", life.id),
+            Record::Journal(entry) => entry.key(),
         };
         self.out.push(Action::Save(key, record));
     }

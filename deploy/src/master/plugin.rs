@@ -10,7 +10,7 @@ use strew_tracker::{
 };
 use tracing::warn;
 
-use super::{Action, Cluster, Master, PREFIX, Record};
+use super::{Action, Cluster, Master, PREFIX, Record, journal};
 use crate::{
     app::AppId,
     messages::{Answer, Ask, ToMaster, ToWorker},
@@ -54,9 +54,11 @@ impl ReadOnly {
     /// application for ended. Lists show things as they are.
     fn screen(&mut self, actions: &mut Vec<Action>) {
         for action in actions.iter() {
-            if let Action::Save(_, Record::Life(life)) = action {
-                self.unsaved.insert(life.id);
-            }
+            match action {
+                Action::Save(_, Record::Life(life)) => self.unsaved.insert(life.id),
+                Action::Save(_, Record::Journal(entry)) => self.unsaved.insert(entry.app),
+                _ => continue,
+            };
         }
         actions.retain(|action| !matches!(action, Action::Tell(_, order) if self.rests_on_unsaved(order)));
         for action in actions {
@@ -94,7 +96,9 @@ impl Cluster for Tracker {
 
 impl Plugin for MasterPlugin {
     fn start(&mut self, entries: &[Entry], read_only: Option<&str>, now: Seconds) -> Result<(), Invalid> {
-        let own = entries.iter().filter(|(key, _)| key.starts_with(PREFIX.as_bytes()));
+        let is_own =
+            |key: &[u8]| [PREFIX, journal::PREFIX].iter().any(|prefix| key.starts_with(prefix.as_bytes()));
+        let own = entries.iter().filter(|(key, _)| is_own(key));
         let records = own.map(|(_, value)| frame::decode(value)).collect::<Result<_, _>>();
         let records =
             records.map_err(|error| Invalid(format!("cannot read the master's records: {error}")))?;

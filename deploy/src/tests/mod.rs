@@ -1,5 +1,6 @@
 //! Tables and seeded fault runs for the master and the worker together.
 
+mod journal;
 mod world;
 
 use rand::{RngExt, SeedableRng, seq::IndexedRandom};

@@ -22,7 +22,8 @@ pub struct World {
     pub now: Seconds,
     pub hosts: Vec<Host>,
     master: Master,
-    disk: BTreeMap<Vec<u8>, Vec<u8>>,
+    pub written_bytes: usize,
+    pub disk: BTreeMap<Vec<u8>, Vec<u8>>,
     started: BTreeSet<RunId>,
     serial: u64,
 }
@@ -86,8 +87,15 @@ impl World {
             Host { worker: Worker::new(settings(cores, 0), 0.0), processes, cores, session: None, up, down }
         };
         let (master, (disk, started)) = (Master::new(TIMEOUT, Vec::new(), 0.0), Default::default());
-        let mut world =
-            Self { now: 0.0, hosts: cores.iter().map(host).collect(), master, disk, started, serial: 0 };
+        let mut world = Self {
+            now: 0.0,
+            hosts: cores.iter().map(host).collect(),
+            master,
+            written_bytes: 0,
+            disk,
+            started,
+            serial: 0,
+        };
         world.heal();
         world.pass(1.0);
         world
@@ -219,7 +227,11 @@ impl World {
                         .for_each(|host| host.down.push_back(order.clone()));
                 }
                 master::Action::Answer(_, given) => answer = Some(given),
-                master::Action::Save(key, record) => drop(self.disk.insert(key, frame::encode(&record))),
+                master::Action::Save(key, record) => {
+                    let value = frame::encode(&record);
+                    self.written_bytes += key.len() + value.len();
+                    self.disk.insert(key, value);
+                }
                 master::Action::Erase(key) => drop(self.disk.remove(&key)),
                 master::Action::Warn(_) => {}
             }
