@@ -4,6 +4,7 @@ mod bad_input;
 mod browser;
 mod cluster;
 mod commands;
+mod concurrent_gets;
 mod deploy;
 mod disk;
 mod doctor;

@@ -1,6 +1,8 @@
 //! The library's one error.
 
-use std::fmt::Display;
+use std::{any::Any, fmt::Display};
+
+use tokio::task::JoinError;
 
 /// Its text says what failed, why, and what to try.
 #[derive(Debug, Clone, thiserror::Error)]
@@ -40,5 +42,15 @@ impl Error {
 
     pub(crate) fn failed(text: impl Display) -> Self {
         Self::new(ErrorKind::Other, text)
+    }
+
+    pub(crate) fn from_panic(payload: Box<dyn Any + Send>) -> Self {
+        let text =
+            payload.downcast_ref::<String>().map(String::as_str).or(payload.downcast_ref::<&str>().copied());
+        Self::failed(format!("a panic has ended the call: {}", text.unwrap_or("it has no message")))
+    }
+
+    pub(crate) fn from_task(error: JoinError) -> Self {
+        error.try_into_panic().map_or_else(Self::failed, Self::from_panic)
     }
 }

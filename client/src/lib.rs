@@ -4,6 +4,7 @@ mod config;
 mod error;
 mod get;
 mod node;
+mod path_lock;
 mod raw;
 mod scratch;
 mod send;
@@ -11,7 +12,7 @@ mod target;
 mod value;
 mod variables;
 
-use std::sync::Arc;
+use std::{future::poll_fn, pin::pin, sync::Arc, task::Poll};
 
 pub use self::{
     config::Config,
@@ -33,6 +34,12 @@ pub mod internal {
         target::Target,
         variables::{Variables, parse_selector, read_text},
     };
+
+    /// Runs `work`, and gives a panic in it as an error.
+    pub fn catch_panic_in<T>(work: impl FnOnce() -> T) -> Result<T, crate::Error> {
+        // What a call shares with others is behind locks that ignore poisoning, and is whole between statements.
+        std::panic::catch_unwind(std::panic::AssertUnwindSafe(work)).map_err(crate::Error::from_panic)
+    }
 
     pub fn node(client: &crate::Client) -> &Node {
         &client.node
@@ -66,7 +73,7 @@ type Pending<T> = std::pin::Pin<Box<dyn Future<Output = Result<T, Error>> + Send
 impl Client {
     /// Fails if there is neither a daemon on this node, nor a tracker and a key in `config`.
     pub async fn connect(config: Config) -> Result<Self, Error> {
-        Ok(Self { node: node::Node::open(config).await?.into(), values: Arc::default() })
+        Ok(Self { node: catch_panic(node::Node::open(config)).await?.into(), values: Arc::default() })
     }
 }
 
@@ -77,5 +84,32 @@ impl std::fmt::Debug for Client {
 }
 
 async fn blocking<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> Result<T, Error> {
-    tokio::task::spawn_blocking(work).await.map_err(Error::failed)
+    tokio::task::spawn_blocking(work).await.map_err(Error::from_task)
+}
+
+/// Each public call runs inside this, so that a panic reaches its caller as an error. It is as cancel-safe as `work`.
+async fn catch_panic<T>(work: impl Future<Output = Result<T, Error>>) -> Result<T, Error> {
+    let mut work = pin!(work);
+    poll_fn(|context| {
+        internal::catch_panic_in(|| work.as_mut().poll(context))
+            .unwrap_or_else(|error| Poll::Ready(Err(error)))
+    })
+    .await
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn a_panic_is_an_error_with_its_message() {
+        let number = 7;
+        let later = catch_panic::<()>(async {
+            tokio::task::yield_now().await;
+            panic!("number {number}")
+        });
+        assert_eq!(later.await.unwrap_err().to_string(), "a panic has ended the call: number 7");
+        let error = blocking::<()>(|| panic!("plain")).await.unwrap_err();
+        assert_eq!(error.to_string(), "a panic has ended the call: plain");
+    }
 }

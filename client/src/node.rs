@@ -2,9 +2,11 @@
 
 use std::{
     fs::{self, File},
+    future::poll_fn,
     os::unix::fs::MetadataExt,
     path::{Path, PathBuf},
-    sync::Mutex,
+    pin::pin,
+    sync::{Arc, Mutex},
     time::Duration,
 };
 
@@ -19,7 +21,7 @@ use tokio::{
     time::{self, Instant},
 };
 
-use crate::{Config, Error, scratch::Scratch};
+use crate::{Config, Error, catch_panic, scratch::Scratch};
 
 const PREFIX: &str = "strew-client-";
 
@@ -31,8 +33,15 @@ pub struct Node {
 /// It stops when it is dropped.
 struct Embedded {
     folder: Scratch,
-    failure: watch::Receiver<Option<String>>,
+    task: Supervised,
     stop: Mutex<Option<oneshot::Sender<()>>>,
+}
+
+/// A task whose error or panic is known by the time that anyone has seen its sockets close.
+struct Supervised {
+    failure: watch::Receiver<Option<String>>,
+    /// Held while the task runs. One that fails drops what it owns before its failure can be stored.
+    running: Arc<Mutex<()>>,
 }
 
 /// A program need not be able to read the key that the node's `strew.env` names.
@@ -97,7 +106,7 @@ impl Node {
         Error::failed(
             self.embedded
                 .as_ref()
-                .and_then(|embedded| embedded.failure.borrow().clone())
+                .and_then(|embedded| embedded.task.failure())
                 .unwrap_or_else(|| why.to_string()),
         )
     }
@@ -105,7 +114,7 @@ impl Node {
     /// Ends when the temporary peer has given up.
     pub(crate) async fn failure(&self) -> Error {
         match &self.embedded {
-            Some(embedded) => drop(embedded.failure.clone().wait_for(Option::is_some).await),
+            Some(embedded) => drop(embedded.task.failure.clone().wait_for(Option::is_some).await),
             None => std::future::pending().await,
         }
         self.explain("the temporary peer has stopped")
@@ -126,12 +135,36 @@ impl Embedded {
             quota,
             ..daemon::Config::passing(Mode::Embedded, cluster, name, zone, folder.path())
         });
-        let (daemon, (stop, stopped), (fail, failure)) =
-            (daemon.map_err(Error::failed)?, oneshot::channel(), watch::channel(None));
-        tokio::spawn(async move {
-            fail.send_replace(daemon.run(async { drop(stopped.await) }).await.err().map(|error| error.0))
+        let daemon = daemon.map_err(Error::failed)?;
+        let (stop, stopped) = oneshot::channel();
+        let task = Supervised::spawn(async {
+            daemon.run(async { drop(stopped.await) }).await.map_err(Error::failed)
         });
-        Ok(Self { folder, failure, stop: Some(stop).into() })
+        Ok(Self { folder, task, stop: Some(stop).into() })
+    }
+}
+
+impl Supervised {
+    fn spawn(work: impl Future<Output = Result<(), Error>> + Send + 'static) -> Self {
+        let (failure_tx, failure) = watch::channel(None);
+        let running = Arc::<Mutex<()>>::default();
+        let supervised = Self { failure, running: running.clone() };
+        tokio::spawn(async move {
+            let mut work = pin!(catch_panic(work));
+            let finished = poll_fn(|context| {
+                let _running = lock(&running);
+                work.as_mut().poll(context).map(|result| {
+                    failure_tx.send_replace(result.err().map(|error| error.to_string()));
+                })
+            });
+            finished.await
+        });
+        supervised
+    }
+
+    fn failure(&self) -> Option<String> {
+        let _running = lock(&self.running);
+        self.failure.borrow().clone()
     }
 }
 
@@ -152,5 +185,31 @@ fn clear_orphans(parent: &Path) {
         {
             let _ = strew_peer::delete(&entry.path());
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Keeps the task unwinding for a while after its channel has closed.
+    struct SlowDrop;
+
+    impl Drop for SlowDrop {
+        fn drop(&mut self) {
+            std::thread::sleep(Duration::from_millis(100));
+        }
+    }
+
+    #[tokio::test(flavor = "multi_thread", worker_threads = 1)]
+    async fn whoever_loses_a_task_that_has_panicked_learns_why() {
+        let (socket, closed) = oneshot::channel::<()>();
+        let task = Supervised::spawn(async move {
+            let _slow = SlowDrop;
+            let _socket = socket;
+            panic!("broken")
+        });
+        closed.await.unwrap_err();
+        assert_eq!(task.failure().as_deref(), Some("a panic has ended the call: broken"));
     }
 }

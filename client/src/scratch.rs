@@ -23,6 +23,14 @@ impl Scratch {
         std::fs::DirBuilder::new().mode(0o700).create(&path).map(|()| Self(path))
     }
 
+    /// Moves it into another folder of the same mount.
+    pub fn move_into(&mut self, parent: &Path) -> io::Result<()> {
+        let path = parent.join(self.0.file_name().unwrap_or_default());
+        std::fs::rename(&self.0, &path)?;
+        self.0 = path;
+        Ok(())
+    }
+
     pub fn path(&self) -> &Path {
         &self.0
     }

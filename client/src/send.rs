@@ -16,7 +16,8 @@ use strew_protocol::{
 use tokio::sync::oneshot;
 
 use crate::{
-    Client, Error, ErrorKind, Pending, Progress, Show, blocking, node::Node, variables::parse_selector,
+    Client, Error, ErrorKind, Pending, Progress, Show, blocking, catch_panic, node::Node,
+    variables::parse_selector,
 };
 
 /// From [`Client::send`]. Await it. The options are those of `strew send`.
@@ -216,10 +217,10 @@ impl IntoFuture for SendPath {
     type IntoFuture = Pending<Sent>;
 
     fn into_future(self) -> Self::IntoFuture {
-        Box::pin(async {
+        Box::pin(catch_panic(async {
             // On a task of its own, a send that is dropped can still tell the tracker.
             let (_waiting, dropped) = oneshot::channel::<()>();
-            tokio::spawn(self.run(async { drop(dropped.await) })).await.map_err(Error::failed)?
-        })
+            tokio::spawn(self.run(async { drop(dropped.await) })).await.map_err(Error::from_task)?
+        }))
     }
 }

@@ -1,10 +1,15 @@
 //! Where a `get`, or a host of `send --ssh`, puts its content. Nothing appears there before it is whole.
+//!
+//! Several processes may want the same content at one path. The first puts it there, and the others find it.
 
 use std::{
     env,
     fs::{self, File, Permissions},
     io,
-    os::unix::fs::{MetadataExt, PermissionsExt},
+    os::unix::{
+        ffi::OsStrExt,
+        fs::{MetadataExt, PermissionsExt},
+    },
     path::{Path, PathBuf},
 };
 
@@ -14,9 +19,15 @@ use rustix::{
     io::Errno,
 };
 use strew_peer::{local::About, origin};
-use strew_protocol::{dest, manifest::Kind};
+use strew_protocol::{
+    dest,
+    manifest::{Kind, Seal},
+};
 
-use crate::scratch::Scratch;
+use crate::{
+    path_lock::{PathLock, Purpose},
+    scratch::Scratch,
+};
 
 const PREFIX: &str = ".strew-get-";
 
@@ -29,6 +40,8 @@ pub struct Target {
     is_exact: bool,
     force: bool,
     is_checked: bool,
+    /// The inode of what the check has found at the path, if that is something else.
+    other_inode: Option<u64>,
     /// On the same file system, so that a rename ends the job.
     scratch: Scratch,
 }
@@ -37,8 +50,12 @@ impl Target {
     pub fn new(path: &Path, force: bool) -> Result<Self> {
         let is_container = dest::is_written_as_folder(path);
         let is_folder = is_container || path.is_dir();
-        let folder = if is_folder { Path::new(".").join(path) } else { folder_of(path) };
-        let scratch = fs::create_dir_all(&folder).and_then(|()| Scratch::new(&folder, PREFIX));
+        let scratch = if is_folder && !is_container {
+            scratch_for_folder(path, force)
+        } else {
+            let folder = if is_container { Path::new(".").join(path) } else { folder_of(path) };
+            fs::create_dir_all(&folder).and_then(|()| Scratch::new(&folder, PREFIX))
+        };
         let scratch = scratch.with_context(|| format!("cannot write {}", path.display()))?;
         Ok(Self {
             given: path.into(),
@@ -47,6 +64,7 @@ impl Target {
             is_exact: false,
             force,
             is_checked: false,
+            other_inode: None,
             scratch,
         })
     }
@@ -71,6 +89,7 @@ impl Target {
                 is_exact: true,
                 force,
                 is_checked: false,
+                other_inode: None,
                 scratch: made?,
             })),
         }
@@ -93,17 +112,26 @@ impl Target {
     /// It is an error if something else is there and must stay.
     pub async fn is_already(&mut self, about: &About) -> Result<bool> {
         let (path, seal) = (self.path(about), about.seal);
-        if std::mem::replace(&mut self.is_checked, true)
-            || self.is_vacant(&path) && (is_tree(about) || !path.is_dir())
-        {
+        if std::mem::replace(&mut self.is_checked, true) {
             return Ok(false);
         }
-        let found = path.symlink_metadata().with_context(|| format!("cannot read {}", path.display()))?;
-        let is_alike =
-            if is_tree(about) { path.is_dir() } else { found.is_file() && found.len() == seal.size };
-        let (read, own) = (path.clone(), format!("/{}", self.scratch_name()).parse()?);
-        let is_same =
-            is_alike && tokio::task::spawn_blocking(move || origin::id_of(&read, &[own])).await?? == seal.id;
+        if !self.is_occupied(&path, about) {
+            // The scratch folder may lie beside the folder, and then does not show that this is writable.
+            if path != self.given {
+                rustix::fs::access(&self.given, Access::WRITE_OK)
+                    .with_context(|| format!("cannot write {}", path.display()))?;
+            }
+            return Ok(false);
+        }
+        let compared = path.clone();
+        let compare = move || {
+            let _lock = PathLock::acquire(&compared, PREFIX, Purpose::Read);
+            let found =
+                compared.symlink_metadata().with_context(|| format!("cannot read {}", compared.display()))?;
+            anyhow::Ok((is_content(&compared, &found, seal)?, found))
+        };
+        let (is_same, found) = tokio::task::spawn_blocking(compare).await??;
+        self.other_inode = (!is_same).then(|| found.ino());
         // A symlink to a folder is a folder to its user.
         let is_replaceable =
             if path.is_dir() { is_tree(about) } else { found.is_file() || found.is_symlink() };
@@ -130,19 +158,30 @@ impl Target {
         Ok(is_same)
     }
 
+    /// Leaves the path alone if another process has put the same content there meanwhile. This call blocks.
     pub fn publish(&mut self, source: &Path, about: &About) -> Result<()> {
         let path = self.path(about);
-        self.put(source, &path, about).with_context(|| format!("cannot write {}", path.display()))
+        let lock = PathLock::acquire(&path, PREFIX, Purpose::Write);
+        if self.is_occupied(&path, about)
+            && let Ok(found) = path.symlink_metadata()
+            && self.other_inode != Some(found.ino())
+            && is_content(&path, &found, about.seal).unwrap_or(false)
+        {
+            return Ok(());
+        }
+        self.put(source, &path, about, lock).with_context(|| format!("cannot write {}", path.display()))
     }
 
-    fn put(&mut self, source: &Path, path: &Path, about: &About) -> io::Result<()> {
+    fn put(&mut self, source: &Path, path: &Path, about: &About, lock: Option<PathLock>) -> io::Result<()> {
         if is_tree(about) && self.is_folder && *path == self.given && self.is_vacant(path) {
             // It may be a mount point, or lie in a folder that is not ours.
             fs::set_permissions(source, Permissions::from_mode(0o700))?;
             for entry in fs::read_dir(source)?.collect::<io::Result<Vec<_>>>()? {
                 with_write_access(&entry.path(), || fs::rename(entry.path(), path.join(entry.file_name())))?;
             }
+            // Both may lie inside the folder, which its mode may make read-only.
             self.scratch.clear();
+            drop(lock);
             let _ = fs::set_permissions(path, Permissions::from_mode(about.seal.kind.mode()));
             return File::open(path)?.sync_all();
         }
@@ -167,19 +206,46 @@ impl Target {
         File::open(folder_of(path))?.sync_all()
     }
 
+    fn is_occupied(&self, path: &Path, about: &About) -> bool {
+        !self.is_vacant(path) || !is_tree(about) && path.is_dir()
+    }
+
+    /// What other processes have there while they work does not count.
     fn is_vacant(&self, path: &Path) -> bool {
         let is_ours = |entry: io::Result<fs::DirEntry>| {
-            entry.is_ok_and(|entry| entry.file_name() == *self.scratch_name())
+            entry.is_ok_and(|entry| entry.file_name().as_bytes().starts_with(PREFIX.as_bytes()))
         };
         path.symlink_metadata().is_err()
             || *path == self.given
                 && !path.is_symlink()
                 && fs::read_dir(path).is_ok_and(|mut entries| entries.all(is_ours))
     }
+}
 
-    fn scratch_name(&self) -> String {
-        self.scratch().file_name().unwrap_or_default().to_string_lossy().into()
+/// A scratch folder for a folder that a file would go into, and that a tree would take the place of.
+fn scratch_for_folder(path: &Path, force: bool) -> io::Result<Scratch> {
+    let _lock = force.then(|| PathLock::acquire(path, PREFIX, Purpose::Read));
+    let mut scratch = match Scratch::new(&Path::new(".").join(path), PREFIX) {
+        // It may be the read-only tree that is asked for.
+        Err(error) if error.kind() == io::ErrorKind::PermissionDenied => {
+            return Scratch::new(&folder_of(path), PREFIX);
+        }
+        made => made?,
+    };
+    if force {
+        // Another process may replace the folder with all that is in it. If nothing can leave it, then none can.
+        let _ = scratch.move_into(&folder_of(path));
     }
+    Ok(scratch)
+}
+
+/// Reads all that is at the path, unless its kind or its size is another.
+fn is_content(path: &Path, found: &fs::Metadata, seal: Seal) -> Result<bool> {
+    let is_alike = match seal.kind {
+        Kind::Tree { .. } => path.is_dir(),
+        Kind::File { .. } => found.is_file() && found.len() == seal.size,
+    };
+    Ok(is_alike && origin::id_of(path, &[format!("/{PREFIX}*").parse()?])? == seal.id)
 }
 
 /// Only a writable folder can move.

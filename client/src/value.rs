@@ -16,7 +16,7 @@ use strew_protocol::lock;
 use tokio::sync::OnceCell;
 
 use crate::{
-    Client, Error, blocking,
+    Client, Error, blocking, catch_panic,
     raw::{Handle, Upload},
 };
 
@@ -44,6 +44,10 @@ impl Client {
     ///
     /// Values are stored as MessagePack. As in JSON, `Some(None)` comes back as `None`.
     pub async fn broadcast<T: Serialize>(&self, value: &T) -> Result<Broadcast<T>, Error> {
+        catch_panic(self.publish(value)).await
+    }
+
+    async fn publish<T: Serialize>(&self, value: &T) -> Result<Broadcast<T>, Error> {
         let mut bytes = MAGIC.to_vec();
         rmp_serde::encode::write_named(&mut bytes, value)
             .map_err(|error| Error::usage(format!("cannot encode the value: {error}")))?;
@@ -92,19 +96,17 @@ impl<T> Broadcast<T> {
             };
             Ok::<_, Error>((Arc::new(blocking(decode).await??) as Arc<dyn Any + Send + Sync>, path))
         };
-        let slot = client.values.slot((self.handle, TypeId::of::<T>()));
-        Ok(slot
-            .get_or_try_init(load)
-            .await?
-            .0
-            .clone()
-            .downcast()
-            .expect("the type is part of the slot's key"))
+        catch_panic(async {
+            let slot = client.values.slot((self.handle, TypeId::of::<T>()));
+            let (value, _) = slot.get_or_try_init(load).await?;
+            Ok(value.clone().downcast().expect("the type is part of the slot's key"))
+        })
+        .await
     }
 
     /// Drops every copy but the publisher's. The handle stays usable. It takes the publishing node, or an admin key.
     pub async fn unpersist(&self, client: &Client) -> Result<(), Error> {
-        self.handle.release(client, false).await
+        catch_panic(self.handle.release(client, false)).await
     }
 
     /// Drops every copy, and is safe to repeat. It takes the publishing node, or an admin key.
@@ -112,7 +114,7 @@ impl<T> Broadcast<T> {
     /// Afterwards [`value`](Self::value) fails with [`ErrorKind::Destroyed`](crate::ErrorKind::Destroyed). Values that it
     /// has returned stay valid, and other handles to an equal value still work.
     pub async fn destroy(&self, client: &Client) -> Result<(), Error> {
-        self.handle.release(client, true).await?;
+        catch_panic(self.handle.release(client, true)).await?;
         lock(&client.values.0).retain(|(handle, _), _| *handle != self.handle);
         Ok(())
     }

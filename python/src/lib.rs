@@ -34,6 +34,11 @@ fn raise(error: Error) -> PyErr {
     }
 }
 
+/// A panic would otherwise become a `PanicException`, which `except Exception` does not catch.
+fn guarded<T>(call: impl FnOnce() -> PyResult<T>) -> PyResult<T> {
+    internal::catch_panic_in(call).map_err(raise)?
+}
+
 /// A progress callback, and the news for it.
 type Watcher<'a, 'py> = Option<(&'a Bound<'py, PyAny>, watch::Receiver<Option<Progress>>)>;
 
@@ -46,7 +51,9 @@ fn run<T: Send>(
 ) -> PyResult<T> {
     let (mut work, started, mut shown) = (Box::pin(work), Instant::now(), None);
     loop {
-        let result = py.detach(|| runtime.block_on(async { tokio::time::timeout(PULSE, &mut work).await }));
+        // It is caught here too, since a caller may own the runtime, which unwinding would wait for.
+        let pulse = || py.detach(|| runtime.block_on(async { tokio::time::timeout(PULSE, &mut work).await }));
+        let result = internal::catch_panic_in(pulse).map_err(raise)?;
         if let Some((callback, news)) = &mut watcher
             && let Some(progress) = { *news.borrow() }
             && shown.replace(progress) != Some(progress)
@@ -88,18 +95,20 @@ type Sent = (String, u64, u64, f64, Vec<(String, Option<String>)>);
 impl Client {
     #[new]
     fn new(py: Python, data_dir: Option<PathBuf>) -> PyResult<Self> {
-        let config = data_dir.into_iter().fold(Config::from_env().map_err(raise)?, Config::data_dir);
-        let threads = strew_client::internal::threads::for_network().min(4);
-        let runtime =
-            tokio::runtime::Builder::new_multi_thread().worker_threads(threads).enable_all().build()?;
-        match run(py, &runtime, strew_client::Client::connect(config), None, None) {
-            // Other threads may be inside it until the very end.
-            Ok(client) => Ok(Self { client, runtime: Box::leak(runtime.into()) }),
-            Err(error) => {
-                runtime.shutdown_background();
-                Err(error)
+        guarded(|| {
+            let config = data_dir.into_iter().fold(Config::from_env().map_err(raise)?, Config::data_dir);
+            let threads = strew_client::internal::threads::for_network().min(4);
+            let runtime =
+                tokio::runtime::Builder::new_multi_thread().worker_threads(threads).enable_all().build()?;
+            match run(py, &runtime, strew_client::Client::connect(config), None, None) {
+                // Other threads may be inside it until the very end.
+                Ok(client) => Ok(Self { client, runtime: Box::leak(runtime.into()) }),
+                Err(error) => {
+                    runtime.shutdown_background();
+                    Err(error)
+                }
             }
-        }
+        })
     }
 
     #[getter]
@@ -107,30 +116,44 @@ impl Client {
         internal::node(&self.client).own_folder()
     }
 
-    fn close(&self, py: Python) {
-        py.detach(|| self.runtime.block_on(internal::node(&self.client).close()));
+    fn close(&self, py: Python) -> PyResult<()> {
+        guarded(|| {
+            py.detach(|| self.runtime.block_on(internal::node(&self.client).close()));
+            Ok(())
+        })
     }
 
     fn begin(&self, py: Python, size: u64) -> PyResult<Upload> {
-        let upload = run(py, self.runtime, internal::Upload::begin(&self.client, size), None, None)?;
-        Ok(Upload { descriptor: upload.descriptor(), upload: Some(upload).into(), runtime: self.runtime })
+        guarded(|| {
+            let upload = run(py, self.runtime, internal::Upload::begin(&self.client, size), None, None)?;
+            Ok(Upload { descriptor: upload.descriptor(), upload: Some(upload).into(), runtime: self.runtime })
+        })
     }
 
     /// The caller closes the descriptor.
     fn open(&self, py: Python, handle: &str) -> PyResult<(RawFd, PathBuf)> {
-        let (file, path) =
-            run(py, self.runtime, handle.parse::<Handle>().map_err(raise)?.open(&self.client), None, None)?;
-        Ok((std::os::fd::IntoRawFd::into_raw_fd(file), path))
+        guarded(|| {
+            let (file, path) = run(
+                py,
+                self.runtime,
+                handle.parse::<Handle>().map_err(raise)?.open(&self.client),
+                None,
+                None,
+            )?;
+            Ok((std::os::fd::IntoRawFd::into_raw_fd(file), path))
+        })
     }
 
     fn release(&self, py: Python, handle: &str, destroys: bool) -> PyResult<()> {
-        run(
-            py,
-            self.runtime,
-            handle.parse::<Handle>().map_err(raise)?.release(&self.client, destroys),
-            None,
-            None,
-        )
+        guarded(|| {
+            run(
+                py,
+                self.runtime,
+                handle.parse::<Handle>().map_err(raise)?.release(&self.client, destroys),
+                None,
+                None,
+            )
+        })
     }
 
     fn get(
@@ -140,10 +163,12 @@ impl Client {
         timeout: Option<f64>,
         callback: Option<&Bound<PyAny>>,
     ) -> PyResult<(PathBuf, Pin)> {
-        let (tell, news) = watch::channel(None);
-        let get = self.client.get(what).progress(move |progress| _ = tell.send(Some(progress)));
-        let fetched = run(py, self.runtime, get.into_future(), timeout, callback.zip(Some(news)))?;
-        Ok((fetched.path().into(), Pin(fetched)))
+        guarded(|| {
+            let (tell, news) = watch::channel(None);
+            let get = self.client.get(what).progress(move |progress| _ = tell.send(Some(progress)));
+            let fetched = run(py, self.runtime, get.into_future(), timeout, callback.zip(Some(news)))?;
+            Ok((fetched.path().into(), Pin(fetched)))
+        })
     }
 
     fn send(
@@ -154,17 +179,26 @@ impl Client {
         timeout: Option<f64>,
         callback: Option<&Bound<PyAny>>,
     ) -> PyResult<Sent> {
-        let ((source, dest, to), (excludes, keep, force, once, together)) = (what, options);
-        let (tell, news) = watch::channel(None);
-        let send =
-            self.client.send(source, dest, to).force(force).once(once).together(together).allow_partial(true);
-        let send = excludes
-            .into_iter()
-            .fold(keep.into_iter().fold(send, |send, keep| send.keep(keep)), |send, glob| send.exclude(glob));
-        let send = send.progress(move |progress| _ = tell.send(Some(progress)));
-        let sent = run(py, self.runtime, send.into_future(), timeout, callback.zip(Some(news)))?;
-        let targets = sent.targets.into_iter().map(|target| (target.name, target.error)).collect();
-        Ok((sent.id, sent.version, sent.bytes, sent.elapsed.as_secs_f64(), targets))
+        guarded(|| {
+            let ((source, dest, to), (excludes, keep, force, once, together)) = (what, options);
+            let (tell, news) = watch::channel(None);
+            let send = self
+                .client
+                .send(source, dest, to)
+                .force(force)
+                .once(once)
+                .together(together)
+                .allow_partial(true);
+            let send = excludes
+                .into_iter()
+                .fold(keep.into_iter().fold(send, |send, keep| send.keep(keep)), |send, glob| {
+                    send.exclude(glob)
+                });
+            let send = send.progress(move |progress| _ = tell.send(Some(progress)));
+            let sent = run(py, self.runtime, send.into_future(), timeout, callback.zip(Some(news)))?;
+            let targets = sent.targets.into_iter().map(|target| (target.name, target.error)).collect();
+            Ok((sent.id, sent.version, sent.bytes, sent.elapsed.as_secs_f64(), targets))
+        })
     }
 }
 
@@ -172,12 +206,17 @@ impl Client {
 impl Upload {
     /// Returns the handle's text.
     fn finish(&self, py: Python) -> PyResult<String> {
-        let upload = self.take().ok_or_else(|| PyValueError::new_err("the upload is over"))?;
-        Ok(run(py, self.runtime, upload.finish(), None, None)?.to_string())
+        guarded(|| {
+            let upload = self.take().ok_or_else(|| PyValueError::new_err("the upload is over"))?;
+            Ok(run(py, self.runtime, upload.finish(), None, None)?.to_string())
+        })
     }
 
-    fn close(&self) {
-        self.take();
+    fn close(&self) -> PyResult<()> {
+        guarded(|| {
+            self.take();
+            Ok(())
+        })
     }
 }
 
@@ -189,7 +228,7 @@ impl Upload {
 
 #[pyfunction]
 fn check_handle(text: &str) -> PyResult<String> {
-    Ok(text.parse::<Handle>().map_err(raise)?.to_string())
+    guarded(|| Ok(text.parse::<Handle>().map_err(raise)?.to_string()))
 }
 
 #[pymodule]
