@@ -1,10 +1,16 @@
 //! `doctor`, on a sound cluster and on broken ones.
 
-use serde_json::Value;
+use std::net::UdpSocket;
+
+use serde_json::{Value, json};
+use strew_protocol::control::{Join, Order, Report, Trouble};
+use strew_transport::{endpoint::Endpoint, keys::Key, session::Session};
+use tokio::runtime::Runtime;
 
 use crate::{
     cluster::{Cluster, program, skip},
     network::Network,
+    samples,
 };
 
 /// The exit code, and each finding as `RESULT CHECK: TEXT`.
@@ -93,4 +99,36 @@ fn a_closed_port_a_narrow_path_and_a_wrong_clock_are_named() {
             "warning clock: ahead: the clock is 120 minutes ahead",
         ],
     );
+}
+
+#[test]
+fn a_nodes_troubles_are_shown_by_status_and_doctor() {
+    let cluster = Cluster::new(1);
+    assert!(cluster.json("status").get("troubles").is_none());
+    let runtime = Runtime::new().unwrap();
+    let socket = UdpSocket::bind("127.0.0.1:0").unwrap();
+    let _session = runtime.block_on(async {
+        let endpoint = Endpoint::client(&Key::read(&cluster.path("keys/peer.pem")).unwrap()).unwrap();
+        let mut session = Session::connect(&endpoint, &cluster.address.parse().unwrap(), None).await.unwrap();
+        let join = samples::join(strew_transport::prove(&samples::signer(), &session.connection));
+        session.send(&Report::Join(Join { address: socket.local_addr().unwrap(), ..join }.into()));
+        session.send(&Report::Troubles(vec![
+            Trouble { text: "it is read-only".into(), is_over: false },
+            Trouble { text: "it was full".into(), is_over: true },
+        ]));
+        session.send(&Report::Status);
+        while !matches!(session.next().await.unwrap(), Order::Status(_)) {}
+        session
+    });
+    let text = cluster.run("status").ok().stdout;
+    assert!(
+        text.contains("rogue: it is read-only") && text.contains("rogue: earlier, it was full"),
+        "{text}"
+    );
+    assert_eq!(
+        cluster.json("status")["troubles"][1],
+        json!({ "name": "rogue", "text": "it was full", "over": true })
+    );
+    let findings = ["failed health: rogue: it is read-only", "warning health: rogue: it was full"];
+    says(doctor(&cluster, "--key keys/peer.pem"), 1, &findings);
 }
