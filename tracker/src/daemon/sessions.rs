@@ -227,7 +227,7 @@ impl Server {
                     time::sleep(QUESTION_INTERVAL).await;
                 }
             }
-            if report.claim().is_some_and(|(key, proof)| !strew_transport::is_proven(&key, connection, proof))
+            if report.claim().is_some_and(|(key, proof)| !strew_transport::is_proven(key, connection, proof))
             {
                 invalid!("it claims a key that it does not hold");
             }
