@@ -473,6 +473,16 @@ pub fn has_released() -> bool {
     is_built
 }
 
+/// `false` means that the test is skipped.
+pub fn has_mounts() -> bool {
+    let mount = Command::new("unshare").args(["-rm", "mount", "-t", "tmpfs", "none", "/tmp"]).output();
+    let works = mount.is_ok_and(|mount| mount.status.success());
+    if !works {
+        skip("mounts in a user namespace");
+    }
+    works
+}
+
 /// One of the things that tests/released/build has made.
 pub fn released(name: &str) -> PathBuf {
     let path =

@@ -3,7 +3,7 @@ use std::{fs, os::unix::fs::PermissionsExt, process::Command};
 use rustix::process::Signal;
 use serde_json::json;
 
-use crate::cluster::{Cluster, skip, snapshot, wait_until};
+use crate::cluster::{Cluster, has_mounts, skip, snapshot, wait_until};
 
 fn cached(cluster: &Cluster) -> Vec<String> {
     let versions = cluster.json("ls");
@@ -47,14 +47,12 @@ fn the_cache_evicts_the_least_recently_used_and_nothing_in_use() {
 
 #[test]
 fn room_is_checked_before_bytes_are_fetched_and_rm_works_on_a_full_disk() {
+    if !has_mounts() {
+        return;
+    }
     let mut cluster = Cluster::new(0);
     fs::create_dir(cluster.path("n1")).unwrap();
     let mount = "mount -t tmpfs -o size=2m,nr_inodes=200 none n1";
-    let probe =
-        Command::new("unshare").args(["-rm", "sh", "-c", mount]).current_dir(cluster.path("")).output();
-    if !probe.is_ok_and(|probe| probe.status.success()) {
-        return skip("mounts in a user namespace");
-    }
     let line = format!("{mount} && exec \"$0\" {}", Cluster::peer_line("n1"));
     let inside = cluster.start_peer_through("n1", Command::new("unshare").args(["-rm", "sh", "-c", &line]));
     cluster.await_peers(1);
@@ -94,6 +92,13 @@ fn a_peer_without_privileges_serves_and_removes_what_its_modes_shut_it_out_of() 
     cluster.run("get src copy").ok();
     cluster.run("verify src").ok();
     assert_eq!(snapshot(&cluster.path("copy")), snapshot(&cluster.path("src")));
+
+    let added = cluster.file("n1/out/src/etc/cache/added", 10);
+    fs::set_permissions(cluster.path("n1/out/src/etc/cache"), fs::Permissions::from_mode(0o555)).unwrap();
+    fs::set_permissions(cluster.path("n1/out/src/z"), fs::Permissions::from_mode(0o400)).unwrap();
+    cluster.run("verify src --repair").ok();
+    assert!(cluster.holds("n1", "src/etc/cache/added", &added));
+    cluster.run("verify src").ok();
 
     let version = cluster.path("n1/out/src").canonicalize().unwrap();
     cluster.file("n1/out/src/foreign/file", 1);

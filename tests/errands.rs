@@ -175,10 +175,15 @@ fn damage_never_takes_a_node_back_behind_a_version_that_was_sent_once() {
     cluster.run("send old --dest app --to all").ok();
     cluster.run("send new --dest app --to all --once").ok();
     fs::write(cluster.path("n1/out/app"), "edit").unwrap();
-    cluster.run_on("n1", "get app copy").ok();
-    assert_eq!(cluster.run("verify app --json").fails(3, "n1").json()["targets"][0]["version"], 2);
+    // Without a holder, the copy is still damaged when its node restarts.
+    cluster.stop("n2");
+    let _get = cluster.spawn("get app copy --data-dir n1/data");
+    cluster.daemon("n1").await_log("in a copy of app");
+    assert_eq!(cluster.run("verify app --json").fails(1, "n1").json()["targets"][0]["version"], 2);
     cluster.stop("n1");
     cluster.start_peer("n1", "");
+    cluster.daemon("n1").await_log("joined the tracker");
+    cluster.start_peer("n2", "");
     wait_until("it is mended", || cluster.holds("n1", "app", &new));
     assert!(!cluster.daemon("n1").log().contains("version 1"));
 }

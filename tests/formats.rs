@@ -41,12 +41,14 @@ fn messages_2() -> Vec<(String, Vec<u8>)> {
         encoded("report", reports().skip(REPORTS_1)),
         encoded("order", samples::orders_of_version_2()),
         encoded("answer", [strew_deploy::messages::Answer::Unavailable("why".into())]),
+        encoded("program", [strew_peer::local::Ask::Read]),
+        encoded("daemon", samples::chunks()),
     ]
     .concat()
 }
 
 fn messages_1() -> Vec<(String, Vec<u8>)> {
-    let header = BlockHeader { link: 1, block: 2, packed_bytes: 3 }.to_bytes();
+    let header = BlockHeader { link: 1, block: 2, compressed_bytes: 3 }.to_bytes();
     [
         vec![("greeting".into(), GREETING_1.into()), ("block".into(), header)],
         encoded("tracker", [Welcome { term: Term { ledger: 1, epoch: 2 }, revoked: vec![KeyId(3)] }]),

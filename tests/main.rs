@@ -2,6 +2,7 @@
 
 mod bad_input;
 mod browser;
+mod budgets;
 mod cluster;
 mod commands;
 mod concurrent_gets;
@@ -11,6 +12,7 @@ mod doctor;
 mod errands;
 mod failover;
 mod faults;
+mod folders;
 mod formats;
 mod get;
 mod library;

@@ -1,6 +1,6 @@
 //! One value of every message.
 
-use strew_peer::local::{About, Ask, Get, Held, Reply};
+use strew_peer::local::{About, Ask, Chunk, Get, Held, Reply};
 use strew_protocol::{
     checkup::{Checkup, PacketSizes, Survey},
     control::*,
@@ -165,6 +165,7 @@ pub fn reports(proof: Signature) -> Vec<(Report, &'static str)> {
                 Work::Syncing(broadcast),
                 Work::Checking(broadcast),
                 Work::Removing(change().dest),
+                Work::Queued(broadcast),
             ]),
             "peer admin",
         ),
@@ -268,6 +269,16 @@ pub fn replies() -> Vec<Reply> {
         Reply::Gone,
         Reply::Released,
         Reply::Delivered,
+    ]
+}
+
+pub fn chunks() -> Vec<Chunk> {
+    vec![
+        Chunk::Spec(spec().into()),
+        Chunk::Page(manifest().page(0).unwrap().into()),
+        Chunk::Block,
+        Chunk::Damaged("why".into()),
+        Chunk::Failed("why".into()),
     ]
 }
 

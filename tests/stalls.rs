@@ -81,6 +81,27 @@ fn a_node_whose_disk_hangs_is_shown_and_named_and_the_others_finish() {
 }
 
 #[test]
+fn a_hung_disk_job_holds_up_no_other_work_and_is_shown() {
+    if program("strace").is_none() {
+        return skip("strace");
+    }
+    let mut cluster = Cluster::new(2);
+    let bytes = cluster.file("tree/file", 100);
+    cluster.run("send tree --dest elsewhere --to n1").ok();
+    // Only a file is put at its dest by a hard link.
+    let _tracer = delay_n2(&mut cluster, "linkat", FOR_GOOD);
+    let _hung = cluster.spawn("send tree/file --dest hung --to n2");
+    let is_shown = || cluster.run("status").stdout.contains("has not answered");
+    wait_until("the disk is shown as hung", is_shown);
+
+    cluster.run("send tree --to n2").ok();
+    assert!(cluster.holds("n2", "tree/file", &bytes));
+    cluster.run_on("n2", "get elsewhere got").ok();
+    cluster.run("rm tree --to n2").ok();
+    assert!(is_shown());
+}
+
+#[test]
 fn those_below_a_hung_node_in_a_chain_are_not_blamed() {
     if program("strace").is_none() {
         return skip("strace");

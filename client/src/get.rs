@@ -1,14 +1,20 @@
 //! A version as a local path.
 
-use std::{fmt, path::Path, sync::Arc};
+use std::{
+    fmt,
+    path::{Path, PathBuf},
+    sync::Arc,
+};
 
 use strew_peer::{
-    kept::{CopyError, Kept},
+    disk::CopyError,
     local::{self, Ask, Held, Reply, Socket},
 };
 use strew_protocol::{control::Wanted, dest::Dest};
 
-use crate::{Client, Error, ErrorKind, Pending, Progress, Show, blocking, node::Node};
+use crate::{
+    Client, Error, ErrorKind, Pending, Progress, Show, catch_panic, node::Node, own_folder::OwnFolder,
+};
 
 /// From [`Client::get`]. Await it.
 #[must_use = "nothing is fetched until this is awaited"]
@@ -20,8 +26,21 @@ pub struct Get {
 
 /// A version on this node. The node keeps it at least for as long as this lives.
 pub struct Fetched {
-    held: Held,
+    lent: Lent,
     _pin: (Socket, Arc<Node>),
+}
+
+/// A copy that has been checked.
+pub struct Lent {
+    pub held: Held,
+    /// A program that cannot reach the node's store has a copy of its own, in a folder of its own.
+    own_copy: Option<(PathBuf, OwnFolder)>,
+}
+
+impl Lent {
+    pub fn path(&self) -> &Path {
+        self.own_copy.as_ref().map_or(&self.held.path, |(path, _)| path)
+    }
 }
 
 impl Client {
@@ -44,30 +63,33 @@ impl IntoFuture for Get {
     type IntoFuture = Pending<Fetched>;
 
     fn into_future(mut self) -> Self::IntoFuture {
-        Box::pin(async move {
+        Box::pin(catch_panic(async move {
             let what = parse_wanted(&self.what.parse().map_err(Error::usage)?);
             let mut socket = self.node.socket().await?;
-            let held = fetch(&self.node, &mut socket, what, &mut self.show).await?;
-            (self.show)(Progress { bytes: held.about.seal.size, total: Some(held.about.seal.size) });
-            Ok(Fetched { held, _pin: (socket, self.node) })
-        })
+            let lent = fetch(&self.node, &mut socket, what, &mut self.show).await?;
+            let size = lent.held.about.seal.size;
+            (self.show)(Progress { bytes: size, total: Some(size) });
+            Ok(Fetched { lent, _pin: (socket, self.node) })
+        }))
     }
 }
 
 impl Fetched {
     /// The file or directory in the node's store. It never turns into another version. Only read it.
+    ///
+    /// A program that cannot reach the store, as in a container, gets a copy in its own temporary folder.
     pub fn path(&self) -> &Path {
-        &self.held.path
+        self.lent.path()
     }
 
     /// The content's id. For a file, that is what `b3sum` prints.
     pub fn id(&self) -> String {
-        self.held.about.seal.id.to_string()
+        self.lent.held.about.seal.id.to_string()
     }
 
     /// Its number at its dest. A send that is still under way has none yet.
     pub fn version(&self) -> Option<u64> {
-        self.held.about.version
+        self.lent.held.about.version
     }
 }
 
@@ -93,20 +115,19 @@ pub async fn fetch(
     socket: &mut Socket,
     what: Wanted,
     show: &mut (dyn FnMut(Progress) + Send),
-) -> Result<Held, Error> {
-    let mut get = local::Get { what, damaged: None };
+) -> Result<Lent, Error> {
+    let mut get = local::Get::new(what);
+    let mut attempts = 0;
     loop {
-        socket.send(&Ask::Get(get.clone())).await.map_err(|error| node.explain(error))?;
+        socket.send(&Ask::Get(get)).await.map_err(|error| node.explain(error))?;
         let held = follow(node, socket, show).await?;
-        let (path, seal, broadcast) = (held.path.clone(), held.about.seal, held.about.broadcast);
-        let check = move || match Kept::open(&path)? {
-            kept if kept.seal == seal => kept.check(),
-            _ => Err(CopyError::Damaged("its manifest is another's".into())),
-        };
-        match blocking(check).await? {
-            Ok(()) => return Ok(held),
-            Err(CopyError::Damaged(_)) if get.damaged.is_none() => {
-                get = local::Get { what: Wanted::Broadcast(broadcast), damaged: Some(broadcast) }
+        let mut scratch = None;
+        let own_path = || Ok(scratch.insert(OwnFolder::new()?).path().join("content"));
+        attempts += 1;
+        match socket.use_lent_copy(&held, |copy| copy.check(), own_path).await {
+            Ok(own_path) => return Ok(Lent { held, own_copy: own_path.zip(scratch) }),
+            Err(CopyError::Damaged(_)) if attempts < local::Get::ATTEMPTS => {
+                get = local::Get::after_damage(&held)
             }
             Err(error) => {
                 return Err(Error::failed(format!(

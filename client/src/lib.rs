@@ -4,6 +4,7 @@ mod config;
 mod error;
 mod get;
 mod node;
+mod own_folder;
 mod path_lock;
 mod raw;
 mod scratch;

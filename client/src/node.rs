@@ -1,9 +1,8 @@
 //! The peer that a program fetches through: the node's daemon, or else one inside the program.
 
 use std::{
-    fs::{self, File},
+    fs::File,
     future::poll_fn,
-    os::unix::fs::MetadataExt,
     path::{Path, PathBuf},
     pin::pin,
     sync::{Arc, Mutex},
@@ -21,9 +20,11 @@ use tokio::{
     time::{self, Instant},
 };
 
-use crate::{Config, Error, catch_panic, scratch::Scratch};
-
-const PREFIX: &str = "strew-client-";
+use crate::{
+    Config, Error, catch_panic,
+    own_folder::{PREFIX, clear_orphans},
+    scratch::Scratch,
+};
 
 pub struct Node {
     pub(crate) config: Config,
@@ -165,26 +166,6 @@ impl Supervised {
     fn failure(&self) -> Option<String> {
         let _running = lock(&self.running);
         self.failure.borrow().clone()
-    }
-}
-
-/// A program that is killed leaves its folder behind, with a lock that nobody holds.
-fn clear_orphans(parent: &Path) {
-    for entry in fs::read_dir(parent).into_iter().flatten().flatten() {
-        let is_ours = || {
-            entry
-                .metadata()
-                .is_ok_and(|found| found.is_dir() && found.uid() == rustix::process::geteuid().as_raw())
-        };
-        // The file has its text only once its owner has locked it.
-        let is_free =
-            |lock: File| lock.metadata().is_ok_and(|found| found.len() > 0) && lock.try_lock().is_ok();
-        if entry.file_name().to_string_lossy().starts_with(PREFIX)
-            && is_ours()
-            && File::open(entry.path().join("peer.format")).is_ok_and(is_free)
-        {
-            let _ = strew_peer::delete(&entry.path());
-        }
     }
 }
 

@@ -1,15 +1,6 @@
 //! Values as plain bytes, and the handle that names one. Each language puts its own encoding on top.
 
-use std::{
-    fmt,
-    fs::File,
-    io::{self, Seek},
-    os::fd::RawFd,
-    path::PathBuf,
-    str::FromStr,
-    sync::Arc,
-    time::Duration,
-};
+use std::{fmt, fs::File, io, os::fd::RawFd, path::PathBuf, str::FromStr, sync::Arc, time::Duration};
 
 use base64::{Engine, engine::general_purpose::URL_SAFE_NO_PAD};
 use strew_peer::local::{Ask, Get, Held, Reply, Socket};
@@ -25,12 +16,14 @@ use strew_transport::{
     session::{Session, Trackers},
 };
 
-use crate::{Client, Error, ErrorKind, blocking, get::follow, node::Node};
+use crate::{
+    Client, Error, ErrorKind, blocking,
+    get::{fetch, follow},
+    node::Node,
+};
 
 /// Starts a handle's text, and says which format follows.
 const TAG: &str = "1";
-/// A copy may go between being lent and being opened, or be damaged.
-const ATTEMPTS: usize = 4;
 
 /// The number finds the value, and the id proves its bytes.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -66,29 +59,22 @@ impl Upload {
 impl Handle {
     /// The node's copy, checked against the id. Its path exists for as long as the node keeps it.
     pub async fn open(self, client: &Client) -> Result<(File, PathBuf), Error> {
-        let (mut socket, mut damaged) = (client.node.socket().await?, None);
-        for _ in 0..ATTEMPTS {
-            let get = Ask::Get(Get { what: Wanted::Broadcast(self.broadcast), damaged });
-            socket.send(&get).await.map_err(|error| client.node.explain(error))?;
-            let Held { about, path } =
-                follow(&client.node, &mut socket, &mut |_| ()).await.map_err(|error| self.explain(error))?;
-            if about.seal.id != self.id {
+        let mut socket = client.node.socket().await?;
+        let mut attempts = 0;
+        loop {
+            let lent = fetch(&client.node, &mut socket, Wanted::Broadcast(self.broadcast), &mut drop).await;
+            let lent = lent.map_err(|error| self.explain(error))?;
+            if lent.held.about.seal.id != self.id {
                 return Err(Error::usage("the handle is damaged: its value has another id"));
             }
-            let check = move || {
-                let mut file = File::open(&path)?;
-                let id = Id(blake3::Hasher::new().update_reader(&file)?.finalize().into());
-                file.rewind().map(|()| (id == self.id).then_some((file, path)))
-            };
-            match blocking(check).await? {
-                Ok(Some(opened)) => return Ok(opened),
-                Err(error) if error.kind() != io::ErrorKind::NotFound => {
-                    return Err(Error::failed(format!("cannot read the node's copy: {error}")));
-                }
-                _ => damaged = Some(self.broadcast),
+            attempts += 1;
+            match blocking(move || File::open(lent.path()).map(|file| (file, lent.held.path))).await? {
+                Ok(opened) => return Ok(opened),
+                // A value that is unpersisted goes, although it has been lent.
+                Err(error) if error.kind() == io::ErrorKind::NotFound && attempts < Get::ATTEMPTS => {}
+                Err(error) => return Err(Error::failed(format!("cannot read the node's copy: {error}"))),
             }
         }
-        Err(Error::failed("the node's copy does not match its id, also when fetched again; check its disk"))
     }
 
     /// An admin asks the tracker itself, since the node's daemon may have less right to.

@@ -10,7 +10,7 @@ use std::{
 
 use serde::{Serialize, de::DeserializeOwned};
 use strew_deploy::messages::{Answer, ToMaster, ToWorker};
-use strew_peer::local::{Ask, Reply};
+use strew_peer::local::{Ask, Chunk, Reply};
 use strew_protocol::{
     control::{Order, Report, Welcome},
     dest::Dest,
@@ -40,6 +40,7 @@ pub fn wire(bytes: &[u8]) -> bool {
         decodes::<Answer>,
         decodes::<Ask>,
         decodes::<Reply>,
+        decodes::<Chunk>,
     ];
     let stream = [&frame::greeting(), bytes].concat();
     for stream in [bytes, &stream] {

@@ -1,35 +1,28 @@
-//! Fetches, verifies, stores and serves blocks.
+//! Fetches, verifies, stores and serves blocks. Internal to strew.
 //!
-//! [`transfer`] decides and does no I/O. [`daemon`] and [`origin`] drive it over QUIC. Internal to
-//! strew.
+//! Each folder uses only those above it:
+//!
+//! | Folder | Holds |
+//! |---|---|
+//! | [`transfer`] | Which block to ask of whom, and whom to serve. No I/O |
+//! | [`blocks`] | Buffers, recent blocks and compression |
+//! | [`ingest`] | How an input becomes blocks and pages, and the sender's talk with the tracker. No I/O |
+//! | [`disk`] | Stores and their jobs, on real disks or in memory |
+//! | [`content`] | One content's bytes: verifying, writing, reading and reusing them |
+//! | [`local`] | The socket on which programs reach the daemon |
+//! | [`node`] | All that a peer decides about its copies, dests and programs. No I/O |
+//! | `links` | Transfers over QUIC |
+//! | [`origin`], [`daemon`] | tokio: they turn the actions of a sender and of a node into I/O |
 
-mod body;
-mod buffers;
-mod connections;
-mod content;
+pub mod blocks;
+pub mod content;
 pub mod daemon;
-mod driver;
-pub mod kept;
-mod lanes;
-mod limits;
-mod link;
+pub mod disk;
+pub mod ingest;
+mod links;
 pub mod local;
-pub mod meters;
+pub mod node;
 pub mod origin;
-mod reuse;
-mod store;
 pub mod transfer;
 
-use strew_protocol::lock;
-
-pub use self::store::delete;
-
-/// Runs hashing or disk work off the threads that drive QUIC.
-async fn blocking<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> T {
-    match tokio::task::spawn_blocking(work).await {
-        Ok(value) => value,
-        Err(error) if error.is_panic() => std::panic::resume_unwind(error.into_panic()),
-        // The runtime is shutting down, and drops this task next.
-        Err(_) => std::future::pending().await,
-    }
-}
+pub use self::disk::delete;

@@ -106,18 +106,19 @@ pub struct BlockHeader {
     pub link: u64,
     pub block: Block,
     /// The length of the zstd frame that follows, or 0 if the block follows as it is.
-    pub packed_bytes: u32,
+    pub compressed_bytes: u32,
 }
 
 impl BlockHeader {
     pub const BYTES: usize = 16;
 
     pub fn to_bytes(self) -> Vec<u8> {
-        [&self.link.to_le_bytes()[..], &self.block.to_le_bytes(), &self.packed_bytes.to_le_bytes()].concat()
+        [&self.link.to_le_bytes()[..], &self.block.to_le_bytes(), &self.compressed_bytes.to_le_bytes()]
+            .concat()
     }
 
     pub fn from_bytes(bytes: [u8; Self::BYTES]) -> Self {
         let mut rest = &bytes[..];
-        Self { link: rest.get_u64_le(), block: rest.get_u32_le(), packed_bytes: rest.get_u32_le() }
+        Self { link: rest.get_u64_le(), block: rest.get_u32_le(), compressed_bytes: rest.get_u32_le() }
     }
 }

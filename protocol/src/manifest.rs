@@ -129,8 +129,7 @@ impl Manifest {
         self.restore(page).map_err(PageError::Refused)
     }
 
-    /// Takes back a page that was accepted before. The seal vouches for it, and costs less to check
-    /// than signatures.
+    /// Adds a page without a look at its signature, so that a fuzzer gets past that.
     pub fn restore(&mut self, SignedPage { pieces, seal, signature }: SignedPage) -> Result<(), Invalid> {
         if self.extend(&pieces, seal.map(|seal| (seal.size, seal.kind)))? != seal {
             self.is_refused = true;

@@ -59,6 +59,8 @@ pub struct Member {
     pub delivers: bool,
     /// Its place among the send's targets.
     position: Option<u32>,
+    /// How the send had ended for this target, while a `get` has it fetch again.
+    outcome: Option<TargetState>,
     pub trace: Trace,
     pub watch: Watch,
     /// As of its last report.
@@ -215,11 +217,19 @@ impl Broadcast {
 
     /// Makes a live node a member. The caller tells it so.
     pub fn enlist(&mut self, id: NodeId, node: &Node, delivers: bool, now: Seconds) {
+        let holds = node.holds(self.hold.spec.broadcast);
+        let member = self.member(id);
+        member.watch.has_stored &= holds;
         // A node that keeps leaving and coming back does not start afresh each time.
-        if self.member(id).target.state.is_settled() {
-            self.member(id).watch = Watch::default();
+        if member.target.state.is_settled() {
+            member.watch = Watch::default();
+            member.delivers = false;
+            member.outcome = member.position.map(|_| member.target.state.clone());
         }
-        self.member(id).delivers |= delivers;
+        if delivers {
+            member.delivers = true;
+            member.outcome = None;
+        }
         if self.member(id).trace.joined_at.is_none() {
             self.member(id).fetched_before = node.fetched_bytes;
             // A node that is at work already has joined under an earlier tracker.
@@ -229,6 +239,8 @@ impl Broadcast {
         }
         self.member(id).trace.join(now);
         self.set_state(id, TargetState::Fetching, now);
+        // A node keeps no sources that it was given while it had no order.
+        self.graph.repeat_sources(id);
         self.place(id, node, now);
     }
 
@@ -263,7 +275,11 @@ impl Broadcast {
         }
         match self.members.get(&id) {
             Some(member) if member.target.state.is_settled() => {}
-            Some(member) if member.position.is_some() => self.set_state(id, state, now),
+            Some(member) if member.position.is_some() => {
+                // Only a send waits for a node to come back.
+                let is_over = state == TargetState::Away && self.sender.is_none();
+                self.set_state(id, if is_over { TargetState::Down } else { state }, now);
+            }
             Some(_) => {
                 self.set_state(id, TargetState::Down, now);
                 self.members.remove(&id);
@@ -299,7 +315,9 @@ impl Broadcast {
     }
 
     pub fn set_state(&mut self, id: NodeId, state: TargetState, now: Seconds) {
-        let Some(Member { target, .. }) = self.members.get_mut(&id) else { return };
+        let Some(Member { target, outcome, .. }) = self.members.get_mut(&id) else { return };
+        // However a `get` ends, that says nothing about the dest.
+        let state = outcome.take_if(|_| state.is_settled()).unwrap_or(state);
         self.unsettled =
             self.unsettled + usize::from(target.state.is_settled()) - usize::from(state.is_settled());
         let is_settled = state.is_settled();
@@ -324,6 +342,7 @@ impl Broadcast {
             target,
             delivers: false,
             position: None,
+            outcome: None,
             trace: Trace::default(),
             watch: Watch::default(),
             limit: None,

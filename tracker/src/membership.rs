@@ -3,6 +3,7 @@
 use std::{
     collections::{BTreeMap, BTreeSet},
     net::SocketAddr,
+    ops::Range,
 };
 
 use serde::{Deserialize, Serialize};
@@ -63,6 +64,7 @@ pub struct Node {
     pub rack: Option<NodeId>,
     /// In all broadcasts.
     pub fetched_bytes: u64,
+    has_joined: bool,
     left_at: Seconds,
     instance: u64,
     /// The process whose session this one took. If that returns, both are alive.
@@ -99,10 +101,16 @@ impl Node {
             speeds: Speeds::default(),
             rack: None,
             fetched_bytes: 0,
+            has_joined: false,
             left_at: now,
             instance: 0,
             ousted: None,
         }
+    }
+
+    /// Whether it is down, and has left within this time or before this tracker started.
+    pub fn may_have_left_within(&self, time: Range<Seconds>) -> bool {
+        self.session.is_none() && (!self.has_joined || time.contains(&self.left_at))
     }
 
     pub fn ousted_by(&self, instance: u64) -> Option<u64> {
@@ -211,6 +219,7 @@ impl Membership {
                 speeds,
                 rack,
                 fetched_bytes,
+                has_joined: true,
                 ..Node::absent(record, now)
             },
         );
@@ -229,7 +238,8 @@ impl Membership {
         }
     }
 
-    pub fn forget(&mut self, left_before: Seconds, out: &mut Outbox) {
+    /// Returns whether it has forgotten any.
+    pub fn forget(&mut self, left_before: Seconds, out: &mut Outbox) -> bool {
         let mut forgotten = BTreeSet::new();
         for (id, node) in
             self.nodes.extract_if(.., |_, node| node.session.is_none() && node.left_at < left_before)
@@ -241,6 +251,7 @@ impl Membership {
         if !forgotten.is_empty() {
             self.change_racks(|racks| racks.forget(|id| forgotten.contains(&id)));
         }
+        !forgotten.is_empty()
     }
 
     /// The selected nodes, dead ones too, by name. It is an error if none of them is alive.
@@ -268,10 +279,6 @@ impl Membership {
     /// Live nodes, temporary peers left out.
     pub fn alive(&self) -> u32 {
         self.alive
-    }
-
-    pub fn are_all_alive(&self) -> bool {
-        self.alive as usize == self.names.len()
     }
 
     /// Drops what is noted about content that no node has, and that is no longer on record.

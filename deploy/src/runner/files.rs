@@ -11,7 +11,7 @@ use std::{
 };
 
 use strew_peer::{
-    kept::{CopyError, Kept},
+    disk::CopyError,
     local::{Get, Held, Reply, Request},
 };
 use strew_protocol::{Invalid, control::Wanted, data_folder, lock};
@@ -148,13 +148,10 @@ fn make_copy(
         fs::create_dir(&copy)?;
     }
     if let Some((held, file)) = source {
-        let kept = Kept::open(&held.path)?;
-        if kept.seal != held.about.seal {
-            return Err(CopyError::Damaged("its manifest is another's".into()));
-        }
+        let stored = held.open()?;
         let name = file.as_ref().and_then(|(name, _)| Path::new(name).file_name());
         let path = name.map_or(copy.clone(), |name| copy.join(name));
-        kept.clone_to(&path)?;
+        stored.clone_to(&path)?;
         file.map(|(_, mode)| fs::set_permissions(path, fs::Permissions::from_mode(mode & 0o777)))
             .transpose()?;
     }

@@ -70,16 +70,12 @@ impl User {
         Ok(Self { name: user.name, home: user.dir, uid, gid, groups })
     }
 
-    /// Lets its programs ask the peer for content, and read the manifests in the peer's stores.
-    pub fn admit(&self, socket: &Path, stores: &[PathBuf]) -> Result<(), Invalid> {
-        let admit = || {
-            chown(socket, None, Some(self.gid))?;
-            for store in stores {
-                chown(store, None, Some(self.gid))?;
-                fs::set_permissions(store, fs::Permissions::from_mode(0o2711))?;
-            }
-            Ok(())
-        };
-        admit().map_err(|error: io::Error| Invalid(format!("cannot open the peer to {}: {error}", self.name)))
+    /// Lets its programs ask the peer for content, and read the manifests in the peer's stores. This call blocks.
+    pub fn admit(&self, socket: &Path, stores: &[PathBuf]) -> io::Result<()> {
+        for store in stores {
+            chown(store, None, Some(self.gid))?;
+            fs::set_permissions(store, fs::Permissions::from_mode(0o2711))?;
+        }
+        chown(socket, None, Some(self.gid))
     }
 }

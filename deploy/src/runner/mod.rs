@@ -11,6 +11,7 @@ mod recorder;
 
 use std::{
     collections::{BTreeMap, VecDeque},
+    io,
     net::IpAddr,
     path::PathBuf,
     sync::{Arc, Mutex},
@@ -85,13 +86,23 @@ pub struct Runner {
     /// Each run adds three at most.
     events: mpsc::UnboundedReceiver<Event>,
     tasks: JoinSet<()>,
+    /// The peer's, which programs must reach.
+    socket: PathBuf,
+    stores: [PathBuf; 2],
+    admission: JoinSet<()>,
     board: Arc<Mutex<Board>>,
 }
 
 impl Runner {
     pub fn open(config: Config, peer: &mut Daemon) -> Result<Self, Invalid> {
-        let (plug, (socket, stores)) = (peer.plug(), peer.doors(&config.data_dir));
-        config.run_as.iter().try_for_each(|user| user.admit(&socket, &stores))?;
+        let plug = peer.plug();
+        let (socket, stores) = peer.client_paths(&config.data_dir);
+        if let Some(user) = &config.run_as
+            && let Err(error) = user.admit(&socket, &stores)
+            && error.kind() != io::ErrorKind::NotFound
+        {
+            return Err(Invalid(format!("cannot open the peer to {}: {error}", user.name)));
+        }
         let Config { cores, memory, gpus, work_dir, data_dir, run_as, app_data_ttl, log_bytes_max, .. } =
             config;
         let offer = Offer { instance: u64::from_le_bytes(signing::random()), cores, memory, gpus };
@@ -121,6 +132,9 @@ impl Runner {
             kills: BTreeMap::new(),
             events,
             tasks: JoinSet::new(),
+            socket,
+            stores,
+            admission: JoinSet::new(),
             board: Arc::new(board.into()),
         })
     }
@@ -168,6 +182,7 @@ impl Runner {
         Some(match event {
             PlugEvent::Joined(master) => {
                 self.master = Some(master);
+                self.admit_user_again();
                 Event::MasterChanged
             }
             PlugEvent::Lost(why) => Event::MasterLost(why),
@@ -183,6 +198,20 @@ impl Runner {
                 Event::Message(order)
             }
         })
+    }
+
+    /// The peer joins anew when a store has been replaced. On a full disk, its socket is made only once there is room.
+    fn admit_user_again(&mut self) {
+        let Some(user) = self.site.run_as.clone() else { return };
+        let socket = self.socket.clone();
+        let stores = self.stores.clone();
+        let admit = move || user.admit(&socket, &stores).is_ok();
+        self.admission = JoinSet::new();
+        self.admission.spawn(async move {
+            while spawn_blocking(admit.clone()).await.is_ok_and(|is_admitted| !is_admitted) {
+                time::sleep(Duration::from_secs(1)).await;
+            }
+        });
     }
 
     async fn perform(&mut self, action: Action) {

@@ -1,37 +1,37 @@
-//! The peer daemon: it stays joined to the tracker, and runs a transfer for each order.
+//! The peer daemon: it turns a [`Node`]'s actions into I/O, and never waits for that in its loop.
 
-mod chores;
-mod gets;
-mod links;
-mod orders;
+mod config;
+mod disks;
 mod plug;
+mod programs;
+mod revoked;
 mod status;
-mod upkeep;
+mod transfers;
 mod values;
-mod work;
 
 use std::{
-    collections::{BTreeSet, HashMap, VecDeque},
+    collections::HashMap,
     net::{IpAddr, Ipv4Addr, SocketAddr},
     path::{Path, PathBuf},
-    sync::{Arc, Mutex, atomic::Ordering::Relaxed},
-    time::{Duration, Instant},
+    sync::Arc,
+    time::Duration,
 };
 
 use strew_protocol::{
     Invalid,
-    control::{Hold, Holding, Join, Order, Profile, Report},
+    checkup::Partner,
+    control::{Holding, Join, Order, Profile, Report},
     data_folder,
-    dest::Dest,
     keys::Role,
-    name::Name,
     signing::{self, Signer},
     spec::BroadcastId,
+    threads,
 };
 use strew_transport::{
-    endpoint::{Endpoint, Listen, Service},
-    keys::Key,
-    session::{ReconnectingSession, SessionError, SessionEvent, Trackers},
+    Clock,
+    endpoint::{Endpoint, Service},
+    prove,
+    session::{ReconnectingSession, SessionError, SessionEvent},
 };
 use tokio::{
     sync::{mpsc, watch},
@@ -40,239 +40,144 @@ use tokio::{
 };
 use tracing::{info, warn};
 
-use self::{chores::Chore, gets::Waiter, upkeep::Scrubs, work::WorkLog};
 pub use self::{
+    config::{Config, MAX_MEMORY, Mode},
     plug::{Plug, PlugEvent},
     status::{Monitor, Status, TransferStatus},
-    upkeep::Upkeep,
 };
-pub use crate::store::{CopyStatus, Usage};
+use self::{
+    disks::Disks,
+    programs::Server,
+    status::{Look, VitalsMeter},
+    transfers::Transfers,
+    values::Values,
+};
+pub use crate::node::{CopyStatus, Upkeep, Usage};
 use crate::{
-    blocking,
-    connections::{Connections, Incoming},
-    driver::{Handle, Host, Notice},
-    limits::Limits,
-    local::{self, Reply, Request},
-    lock,
-    store::{Place, Store},
-    transfer::Event,
+    disk::{PerPlace, Place},
+    links::{Connections, Host, Incoming, Limits},
+    local::{self, Ask, Reply, Request},
+    node::{self, Action, ClientId, Event, Node},
 };
 
-const HOUSEKEEPING_INTERVAL: Duration = Duration::from_millis(500);
 /// New links, and new requests from programs, that wait for the daemon.
 const INBOX: usize = 256;
 
-pub struct Config {
-    pub key: Key,
-    pub trackers: Trackers,
-    pub listen: Listen,
-    /// By default, the address that the tracker sees.
-    pub advertise: Option<SocketAddr>,
-    pub profile: Profile,
-    pub data_dir: PathBuf,
-    pub dest_root: PathBuf,
-    /// Bytes per second, over all transfers.
-    pub max_upload: Option<u64>,
-    pub max_download: Option<u64>,
-    /// For the cache, in bytes. By default, a quarter of its file system.
-    pub quota: Option<u64>,
-    pub upkeep: Upkeep,
-    pub mode: Mode,
-}
-
-#[derive(Debug, Clone, Copy, PartialEq)]
-pub enum Mode {
-    /// This node's daemon, which its programs find by themselves.
-    Node,
-    /// One of several on a machine. Programs must name its data folder.
-    Unlisted,
-    /// Fetches for one command. It is no target, and has no socket.
-    Temporary,
-    /// As `Temporary`, for a program that uses the library. It has a socket.
-    Embedded,
-    /// The target of one `send --ssh`. It has no socket.
-    Guest,
-}
-
-impl Mode {
-    fn is_temporary(self) -> bool {
-        matches!(self, Self::Temporary | Self::Embedded)
-    }
-}
-
-impl Config {
-    /// For a peer that lasts as long as one command or program, and keeps everything in one folder.
-    pub fn passing(
-        mode: Mode,
-        (key, trackers): (Key, Trackers),
-        name: Name,
-        zone: Option<Name>,
-        folder: &Path,
-    ) -> Self {
-        Self {
-            key,
-            trackers,
-            listen: Listen::default(),
-            advertise: None,
-            profile: Profile { name, zone, labels: Default::default() },
-            data_dir: folder.into(),
-            dest_root: folder.into(),
-            max_upload: None,
-            max_download: None,
-            quota: Some(u64::MAX),
-            upkeep: Default::default(),
-            mode,
-        }
-    }
-}
-
 pub struct Daemon {
+    node: Node,
+    clock: Clock,
     endpoint: Endpoint,
-    address: SocketAddr,
-    profile: Profile,
+    identity: Identity,
     mode: Mode,
     host: Host,
     tracker: ReconnectingSession,
-    contact: Contact,
-    store: Arc<Mutex<Store>>,
-    transfers: HashMap<BroadcastId, Running>,
-    fetches: HashMap<BroadcastId, Fetch>,
-    chores: JoinSet<Chore>,
-    work: WorkLog,
-    /// Dests with an old version that was in use when it should have gone.
-    unpruned: BTreeSet<Dest>,
-    /// Content that a program has been lent, for as long as it listens.
-    pins: Vec<(BroadcastId, watch::Sender<Reply>)>,
-    early_links: VecDeque<(Instant, Incoming)>,
-    /// Copies whose manifests are being read.
-    opening: BTreeSet<BroadcastId>,
-    scrubs: Scrubs,
-    pulse: status::Pulse,
-    monitor: Monitor,
-    instance: u64,
-    waiters: Vec<Waiter>,
-    watchers: Vec<watch::Sender<Reply>>,
-    requests_made: u64,
+    connection: Option<quinn::Connection>,
+    disks: Disks,
+    transfers: Transfers,
+    values: Values,
+    clients: HashMap<ClientId, watch::Sender<Reply>>,
+    clients_made: u64,
+    /// Each ends with one thing for the loop to do.
+    tasks: JoinSet<TaskResult>,
+    /// These run for as long as the daemon does.
+    services: JoinSet<()>,
+    inboxes: Inboxes,
     requests: mpsc::Sender<Request>,
-    inboxes: Option<Inboxes>,
     plug: Option<mpsc::UnboundedSender<PlugEvent>>,
-    tasks: JoinSet<()>,
+    monitor: Monitor,
+    vitals: VitalsMeter,
     _lock: std::fs::File,
+}
+
+/// What the node tells the tracker of itself.
+struct Identity {
+    profile: Profile,
+    address: SocketAddr,
+    /// Random for each process.
+    instance: u64,
 }
 
 struct Inboxes {
     links: mpsc::Receiver<Incoming>,
-    notices: mpsc::UnboundedReceiver<(BroadcastId, Notice)>,
     requests: mpsc::Receiver<Request>,
-    reports: Option<mpsc::Receiver<Vec<u8>>>,
-    looks: mpsc::Receiver<tokio::sync::oneshot::Sender<Status>>,
+    plug_reports: Option<mpsc::Receiver<Vec<u8>>>,
+    looks: mpsc::Receiver<Look>,
 }
 
-/// How things stand with the tracker.
-struct Contact {
-    has_ever_joined: bool,
-    address: IpAddr,
-    /// Since when, and why, we are not joined.
-    lost: Option<(Instant, String)>,
-    /// The figures of fetches that have ended meanwhile. No new ones begin.
-    unreported: Vec<Report>,
-    /// The dests that have been changed by this session's orders, so that the tracker surely knows what lies there.
-    changed_dests: BTreeSet<Dest>,
-}
-
-struct Running {
-    handle: Handle,
-    /// Of its copy in the store.
-    name: String,
-}
-
-/// Content that is being fetched, or checked before it is delivered.
-struct Fetch {
-    hold: Hold,
-    /// False for a `get`, which leaves the dest alone.
-    delivers: bool,
-    place: Place,
-    /// The copy that is being checked.
-    checks: Option<String>,
-    /// A leecher has had bad data from it, so it is read back before it counts.
-    is_suspect: bool,
-    started: Instant,
+enum TaskResult {
+    Event(Event),
+    Report(Report),
 }
 
 impl Daemon {
+    /// This call blocks while the stores are read.
     pub fn open(config: Config) -> Result<Self, Invalid> {
-        let Config {
-            key,
-            trackers,
-            listen,
-            advertise,
-            profile,
-            data_dir,
-            dest_root,
-            max_upload,
-            max_download,
-            quota,
-            upkeep,
-            mode,
-        } = config;
-        key.require(&[Role::Peer, Role::Admin], "join as a peer")?;
-        let folder_lock = data_folder::lock_folder(&data_dir, "peer", "--data-dir")?;
-        let secret = data_folder::secret(&data_dir, "peer")?;
-        let endpoint = Endpoint::server(&key, listen, Service::Peer, &secret)?;
-        let store = Arc::new(Mutex::new(Store::open(&data_dir, &dest_root, quota)?));
-        let mut address = advertise.unwrap_or((Ipv4Addr::UNSPECIFIED, 0).into());
+        config.key.require(&[Role::Peer, Role::Admin], "join as a peer")?;
+        let folder_lock = data_folder::lock_folder(&config.data_dir, "peer", "--data-dir")?;
+        let secret = data_folder::secret(&config.data_dir, "peer")?;
+        let endpoint = Endpoint::server(&config.key, config.listen, Service::Peer, &secret)?;
+        let (disks, inventories) = Disks::open(&config)?;
+        let host = Host {
+            signer: Arc::new(Signer::from_seed(&blake3::derive_key("strew 1 node key", &secret))),
+            connections: Connections::new(endpoint.clone()),
+            limits: Limits::default().and(config.max_upload, config.max_download),
+        };
+        let shares = config.shares();
+        let settings = node::Settings {
+            id: host.signer.public().node(),
+            roots: PerPlace::new(|place| disks.stores[place].root_path().to_owned()),
+            quota: config.quota,
+            budget: shares.transfers,
+            upkeep: config.upkeep,
+            check_threads: threads::count(),
+            seed: u64::from_le_bytes(signing::random()),
+        };
+        let clock = Clock::start();
+        let node = Node::new(
+            settings,
+            inventories,
+            format!("no tracker answers at {}", config.trackers),
+            clock.now(),
+        );
+
+        let (links_tx, links_rx) = mpsc::channel(INBOX);
+        let (requests_tx, requests_rx) = mpsc::channel(INBOX);
+        let (monitor, looks_rx) = Monitor::new(host.connections.meters.clone());
+        let mut services = JoinSet::new();
+        services.spawn(host.connections.clone().accept(links_tx));
+        if config.mode.has_socket() {
+            services.spawn(revoked::remember(&endpoint, &config.data_dir));
+            services.spawn(Server::bind(&config, &disks)?.run(requests_tx.clone(), shares.programs));
+        }
+        let mut address = config.advertise.unwrap_or((Ipv4Addr::UNSPECIFIED, 0).into());
         if address.port() == 0 {
             address.set_port(endpoint.address().port());
         }
-        let ((new_links, links), (requests, asked)) = (mpsc::channel(INBOX), mpsc::channel(INBOX));
-        let (notify, notices) = mpsc::unbounded_channel();
-        let signer = Arc::new(Signer::from_seed(&blake3::derive_key("strew 1 node key", &secret)));
-        let limits = Limits::default().and(max_upload, max_download);
-        let host = Host { signer, connections: Connections::new(endpoint.clone()), limits, notices: notify };
-        let (monitor, looks) = Monitor::new(host.connections.meters.clone(), store.clone());
-        let mut tasks = JoinSet::new();
-        tasks.spawn(host.connections.clone().accept(new_links));
-        if !matches!(mode, Mode::Temporary | Mode::Guest) {
-            tasks.spawn(upkeep::remember_revoked(&endpoint, &data_dir)?);
-            tasks.spawn(
-                local::Server::bind(&data_dir, key.cluster, mode == Mode::Node)?.run(requests.clone()),
-            );
-        }
-        let lost = Some((Instant::now(), format!("no tracker answers at {trackers}")));
         Ok(Self {
-            tracker: ReconnectingSession::new(endpoint.clone(), trackers),
+            node,
+            clock,
+            tracker: ReconnectingSession::new(endpoint.clone(), config.trackers),
+            connection: None,
             endpoint,
-            address,
-            profile,
-            mode,
-            host,
-            contact: Contact {
-                has_ever_joined: false,
-                address: Ipv4Addr::UNSPECIFIED.into(),
-                lost,
-                unreported: Vec::new(),
-                changed_dests: BTreeSet::new(),
+            identity: Identity {
+                profile: config.profile,
+                address,
+                instance: u64::from_le_bytes(signing::random()),
             },
-            store,
-            transfers: HashMap::new(),
-            fetches: HashMap::new(),
-            chores: JoinSet::new(),
-            work: WorkLog::default(),
-            unpruned: BTreeSet::new(),
-            pins: Vec::new(),
-            early_links: VecDeque::new(),
-            opening: BTreeSet::new(),
-            scrubs: Scrubs::new(upkeep),
-            pulse: status::Pulse::new(max_download),
-            monitor,
-            instance: u64::from_le_bytes(signing::random()),
-            waiters: Vec::new(),
-            watchers: Vec::new(),
-            requests_made: 0,
-            requests,
-            inboxes: Some(Inboxes { links, notices, requests: asked, reports: None, looks }),
+            mode: config.mode,
+            host,
+            disks,
+            transfers: Transfers::new(),
+            values: Values::default(),
+            clients: HashMap::new(),
+            clients_made: 0,
+            tasks: JoinSet::new(),
+            services,
+            inboxes: Inboxes { links: links_rx, requests: requests_rx, plug_reports: None, looks: looks_rx },
+            requests: requests_tx,
             plug: None,
-            tasks,
+            monitor,
+            vitals: VitalsMeter::new(config.max_download),
             _lock: folder_lock,
         })
     }
@@ -283,168 +188,176 @@ impl Daemon {
     }
 
     /// The socket, and the folders that hold manifests: what a program must reach to use the daemon.
-    pub fn doors(&self, data_dir: &Path) -> (PathBuf, [PathBuf; 2]) {
-        (data_dir.join(local::SOCKET), lock(&self.store).folders())
+    pub fn client_paths(&self, data_dir: &Path) -> (PathBuf, [PathBuf; 2]) {
+        (data_dir.join(local::SOCKET), Place::ALL.map(|place| self.disks.stores[place].folder_path()))
     }
 
     /// Serves until `stop`, or until it is clear that the tracker will never take this node.
     pub async fn run(mut self, stop: impl Future<Output = ()>) -> Result<(), Invalid> {
-        info!("peer {} listening on {}", self.profile.name, self.endpoint.address());
+        info!("peer {} listening on {}", self.identity.profile.name, self.endpoint.address());
         let result = tokio::select! {
             result = self.serve() => result,
             () = stop => Ok(()),
         };
-        self.transfers.clear();
-        self.tasks.shutdown().await;
+        self.transfers.running.clear();
+        self.services.shutdown().await;
         self.endpoint.close().await;
         result
     }
 
     async fn serve(&mut self) -> Result<(), Invalid> {
-        let Some(Inboxes { mut links, mut notices, mut requests, mut reports, mut looks }) =
-            self.inboxes.take()
-        else {
-            return Ok(());
-        };
-        let mut housekeeping = time::interval(HOUSEKEEPING_INTERVAL);
-        housekeeping.set_missed_tick_behavior(time::MissedTickBehavior::Delay);
+        let mut ticks = time::interval(Duration::from_secs_f64(node::TICK_INTERVAL));
+        ticks.set_missed_tick_behavior(time::MissedTickBehavior::Delay);
         loop {
+            while let Some(action) = self.node.poll_action() {
+                self.perform(action);
+            }
+            let Inboxes { links, requests, plug_reports, looks } = &mut self.inboxes;
             tokio::select! {
-                news = self.tracker.next() => self.hear(news).await?,
-                Some(incoming) = links.recv() => self.route(incoming).await,
-                Some((broadcast, notice)) = notices.recv() => self.notice(broadcast, notice).await,
-                Some(bytes) = async { reports.as_mut()?.recv().await } => self.tracker.send(&Report::Plugin(bytes)),
-                Some(request) = requests.recv() => self.answer(request).await,
-                Some(look) = looks.recv() => drop(look.send(self.status())),
-                Some(Ok(chore)) = self.chores.join_next() => self.end_chore(chore).await,
-                _ = housekeeping.tick() => {
-                    if let Some(report) = self.work.news() {
-                        self.tracker.send(&report);
-                    }
-                    self.review_links();
-                    self.keep_up().await;
-                    self.report_vitals().await;
-                    self.review_gets(false).await;
-                    for dest in std::mem::take(&mut self.unpruned) {
-                        self.prune(dest).await;
-                    }
+                event = self.tracker.next() => self.handle_session_event(event)?,
+                Some(incoming) = links.recv() => self.handle_link(incoming),
+                Some((id, notice)) = self.transfers.notices.recv() => self.handle(Event::Transfer(id, notice)),
+                Some(request) = requests.recv() => self.handle_request(request),
+                Some(bytes) = async { plug_reports.as_mut()?.recv().await } => self.tracker.send(&Report::Plugin(bytes)),
+                Some(look) = looks.recv() => look(self),
+                Some(ended) = self.tasks.join_next() => match ended {
+                    Ok(TaskResult::Event(event)) => self.handle(event),
+                    Ok(TaskResult::Report(report)) => self.tracker.send(&report),
+                    Err(error) if error.is_panic() => std::panic::resume_unwind(error.into_panic()),
+                    Err(_) => {}
+                },
+                _ = ticks.tick() => {
+                    self.node.tick(self.clock.now());
+                    self.transfers.drop_stale_links();
+                    self.report_vitals();
                 }
             }
         }
     }
 
-    async fn hear(&mut self, news: SessionEvent) -> Result<(), Invalid> {
-        match news {
-            SessionEvent::Connected(connection) => self.join(&connection).await,
-            SessionEvent::Order(Order::Joined) => {
-                info!("joined the tracker as {}", self.profile.name);
-                (self.contact.has_ever_joined, self.contact.lost) = (true, None);
-                self.contact.unreported.drain(..).for_each(|report| self.tracker.send(&report));
-                self.contact.changed_dests.clear();
-                self.pulse.forget();
-                self.work.forget_reported();
-                self.tell_all(Event::Tracker { connected: true }).await;
-                self.tell_plug(PlugEvent::Joined(self.contact.address));
-                self.review_gets(true).await;
+    fn handle(&mut self, event: Event) {
+        if let Event::ClientGone(client) = event {
+            self.clients.remove(&client);
+            self.values.forget(client);
+        }
+        self.node.handle(event, self.clock.now());
+    }
+
+    fn perform(&mut self, action: Action) {
+        match action {
+            Action::Join { holdings, applied } => self.join(holdings, applied),
+            Action::Reconnect => {
+                self.tracker.reconnect();
+                self.lose_tracker("the node joins the tracker anew".into());
             }
-            SessionEvent::Order(Order::Hold(hold) | Order::CatchUp(hold)) => self.hold(*hold, true).await,
-            SessionEvent::Order(Order::Sources { broadcast, sources, spares }) => {
-                if let Some(running) = self.transfers.get(&broadcast) {
-                    running.handle.tell(Event::Sources { sources, spares }).await;
+            Action::Report(report) => self.tracker.send(&report),
+            Action::Disk(place, id, job) => {
+                let result = self.disks.run(place, id.epoch, job);
+                self.tasks.spawn(async move { TaskResult::Event(Event::Disk(id, result.await)) });
+            }
+            Action::StartTransfer(start) => self.start_transfer(*start),
+            Action::StopTransfer(broadcast) => {
+                self.transfers.running.remove(&broadcast);
+                self.values.stop(broadcast);
+            }
+            Action::ToTransfer(broadcast, event) => self.transfers.running[&broadcast].send_event(event),
+            Action::AcceptLinks(broadcast) => self.transfers.accept_links(broadcast),
+            Action::ForgetRecent(broadcast) => self.transfers.running[&broadcast].content.forget_recent(),
+            Action::Reply(client, reply) => {
+                self.values.forget(client);
+                if let Some(replies) = self.clients.get(&client) {
+                    replies.send_replace(reply);
                 }
             }
-            SessionEvent::Order(Order::Measure { broadcast }) => {
-                if let Some(running) = self.transfers.get(&broadcast) {
-                    running.handle.tell(Event::Measure).await;
-                }
+            Action::Fetched(seconds) => self.host.connections.meters.fetch_seconds.observe(seconds),
+            Action::Idle => transfers::give_memory_back(),
+            Action::Info(text) => info!("{text}"),
+            Action::Warn(text) => warn!("{text}"),
+        }
+    }
+
+    fn handle_session_event(&mut self, event: SessionEvent) -> Result<(), Invalid> {
+        match event {
+            SessionEvent::Connected(connection) => {
+                self.connection = Some(connection);
+                self.handle(Event::Connected(self.tracker.features()));
             }
-            SessionEvent::Order(Order::Abandon { broadcast }) if self.is_publishing(broadcast) => {}
-            SessionEvent::Order(Order::Abandon { broadcast }) => self.abandon(broadcast, true).await,
-            SessionEvent::Order(Order::Examine { ticket, partners }) => self.examine(ticket, partners).await,
-            SessionEvent::Order(Order::Check { broadcast }) => self.suspect(broadcast).await,
-            SessionEvent::Order(Order::Plugin(bytes)) => self.tell_plug(PlugEvent::Message(bytes)),
-            SessionEvent::Order(Order::Remove(dest)) => self.remove(dest).await,
-            SessionEvent::Order(Order::Verify { errand, broadcast, repairs }) => {
-                self.verify(errand, broadcast, repairs).await
-            }
-            SessionEvent::Order(Order::Found { request, answer }) => self.found(request, answer).await,
             SessionEvent::Order(Order::Refused(why)) | SessionEvent::Lost(SessionError::Rejected(why))
-                if !self.contact.has_ever_joined =>
+                if !self.node.has_ever_joined() =>
             {
                 return Err(Invalid(why));
             }
             SessionEvent::Order(Order::Refused(why)) => {
                 self.tracker.restart();
-                self.lose_tracker(why).await;
+                self.lose_tracker(why);
             }
-            SessionEvent::Lost(error) => self.lose_tracker(error.to_string()).await,
-            SessionEvent::Order(_) => {}
+            SessionEvent::Lost(error) => self.lose_tracker(error.to_string()),
+            SessionEvent::Order(Order::Joined) => {
+                info!("joined the tracker as {}", self.identity.profile.name);
+                self.vitals.forget_reported();
+                self.send_to_plug(PlugEvent::Joined(self.tracker_address()));
+                self.handle(Event::Order(Order::Joined));
+            }
+            SessionEvent::Order(Order::Plugin(bytes)) => self.send_to_plug(PlugEvent::Message(bytes)),
+            SessionEvent::Order(Order::Examine { ticket, partners }) => self.examine(ticket, partners),
+            SessionEvent::Order(order) => self.handle(Event::Order(order)),
         }
         Ok(())
     }
 
-    async fn join(&mut self, connection: &quinn::Connection) {
-        self.contact.address = connection.remote_address().ip().to_canonical();
-        let coming = |(&broadcast, fetch): (_, &Fetch)| {
-            (broadcast, if fetch.delivers { Holding::Fetching } else { Holding::Getting })
-        };
-        let mut holdings: HashMap<_, _> = self.fetches.iter().map(coming).collect();
-        let (held, applied) = self.with_store(|store| (store.holdings(), store.applied())).await;
-        holdings.extend(held);
+    fn tracker_address(&self) -> IpAddr {
+        self.connection.as_ref().expect("orders come over a connection").remote_address().ip().to_canonical()
+    }
+
+    fn join(&mut self, holdings: Vec<(BroadcastId, Holding)>, applied: Vec<(BroadcastId, u64)>) {
+        let connection = self.connection.as_ref().expect("the node joins once it is connected");
         self.tracker.send(&Report::Join(Box::new(Join {
             key: self.host.signer.public(),
-            proof: strew_transport::prove(&self.host.signer, connection),
-            instance: self.instance,
-            profile: self.profile.clone(),
-            address: self.address,
+            proof: prove(&self.host.signer, connection),
+            instance: self.identity.instance,
+            profile: self.identity.profile.clone(),
+            address: self.identity.address,
             temporary: self.mode.is_temporary(),
-            holdings: holdings.into_iter().collect(),
+            holdings,
             applied,
         })));
     }
 
-    async fn lose_tracker(&mut self, why: String) {
-        let (since, said) = self.contact.lost.take().unwrap_or((Instant::now(), String::new()));
-        if said != why && matches!(self.mode, Mode::Node | Mode::Unlisted) {
+    fn lose_tracker(&mut self, why: String) {
+        self.connection = None;
+        if self.node.lost() != Some(&why) && self.mode.is_permanent() {
             warn!("{why}; still trying");
         }
-        self.tell_plug(PlugEvent::Lost(why.clone()));
-        self.contact.lost = Some((since, why));
-        self.tell_all(Event::Tracker { connected: false }).await;
+        self.send_to_plug(PlugEvent::Lost(why.clone()));
+        self.handle(Event::Lost(why));
     }
 
-    async fn tell_all(&self, event: Event) {
-        for running in self.transfers.values() {
-            running.handle.tell(event.clone()).await;
-        }
+    fn examine(&mut self, ticket: u64, partners: Vec<Partner>) {
+        let endpoint = self.endpoint.clone();
+        let space = self.node.space();
+        let disk_bytes = (space.total_bytes != u64::MAX).then_some((space.free_bytes, space.total_bytes));
+        self.tasks.spawn(async move {
+            TaskResult::Report(Report::Examined {
+                ticket,
+                checkup: endpoint.examine(partners, disk_bytes).await,
+            })
+        });
     }
 
-    /// What is being fetched, checked, served, or read by a program.
-    fn in_use(&self) -> Vec<BroadcastId> {
-        let served =
-            self.transfers.iter().filter(|(_, running)| running.handle.content.leechers.load(Relaxed) > 0);
-        let pinned =
-            self.pins.iter().filter(|(_, replies)| !replies.is_closed()).map(|(broadcast, _)| broadcast);
-        served.map(|(broadcast, _)| broadcast).chain(pinned).chain(self.fetches.keys()).copied().collect()
-    }
-
-    /// Whatever the store has dropped on the way is no longer served, and the tracker hears of it.
-    async fn with_store<T: Send + 'static>(
-        &mut self,
-        work: impl FnOnce(&mut Store) -> T + Send + 'static,
-    ) -> T {
-        let store = self.store.clone();
-        let (value, dropped) = blocking(move || {
-            let mut store = lock(&store);
-            (work(&mut store), store.take_dropped())
-        })
-        .await;
-        for (broadcast, name, was_last) in dropped {
-            self.transfers.retain(|_, running| running.name != name);
-            if was_last {
-                self.tracker.send(&Report::Dropped { broadcast, error: None });
+    fn handle_request(&mut self, Request { ask, replies, blocks }: Request) {
+        self.clients_made += 1;
+        let client = ClientId(self.clients_made);
+        self.clients.insert(client, replies.clone());
+        self.tasks.spawn(async move {
+            replies.closed().await;
+            TaskResult::Event(Event::ClientGone(client))
+        });
+        match (ask, blocks) {
+            (Ask::Publish { size }, Some(blocks)) => {
+                let spec = self.values.expect(client, size, blocks);
+                self.handle(Event::Publish(client, spec.into()));
             }
+            (ask, _) => self.handle(Event::Ask(client, ask)),
         }
-        value
     }
 }

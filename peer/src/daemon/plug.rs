@@ -25,13 +25,16 @@ pub enum PlugEvent {
 impl Daemon {
     /// Without a plug, the daemon ignores all that a master says.
     pub fn plug(&mut self) -> Plug {
-        let ((plug, events), (reports, inbox)) = (mpsc::unbounded_channel(), mpsc::channel(INBOX));
-        self.plug = Some(plug);
-        self.inboxes.as_mut().map(|inboxes| inboxes.reports.insert(inbox));
-        Plug { events, reports, requests: self.requests() }
+        let (events_tx, events_rx) = mpsc::unbounded_channel();
+        let (reports_tx, reports_rx) = mpsc::channel(INBOX);
+        self.plug = Some(events_tx);
+        self.inboxes.plug_reports = Some(reports_rx);
+        Plug { events: events_rx, reports: reports_tx, requests: self.requests() }
     }
 
-    pub(super) fn tell_plug(&self, event: PlugEvent) {
-        let _ = self.plug.as_ref().map(|plug| plug.send(event));
+    pub(super) fn send_to_plug(&self, event: PlugEvent) {
+        if let Some(plug) = &self.plug {
+            let _ = plug.send(event);
+        }
     }
 }

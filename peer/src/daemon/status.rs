@@ -2,7 +2,7 @@
 
 use std::{
     net::SocketAddr,
-    sync::{Arc, Mutex, atomic::Ordering::Relaxed},
+    sync::{Arc, atomic::Ordering::Relaxed},
     time::Duration,
 };
 
@@ -10,7 +10,6 @@ use strew_protocol::{
     control::{Profile, Report, Summary},
     dest::Dest,
     gauges::Vitals,
-    lock,
     spec::BroadcastId,
 };
 use tokio::{
@@ -18,21 +17,19 @@ use tokio::{
     time::Instant,
 };
 
-use super::{Daemon, INBOX};
-use crate::{
-    blocking,
-    meters::Meters,
-    store::{CopyStatus, Store, Usage},
-};
+use super::{CopyStatus, Daemon, INBOX, Usage};
+use crate::links::{Handle, Meters};
 
 const BUSY_INTERVAL: Duration = Duration::from_secs(2);
 const IDLE_INTERVAL: Duration = Duration::from_secs(30);
 
+/// It runs in the daemon's loop.
+pub(super) type Look = Box<dyn FnOnce(&Daemon) + Send>;
+
 #[derive(Clone)]
 pub struct Monitor {
     pub meters: Arc<Meters>,
-    store: Arc<Mutex<Store>>,
-    looks: mpsc::Sender<oneshot::Sender<Status>>,
+    looks: mpsc::Sender<Look>,
 }
 
 pub struct Status {
@@ -54,53 +51,52 @@ pub struct TransferStatus {
 }
 
 /// The last vitals, and the totals that their rates were taken from.
-pub struct Pulse {
+pub(super) struct VitalsMeter {
     vitals: Vitals,
-    bytes: (u64, u64),
+    sent_bytes: u64,
+    received_bytes: u64,
     at: Instant,
-    is_known: bool,
+    is_reported: bool,
 }
 
 impl Monitor {
-    pub(super) fn new(
-        meters: Arc<Meters>,
-        store: Arc<Mutex<Store>>,
-    ) -> (Self, mpsc::Receiver<oneshot::Sender<Status>>) {
-        let (looks, inbox) = mpsc::channel(INBOX);
-        (Self { meters, store, looks }, inbox)
+    pub(super) fn new(meters: Arc<Meters>) -> (Self, mpsc::Receiver<Look>) {
+        let (looks_tx, looks_rx) = mpsc::channel(INBOX);
+        (Self { meters, looks: looks_tx }, looks_rx)
     }
 
     /// `None` once the daemon has stopped.
     pub async fn status(&self) -> Option<Status> {
-        let (answer, answered) = oneshot::channel();
-        self.looks.send(answer).await.ok()?;
-        answered.await.ok()
+        self.look(Daemon::status).await
     }
 
     pub async fn usage(&self) -> Usage {
-        let store = self.store.clone();
-        blocking(move || lock(&store).usage()).await
+        self.look(|daemon| daemon.node.usage()).await.unwrap_or_default()
     }
 
     pub async fn copies(&self) -> Vec<CopyStatus> {
-        let store = self.store.clone();
-        blocking(move || lock(&store).inventory()).await
+        self.look(|daemon| daemon.node.copies()).await.unwrap_or_default()
+    }
+
+    async fn look<T: Send + 'static>(&self, look: fn(&Daemon) -> T) -> Option<T> {
+        let (answer_tx, answer_rx) = oneshot::channel();
+        let answer = move |daemon: &Daemon| {
+            let _ = answer_tx.send(look(daemon));
+        };
+        self.looks.send(Box::new(answer)).await.ok()?;
+        answer_rx.await.ok()
     }
 }
 
-impl Pulse {
+impl VitalsMeter {
     pub fn new(max_download: Option<u64>) -> Self {
-        Self {
-            vitals: Vitals { max_download, ..Vitals::default() },
-            bytes: (0, 0),
-            at: Instant::now(),
-            is_known: false,
-        }
+        let vitals = Vitals { max_download, ..Vitals::default() };
+        Self { vitals, sent_bytes: 0, received_bytes: 0, at: Instant::now(), is_reported: false }
     }
 
-    /// The tracker has not heard the last vitals.
-    pub fn forget(&mut self) {
-        self.is_known = false;
+    /// A tracker knows nothing of a node that has just joined.
+    pub fn forget_reported(&mut self) {
+        self.is_reported = false;
     }
 }
 
@@ -109,61 +105,49 @@ impl Daemon {
         self.monitor.clone()
     }
 
-    pub(super) fn status(&self) -> Status {
-        let transfers = self.transfers.iter().map(|(&broadcast, running)| {
-            let content = &running.handle.content;
-            let size = {
-                let manifest = content.manifest();
-                manifest.seal().map(|seal| seal.size).or(manifest.spec().plan.size)
-            };
-            let fetches = self.fetches.get(&broadcast).map(|fetch| fetch.hold.dest.clone());
-            TransferStatus {
-                broadcast,
-                fetches,
-                size,
-                summary: content.summary(0.0),
-                leechers: content.leechers.load(Relaxed),
-            }
-        });
+    fn status(&self) -> Status {
+        let transfer = |(&broadcast, Handle { content, .. }): (&BroadcastId, &Handle)| TransferStatus {
+            broadcast,
+            fetches: self.node.fetched_dest(broadcast).cloned(),
+            size: content.manifest().seal().map(|seal| seal.size).or(content.spec.plan.size),
+            summary: content.summary(0.0),
+            leechers: content.leechers.load(Relaxed),
+        };
         Status {
-            profile: self.profile.clone(),
+            profile: self.identity.profile.clone(),
             address: self.endpoint.address(),
-            lost: self.contact.lost.as_ref().map(|(_, why)| why.clone()),
-            vitals: self.pulse.vitals,
-            transfers: transfers.collect(),
+            lost: self.node.lost().map(String::from),
+            vitals: self.vitals.vitals,
+            transfers: self.transfers.running.iter().map(transfer).collect(),
         }
     }
 
-    pub(super) async fn examine(&mut self, ticket: u64, partners: Vec<strew_protocol::checkup::Partner>) {
-        let (endpoint, disk) = (self.endpoint.clone(), self.with_store(|store| store.disk_bytes()).await);
-        self.chores.spawn(async move {
-            super::Chore::Examined { ticket, checkup: endpoint.examine(partners, disk).await }
-        });
-    }
-
-    pub(super) async fn report_vitals(&mut self) {
-        let (Pulse { vitals, bytes: before, at, is_known }, bytes) =
-            (&self.pulse, self.monitor.meters.bytes());
-        let is_idle =
-            self.transfers.is_empty() && bytes == *before && vitals.upload_rate + vitals.download_rate == 0;
-        let elapsed = at.elapsed();
+    pub(super) fn report_vitals(&mut self) {
+        let last = &self.vitals;
+        let (sent_bytes, received_bytes) = self.monitor.meters.bytes();
+        let is_idle = self.transfers.running.is_empty()
+            && sent_bytes == last.sent_bytes
+            && received_bytes == last.received_bytes
+            && last.vitals.upload_rate + last.vitals.download_rate == 0;
+        let elapsed = last.at.elapsed();
         if self.mode.is_temporary()
-            || *is_known && elapsed < if is_idle { IDLE_INTERVAL } else { BUSY_INTERVAL }
+            || last.is_reported && elapsed < if is_idle { IDLE_INTERVAL } else { BUSY_INTERVAL }
         {
             return;
         }
         // An idle spell says nothing about the rate of what has only just begun.
         let rate = |bytes: u64| (bytes as f64 / elapsed.as_secs_f64().clamp(0.5, 2.5)) as u64;
-        let usage = self.monitor.usage().await;
+        let usage = self.node.usage();
         let vitals = Vitals {
-            upload_rate: rate(bytes.0 - before.0),
-            download_rate: rate(bytes.1 - before.1),
+            upload_rate: rate(sent_bytes - last.sent_bytes),
+            download_rate: rate(received_bytes - last.received_bytes),
             stored_blocks: usage.blocks,
             stored_bytes: usage.dest_bytes.saturating_add(usage.cache_bytes),
             free_bytes: usage.free_bytes,
-            ..*vitals
+            ..last.vitals
         };
-        self.pulse = Pulse { vitals, bytes, at: Instant::now(), is_known: true };
+        self.vitals =
+            VitalsMeter { vitals, sent_bytes, received_bytes, at: Instant::now(), is_reported: true };
         self.tracker.send(&Report::Vitals(vitals));
     }
 }

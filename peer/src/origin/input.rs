@@ -16,8 +16,11 @@ use strew_protocol::{
     spec::{Plan, Strategy},
 };
 
-use super::tree::{Exclude, FILE_MODE, NodeKind, Stamp, Tree};
-use crate::body::Body;
+use super::walk::{stamp_of, walk};
+use crate::{
+    disk::{ContentFiles, real},
+    ingest::{Exclude, FILE_MODE, Stamp, Tree, TreeEntryKind},
+};
 
 const PAGE_BYTES: u64 = 4096;
 
@@ -32,9 +35,16 @@ pub struct Input {
 
 pub(super) enum Source {
     /// A lone file has a stamp here, and a tree's files have their own.
-    Disk(Arc<Body>, Option<Stamp>),
+    Disk { root: File, files: Arc<ContentFiles>, stamp: Option<Stamp> },
     /// It can be read only once. A tree's files follow each other in it.
     Stream(Mutex<Box<dyn Read + Send>>),
+}
+
+impl Source {
+    fn disk(root: File, stamp: Option<Stamp>) -> io::Result<Self> {
+        let files = Arc::new(ContentFiles::of_input(real::wrap(root.try_clone()?))?);
+        Ok(Self::Disk { root, files, stamp })
+    }
 }
 
 impl Input {
@@ -47,16 +57,16 @@ impl Input {
         let mode = stat.st_mode & 0o777;
         match FileType::from_raw_mode(stat.st_mode) {
             FileType::Directory => {
-                let body = Body::new(file).map_err(failed)?;
-                let tree = Tree::walk(&body, path, excludes)?;
-                let (size, source) = (Some(tree.size()), Source::Disk(body.into(), None));
+                let tree = walk(&file, path, excludes)?;
+                let size = Some(tree.size());
+                let source = Source::disk(file, None).map_err(failed)?;
                 Ok(Self { name, source, kind: Kind::Tree { mode }, tree: Some(tree), size })
             }
             // Files in /proc and the like claim to be empty.
             FileType::RegularFile
                 if stat.st_size > 0 || file.read_at(&mut [0], 0).is_ok_and(|count| count == 0) =>
             {
-                let source = Source::Disk(Body::new(file).map_err(failed)?.into(), Some(Stamp::of(&stat)));
+                let source = Source::disk(file, Some(stamp_of(&stat))).map_err(failed)?;
                 Ok(Self {
                     name,
                     source,
@@ -77,7 +87,8 @@ impl Input {
         Ok(Self::stream("standard input".into(), File::from(file), None, None))
     }
 
-    pub(super) fn stream(
+    /// `reader` is read once. The files of a `tree` follow each other in it.
+    pub fn stream(
         name: String,
         reader: impl Read + Send + 'static,
         size: Option<u64>,
@@ -110,23 +121,23 @@ impl Input {
 
     /// The defaults for this input.
     pub fn plan(&self, strategy: Strategy) -> Plan {
-        let entries = self.tree.as_ref().map(|tree| tree.nodes.len() as u64);
-        let nodes = self.tree.iter().flat_map(|tree| &tree.nodes);
-        let padding = nodes
-            .map(|node| {
-                if let NodeKind::Folder = node.kind {
+        let entries = self.tree.as_ref().map(|tree| tree.entries.len() as u64);
+        let listing = self.tree.iter().flat_map(|tree| &tree.entries);
+        let padding = listing
+            .map(|entry| {
+                if let TreeEntryKind::Folder = entry.kind {
                     PAGE_BYTES
                 } else {
-                    node.size().wrapping_neg() % PAGE_BYTES
+                    entry.size().wrapping_neg() % PAGE_BYTES
                 }
             })
             .sum();
-        Plan { spooled: self.body().is_none(), entries, padding, ..Plan::new(strategy, self.size) }
+        Plan { spooled: self.files().is_none(), entries, padding, ..Plan::new(strategy, self.size) }
     }
 
     /// Where blocks can be read again, if anywhere.
-    pub(super) fn body(&self) -> Option<Arc<Body>> {
-        if let Source::Disk(body, _) = &self.source { Some(body.clone()) } else { None }
+    pub(super) fn files(&self) -> Option<Arc<ContentFiles>> {
+        if let Source::Disk { files, .. } = &self.source { Some(files.clone()) } else { None }
     }
 
     /// `path` is empty for the input as a whole.

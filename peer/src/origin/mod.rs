@@ -1,60 +1,47 @@
-//! `send`: registers a broadcast, feeds it from the input, and follows its targets to the end.
+//! `send`: drives a [`Sender`] and its transfer over QUIC, and reads the input for them.
 
 mod input;
-mod pages;
 mod reader;
-mod remote;
-mod tree;
+mod walk;
 
 use std::{
-    collections::BTreeMap,
     sync::{Arc, atomic::Ordering::Relaxed},
     time::Duration,
 };
 
 use strew_protocol::{
     Invalid,
-    control::{COPIES_TO_PAUSE, Change, Limit, Order, Register, Report, Summary, Target, TargetState},
+    control::{Change, Order, Register, Report},
     invalid,
     keys::Role,
-    manifest::{Manifest, Seal},
+    manifest::Manifest,
     name::Name,
     signing::{self, Signer},
     spec::{BroadcastId, Plan, Spec},
 };
 use strew_transport::{
+    Clock,
     endpoint::Endpoint,
     keys::Key,
+    prove,
     session::{ReconnectingSession, SessionError, SessionEvent, Trackers},
 };
-use tokio::{
-    sync::mpsc,
-    time::{self, Instant},
-};
+use tokio::{runtime, sync::mpsc, time};
 use tracing::warn;
 
-pub use self::{
-    input::Input,
-    pages::page_blocks,
-    remote::Url,
-    tree::{Exclude, Node, NodeKind, Tree, id_of},
-};
-use self::{pages::Pager, reader::Hashed};
+use self::reader::ReadResult;
+pub use self::{input::Input, walk::id_of};
+pub use crate::ingest::{Exclude, State};
 use crate::{
-    connections::Connections,
-    content::Content,
-    driver::{Handle, Host, Notice},
-    limits::Limits,
-    transfer::Event,
+    blocks::Allowance,
+    content::{self, Content, Notice},
+    ingest::{Sender, SenderAction, SenderError},
+    links::{Connections, Handle, Host, Limits, Start},
 };
 
 const TICK: Duration = Duration::from_millis(100);
-/// A hash waits at most this long for others to share its page.
-const PAGE_DELAY: Duration = Duration::from_millis(5);
-/// How long a send that is under way waits for a tracker that has gone.
-const TRACKER_PATIENCE: Duration = Duration::from_secs(600);
 /// Without the tracker's answer, the origin's lease ends the broadcast.
-const UNREGISTER_PATIENCE: Duration = Duration::from_secs(1);
+const UNREGISTER_TIMEOUT: Duration = Duration::from_secs(1);
 
 pub struct Config {
     pub key: Key,
@@ -66,59 +53,18 @@ pub struct Config {
     pub stall_timeout: Option<Duration>,
 }
 
-/// How far a send is.
-#[derive(Debug, Clone, Default)]
-pub struct State {
-    /// Empty until the tracker has accepted the send.
-    pub targets: Vec<(Name, Target)>,
-    pub read_bytes: u64,
-    pub sent_bytes: u64,
-    pub seal: Option<Seal>,
-    pub version: Option<u64>,
-    /// From the start of the broadcast.
-    pub seconds: f64,
-    /// What has held back the targets that are done, by their positions.
-    pub limits: BTreeMap<usize, Limit>,
-    /// The time for which the input was being read, with room in the spool.
-    pub reading_seconds: f64,
-    pub has_lost_tracker: bool,
-    /// The origin reads no further until more nodes hold what it has read.
-    pub is_spool_full: bool,
-}
-
-impl State {
-    /// What the targets that are not out of the race hold, on average.
-    pub fn average_bytes(&self) -> u64 {
-        let running =
-            || self.targets.iter().filter(|(_, target)| target.state.is_at_work() || target.state.is_done());
-        running().map(|(_, target)| target.summary.held_bytes).fold(0, u64::saturating_add)
-            / running().count().max(1) as u64
-    }
-}
-
-struct Send {
+struct Origin {
     config: Config,
     input: Arc<Input>,
+    sender: Sender,
     host: Host,
+    clock: Clock,
     tracker: ReconnectingSession,
     connection: Option<quinn::Connection>,
-    lost_at: Option<Instant>,
-    losses: u32,
-    flow: Option<Flow>,
-    state: State,
-}
-
-/// The part that exists once the broadcast is registered.
-struct Flow {
-    spec: Spec,
-    handle: Handle,
-    hashed: mpsc::UnboundedReceiver<Result<Hashed, Invalid>>,
-    pager: Pager,
-    page_due: Option<Instant>,
-    started: Instant,
-    paused: Duration,
-    /// While the tracker searches the peers for forgotten blocks, the manifest must not grow.
-    is_searching: bool,
+    /// Once the broadcast is registered.
+    transfer: Option<Handle>,
+    blocks: Option<mpsc::UnboundedReceiver<ReadResult>>,
+    notices: mpsc::UnboundedSender<Notice>,
 }
 
 /// Returns when every target has the content, has failed or is down, or when `stop` ends.
@@ -130,197 +76,162 @@ pub async fn send(
 ) -> Result<State, Invalid> {
     config.key.require(&[Role::Admin], "send")?;
     let endpoint = Endpoint::client(&config.key)?;
-    let (notify, notices) = mpsc::unbounded_channel();
-    let signer = Arc::new(Signer::from_seed(&signing::random()));
-    let host = Host {
-        signer,
-        connections: Connections::new(endpoint.clone()),
-        limits: Limits::default(),
-        notices: notify,
+    let (notices_tx, notices_rx) = mpsc::unbounded_channel();
+    let clock = Clock::start();
+    let mut origin = Origin {
+        sender: Sender::new(input.kind(), clock.now()),
+        input: Arc::new(input),
+        host: Host {
+            signer: Arc::new(Signer::from_seed(&signing::random())),
+            connections: Connections::new(endpoint.clone()),
+            limits: Limits::default(),
+        },
+        clock,
+        tracker: ReconnectingSession::new(endpoint.clone(), config.trackers.clone()),
+        config,
+        connection: None,
+        transfer: None,
+        blocks: None,
+        notices: notices_tx,
     };
-    let tracker = ReconnectingSession::new(endpoint.clone(), config.trackers.clone());
-    let (input, state) = (input.into(), State::default());
-    let mut send =
-        Send { config, input, host, tracker, connection: None, lost_at: None, losses: 0, flow: None, state };
     let result = tokio::select! {
-        result = send.run(notices, show) => result,
+        result = origin.run(notices_rx, show) => result,
         () = stop => Ok(()),
     };
-    send.measure();
-    if send.flow.is_some() {
-        let _ = time::timeout(UNREGISTER_PATIENCE, send.unregister()).await;
+    origin.measure();
+    if origin.transfer.is_some() {
+        let _ = time::timeout(UNREGISTER_TIMEOUT, origin.unregister()).await;
     }
     endpoint.close().await;
-    result.map(|()| send.state)
+    result.map(|()| origin.sender.state)
 }
 
-impl Send {
+impl From<SenderError> for Invalid {
+    fn from(error: SenderError) -> Self {
+        Self(error.to_string())
+    }
+}
+
+impl Origin {
     async fn run(
         &mut self,
-        mut notices: mpsc::UnboundedReceiver<(BroadcastId, Notice)>,
+        mut notices: mpsc::UnboundedReceiver<Notice>,
         mut show: impl FnMut(&State),
     ) -> Result<(), Invalid> {
         let mut ticks = time::interval(TICK);
         ticks.set_missed_tick_behavior(time::MissedTickBehavior::Delay);
-        let (mut ask_again, mut reported_bytes, mut reported_at) = (false, 0, Instant::now());
         loop {
-            let page_due = self.flow.as_ref().and_then(|flow| flow.page_due);
-            let hashed = async { self.flow.as_mut().filter(|flow| !flow.is_searching)?.hashed.recv().await };
+            let page_due = self.sender.page_due();
+            let next_block = async { self.blocks.as_mut()?.recv().await };
             tokio::select! {
-                news = self.tracker.next() => {
-                    ask_again |= matches!(news, SessionEvent::Order(Order::NotYet));
-                    if self.hear(news).await? {
-                        return Ok(());
-                    }
+                event = self.tracker.next() => self.handle_session_event(event)?,
+                Some(block) = next_block, if self.sender.takes_blocks() => self.add_pages(Some(block))?,
+                () = time::sleep_until(self.clock.instant(page_due.unwrap_or(0.0))), if page_due.is_some() => {
+                    self.add_pages(None)?;
                 }
-                Some(hashed) = hashed => self.add_pages(Some(hashed?)).await?,
-                () = time::sleep_until(page_due.unwrap_or_else(Instant::now)), if page_due.is_some() => self.add_pages(None).await?,
-                Some((broadcast, notice)) = notices.recv() => match notice {
-                    Notice::Complain(complaint) => self.tracker.send(&Report::Complain { broadcast, complaint }),
-                    // Once there is a version, the peers can do without us.
-                    Notice::Damaged if self.state.version.is_none() => return Err(self.input.changed(&[])),
-                    _ => {}
-                },
+                Some(notice) = notices.recv() => self.handle_notice(notice)?,
                 _ = ticks.tick() => {
-                    if std::mem::take(&mut ask_again) {
-                        self.introduce();
-                    }
-                    if reported_bytes != self.state.read_bytes && reported_at.elapsed() >= Duration::from_secs(1) {
-                        (reported_bytes, reported_at) = (self.state.read_bytes, Instant::now());
-                        self.report_reading();
-                    }
                     self.measure();
-                    show(&self.state);
+                    show(&self.sender.state);
+                }
+            }
+            while let Some(action) = self.sender.poll_action() {
+                match action {
+                    SenderAction::Register => self.introduce(None),
+                    SenderAction::Resume(broadcast) => self.introduce(Some(broadcast)),
+                    SenderAction::Report(report) => self.tracker.send(&report),
+                    SenderAction::Begin(spec) => self.begin(spec),
+                    SenderAction::Transfer(event) => {
+                        if let Some(transfer) = &self.transfer {
+                            transfer.send_event(event);
+                        }
+                    }
+                    SenderAction::Warn(text) => warn!("{text}"),
+                    SenderAction::Finish => return Ok(()),
                 }
             }
         }
     }
 
-    /// Returns true when there is nothing left to wait for.
-    async fn hear(&mut self, news: SessionEvent) -> Result<bool, Invalid> {
-        match news {
+    fn handle_session_event(&mut self, event: SessionEvent) -> Result<(), Invalid> {
+        match event {
             SessionEvent::Connected(connection) => {
-                (self.connection, self.lost_at) = (Some(connection), None);
+                self.connection = Some(connection);
                 self.tracker.set_stall_timeout(self.config.stall_timeout)?;
-                self.introduce();
+                self.sender.handle_connected();
             }
-            SessionEvent::Lost(SessionError::Lost(why)) if self.connection.is_some() => {
-                if self.lost_at.is_none() {
-                    warn!("{why}; still trying");
-                }
-                // A tracker that hangs up on each attempt to register is not going to accept the next.
-                self.losses += 1;
-                if self.flow.is_none() && self.losses > 1
-                    || self.lost_at.get_or_insert_with(Instant::now).elapsed() > TRACKER_PATIENCE
-                {
-                    invalid!("{why}");
-                }
-            }
+            SessionEvent::Order(order) => self.sender.handle_order(order, self.clock.now())?,
+            SessionEvent::Lost(SessionError::Lost(why)) => self.sender.handle_lost(why, self.clock.now())?,
             SessionEvent::Lost(error) => invalid!("{error}"),
-            SessionEvent::Order(Order::Refused(why)) => invalid!("{why}"),
-            SessionEvent::Order(Order::Warning(text)) => warn!("{text}"),
-            SessionEvent::Order(Order::Registered { spec, targets }) if self.flow.is_none() => {
-                self.begin(spec, targets)
-            }
-            SessionEvent::Order(Order::Leechers { leechers, copies }) => {
-                if let Some(flow) = &mut self.flow {
-                    flow.is_searching = copies == COPIES_TO_PAUSE;
-                    flow.handle.tell(Event::Leechers { leechers, copies }).await;
-                }
-            }
-            SessionEvent::Order(Order::Limits(limits)) => {
-                let limits = limits.into_iter().map(|(position, limit)| (position as usize, limit));
-                self.state.limits.extend(limits.filter(|&(position, _)| position < self.state.targets.len()));
-            }
-            SessionEvent::Order(Order::Targets { version, changed }) => {
-                self.state.version = version;
-                for (position, target) in changed {
-                    // A tracker that has restarted knows less than we do.
-                    let is_open = |known: &&mut (Name, Target)| !known.1.state.is_done();
-                    self.state
-                        .targets
-                        .get_mut(position as usize)
-                        .filter(is_open)
-                        .into_iter()
-                        .for_each(|known| known.1 = target.clone());
-                }
-                return Ok(self.state.targets.iter().all(|(_, target)| target.state.is_settled()));
-            }
-            SessionEvent::Order(_) => {}
         }
-        Ok(false)
+        Ok(())
     }
 
-    fn introduce(&mut self) {
+    fn handle_notice(&mut self, notice: Notice) -> Result<(), Invalid> {
+        match (notice, &self.transfer) {
+            (Notice::Complain(complaint), Some(transfer)) => {
+                self.tracker
+                    .send(&Report::Complain { broadcast: transfer.content.spec.broadcast, complaint });
+            }
+            // Once there is a version, the peers can do without us.
+            (Notice::Damaged, _) if self.sender.state.version.is_none() => {
+                return Err(self.input.changed(&[]));
+            }
+            (Notice::WriteFailed(why), _) => invalid!("{why}"),
+            _ => {}
+        }
+        Ok(())
+    }
+
+    fn introduce(&mut self, resumed: Option<BroadcastId>) {
         let Some(connection) = &self.connection else { return };
-        let (key, proof) = (self.host.signer.public(), strew_transport::prove(&self.host.signer, connection));
+        let key = self.host.signer.public();
+        let proof = prove(&self.host.signer, connection);
         let Config { zone, plan, change, .. } = &self.config;
-        self.tracker.send(&match &self.flow {
-            Some(flow) => Report::Resume { broadcast: flow.spec.broadcast, key, proof },
+        self.tracker.send(&match resumed {
+            Some(broadcast) => Report::Resume { broadcast, key, proof },
             None => Report::Register(
                 Register { key, proof, zone: zone.clone(), plan: *plan, change: change.clone() }.into(),
             ),
         });
-        self.report_reading();
-        self.state.seal.into_iter().for_each(|seal| self.tracker.send(&Report::Seal(seal)));
     }
 
-    fn report_reading(&mut self) {
-        if let Some(flow) = &self.flow {
-            let summary = Summary { held_bytes: self.state.read_bytes, ..Summary::default() };
-            self.tracker.send(&Report::Progress { broadcast: flow.spec.broadcast, summary });
-        }
+    fn begin(&mut self, spec: Spec) {
+        // The input is cut by our own plan, whatever the tracker has made of it.
+        let spec = Spec { plan: self.config.plan, ..spec };
+        let allowance = Allowance::full(spec.plan.block_size);
+        let content = Content::new(Manifest::new(spec), self.input.files(), allowance);
+        self.blocks = Some(reader::start(&self.input, &content));
+        let notices = self.notices.clone();
+        let start = Start {
+            content,
+            role: content::Role::Origin,
+            reuse: None,
+            disk: runtime::Handle::current(),
+            notify: Box::new(move |notice| {
+                let _ = notices.send(notice);
+            }),
+        };
+        self.transfer = Some(Handle::spawn(self.host.clone(), start));
     }
 
-    /// Only now is the input read: a pipe's bytes would be lost to a send that is refused.
-    fn begin(&mut self, spec: Spec, targets: Vec<Name>) {
-        let waiting = Target { state: TargetState::Fetching, seconds: 0.0, summary: Summary::default() };
-        self.state.targets = targets.into_iter().map(|name| (name, waiting.clone())).collect();
-        let content = Content::new(Manifest::new(spec.clone()), self.input.body());
-        self.flow = Some(Flow {
-            spec,
-            hashed: reader::start(&self.input, &content),
-            handle: Handle::spawn(self.host.clone(), content, Vec::new()),
-            pager: Pager::default(),
-            page_due: None,
-            started: Instant::now(),
-            paused: Duration::ZERO,
-            is_searching: false,
-        });
-    }
-
-    /// Without a new hash, those that are waiting have waited long enough.
-    async fn add_pages(&mut self, hashed: Option<Hashed>) -> Result<(), Invalid> {
-        let Some(flow) = &mut self.flow else { return Ok(()) };
-        let hurry = hashed.is_none();
-        if let Some(hashed) = hashed {
-            flow.paused += hashed.paused;
-            flow.pager.add(hashed);
-        }
-        while let Some((pieces, size)) = flow.pager.cut(hurry) {
-            let (blocks, seal) = {
-                let mut manifest = flow.handle.content.manifest();
-                manifest.sign(pieces, size.map(|size| (size, self.input.kind)), &self.host.signer)?;
-                (manifest.blocks(), manifest.seal())
-            };
-            flow.page_due = None;
-            self.state.read_bytes = flow.pager.bytes;
-            self.state.reading_seconds = flow.started.elapsed().saturating_sub(flow.paused).as_secs_f64();
-            self.state.seal = seal;
-            seal.into_iter().for_each(|seal| self.tracker.send(&Report::Seal(seal)));
-            flow.handle.tell(Event::Page { blocks, sealed: seal.is_some() }).await;
-        }
-        flow.page_due =
-            flow.pager.has_pending().then(|| flow.page_due.unwrap_or(Instant::now() + PAGE_DELAY));
-        Ok(())
+    fn add_pages(&mut self, block: Option<ReadResult>) -> Result<(), Invalid> {
+        let transfer = self.transfer.as_ref().expect("blocks are read for a transfer");
+        let mut manifest = transfer.content.manifest();
+        Ok(self.sender.handle_hashed(
+            block.transpose()?,
+            &mut manifest,
+            &self.host.signer,
+            self.clock.now(),
+        )?)
     }
 
     fn measure(&mut self) {
-        let (Some(flow), state) = (&self.flow, &mut self.state) else { return };
-        state.has_lost_tracker = self.lost_at.is_some();
-        state.is_spool_full = flow.handle.content.is_spool_full();
-        state.seconds = flow.started.elapsed().as_secs_f64();
-        state.sent_bytes = flow.handle.content.sent_bytes.load(Relaxed);
+        self.sender.tick(self.clock.now());
+        if let Some(Handle { content, .. }) = &self.transfer {
+            self.sender.state.is_spool_full = content.is_spool_full();
+            self.sender.state.sent_bytes = content.sent_bytes.load(Relaxed);
+        }
     }
 
     async fn unregister(&mut self) {

@@ -5,10 +5,8 @@
 mod blocks;
 mod leecher;
 mod pacer;
-mod packing;
-mod pipe;
+mod rate;
 mod source;
-mod spool;
 
 use std::collections::VecDeque;
 
@@ -19,7 +17,7 @@ use strew_protocol::{
     spec::{Block, NodeId, Plan, Share},
 };
 
-pub use self::{blocks::BlockSet, pacer::Pacer, packing::Packing, spool::Spool};
+pub use self::{blocks::BlockSet, pacer::Pacer};
 use self::{leecher::Leecher, source::Source};
 
 /// Never used twice in one transfer, so a late event cannot reach the wrong link.
@@ -61,6 +59,10 @@ pub enum Event {
     },
     /// A requested block has been verified and written.
     Stored(LinkId, Block),
+    /// The source had only some files of a requested pack. They are stored, and the others are still missing.
+    StoredInPart(LinkId, Block),
+    /// The node has some files of each of these packs, and serves those from now on.
+    HeldInPart(Vec<Block>),
     /// The block has been stored from what the node already held.
     Reused(Block),
     /// The node does not already hold these.
@@ -109,6 +111,8 @@ pub struct Transfer {
 struct Shared {
     plan: Plan,
     held: BlockSet,
+    /// Packs that are served although some of their files are missing.
+    held_in_part: BlockSet,
     /// For each page, the number of blocks up to its end.
     page_ends: Vec<u32>,
     sealed: bool,
@@ -122,6 +126,10 @@ struct Shared {
 impl Shared {
     fn known(&self) -> u32 {
         self.page_ends.last().copied().unwrap_or(0)
+    }
+
+    fn serves(&self, block: Block) -> bool {
+        self.held.contains(block) || self.held_in_part.contains(block)
     }
 
     fn pages(&self) -> u32 {
@@ -152,6 +160,7 @@ impl Transfer {
         let shared = Shared {
             plan,
             held: BlockSet::default(),
+            held_in_part: BlockSet::default(),
             page_ends: Vec::new(),
             sealed: false,
             now,
@@ -170,6 +179,12 @@ impl Transfer {
     /// From now on, a block is asked for only after `Missing` has named it.
     pub fn look_before_asking(&mut self) {
         self.leecher.looks = true;
+    }
+
+    /// Keeps the blocks on their way, in each direction, to this many.
+    pub fn limit_windows(&mut self, blocks: usize) {
+        self.leecher.limit_window(blocks);
+        self.source.limit_window(blocks);
     }
 
     pub fn origin(plan: Plan, now: Seconds) -> Self {
@@ -249,6 +264,17 @@ impl Transfer {
                 source.note_page(shared, first..blocks);
             }
             Event::Stored(link, block) => self.gain(Some(link), block),
+            Event::StoredInPart(link, block) => {
+                leecher.receive(shared, link, ToLeecher::Refused { block, gone: true });
+                shared.act(Action::ToSource(link, ToSource::Got(block)));
+            }
+            Event::HeldInPart(packs) => {
+                for pack in packs {
+                    if !shared.held.contains(pack) && shared.held_in_part.insert(pack) {
+                        source.gain(shared, pack);
+                    }
+                }
+            }
             Event::Reused(block) => self.gain(None, block),
             Event::Missing(blocks) => blocks.into_iter().for_each(|block| leecher.note_missing(block)),
             Event::Corrupt(link) => leecher.lose(shared, link, Complaint::Corrupt),

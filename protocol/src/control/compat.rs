@@ -27,6 +27,8 @@ impl Report {
             &Self::Damaged { broadcast } if !features.has(Feature::Health) => {
                 Some(Cow::Owned(Self::Dropped { broadcast, error: None }))
             }
+            // Such a tracker would put the version back at once, and perhaps over a user's file.
+            Self::Displaced { repairs: false, .. } if !features.has(Feature::Health) => None,
             // Such a tracker shows the cause, and soon orders the version to its dest again.
             Self::Displaced { broadcast, why, .. } if !features.has(Feature::Health) => {
                 Some(Cow::Owned(Self::Dropped { broadcast: *broadcast, error: Some(why.clone()) }))

@@ -9,12 +9,14 @@ use crate::{Seconds, dest::Dest, spec::BroadcastId};
 /// How long a node may get nowhere, unless the command says otherwise.
 pub const STALL_TIMEOUT: Duration = Duration::from_secs(300);
 
-/// Disk work that shows no progress until it is over.
+/// Work that shows no progress until it is over.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum Work {
     Syncing(BroadcastId),
     Checking(BroadcastId),
     Removing(Dest),
+    /// It waits for memory or descriptors, behind other fetches that are getting somewhere.
+    Queued(BroadcastId),
 }
 
 /// Why a node that is connected has nothing to show.

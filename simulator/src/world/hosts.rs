@@ -3,7 +3,7 @@
 use std::cmp::Reverse;
 
 use strew_peer::{
-    origin::page_blocks,
+    ingest::page_blocks,
     transfer::{Action, Event, LinkId, Transfer},
 };
 use strew_protocol::{

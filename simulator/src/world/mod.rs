@@ -12,7 +12,7 @@ use std::{
     fmt,
 };
 
-use strew_peer::transfer::Spool;
+use strew_peer::ingest::Spool;
 use strew_protocol::{
     Seconds,
     control::{Limit, Order, Report},

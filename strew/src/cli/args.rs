@@ -197,6 +197,12 @@ pub struct Peer {
     /// The most that the cache of what `get` has fetched may hold [default: a quarter of its disk]
     #[arg(long, value_name = "SIZE", value_parser = units::parse_size)]
     pub quota: Option<u64>,
+    /// The memory for all transfers together; those that find too little wait their turn
+    #[arg(long, value_name = "SIZE", default_value = "512M", value_parser = units::parse_size)]
+    pub max_memory: u64,
+    /// The most files and sockets to have open [default: the system's limit]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u64).range(64..))]
+    pub max_open_files: Option<u64>,
     /// How long an unfinished download waits to be resumed
     #[arg(long, value_name = "TIME", default_value = "1h", value_parser = units::parse_time)]
     pub keep_parts: Duration,

@@ -116,6 +116,11 @@ impl Graph {
         }
     }
 
+    /// Counts the node's sources as changed, if it is among the links.
+    pub fn repeat_sources(&mut self, node: NodeId) {
+        self.links.new_sources.extend(self.vertex(node));
+    }
+
     pub fn remove(&mut self, node: NodeId) {
         if let Some(v) = self.vertex(node) {
             self.links.remove(v);

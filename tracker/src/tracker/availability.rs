@@ -96,8 +96,10 @@ impl Tracker {
         let id = broadcast.hold.spec.broadcast;
         let size = broadcast.hold.version.map_or(0, |version| version.seal.size);
         // A member with every byte is about to be a holder, also if it cannot say that it is syncing.
-        let is_stuck =
-            |member: &Member| member.watch.is_stalled() && member.target.summary.held_bytes < size.max(1);
+        let is_stuck = |member: &Member| {
+            member.watch.is_stalled()
+                && (member.target.summary.held_bytes < size.max(1) || member.watch.is_starved(now))
+        };
         if broadcast.sender.is_some()
             || broadcast.fetching().next().is_none()
             || !broadcast.fetching().all(|(_, member)| is_stuck(member))

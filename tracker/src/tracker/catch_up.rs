@@ -11,7 +11,10 @@ use strew_protocol::{
 };
 
 use super::Tracker;
-use crate::broadcast::Broadcast;
+use crate::{broadcast::Broadcast, watch::Watch};
+
+/// A fetch that has got nowhere for this long goes on, but no longer holds up the other dests.
+const STUCK_TIMEOUT: Seconds = 10.0;
 
 impl Tracker {
     /// Orders a node that has joined into the sends under way, and returns those.
@@ -48,13 +51,28 @@ impl Tracker {
                 Some(hold) => holds.push(hold),
                 // An `rm` from a backup must not take along what was sent after it.
                 None if self.is_ahead(node, record.serial) => {}
+                None if self.has_later_change(id, &record.change.dest, record.serial) => {}
                 None => removals.push(record.change.dest.clone()),
             }
         }
         for dest in removals {
-            self.catch_up_with_removal(id, dest);
+            self.send_removal(id, dest);
         }
         holds
+    }
+
+    /// Orders the node to carry out the dest's `rm`, if it has yet to. Returns whether it has done so.
+    pub(super) fn catch_up_with_removal(&mut self, id: NodeId, dest: &Dest) -> bool {
+        let Some(node) = self.nodes.get(id) else { return false };
+        let is_due = self.versions.missing(dest, node).is_some_and(|record| {
+            record.content.is_none()
+                && !self.is_ahead(node, record.serial)
+                && !self.has_later_change(id, dest, record.serial)
+        });
+        if is_due {
+            self.send_removal(id, dest.clone());
+        }
+        is_due
     }
 
     /// Queues the version that the node is missing at the dest, if there is one, and returns its broadcast. The caller
@@ -80,11 +98,14 @@ impl Tracker {
         Some(broadcast)
     }
 
-    /// Frees the places of the broadcasts that have settled for the node, and gives them to queued dests.
+    /// Frees the places of the broadcasts that have settled or are stuck for the node, and gives them to queued dests.
     pub(super) fn fill_window(&mut self, id: NodeId, now: Seconds) {
         let Some(node) = self.nodes.get_mut(id).filter(|node| !node.backlog.is_empty()) else { return };
-        node.backlog
-            .free_unless(|broadcast| self.broadcasts.get(&broadcast).is_some_and(|b| b.is_delivering(id)));
+        let keeps_its_place = |running: &Broadcast| {
+            let is_stuck = |watch: &Watch| watch.is_stalled() && watch.has_lasted(STUCK_TIMEOUT);
+            running.is_delivering(id) && !is_stuck(&running.members[&id].watch)
+        };
+        node.backlog.free_unless(|broadcast| self.broadcasts.get(&broadcast).is_some_and(keeps_its_place));
         while let Some(dest) = self.nodes.get_mut(id).and_then(|node| node.backlog.pop()) {
             if let Some(hold) = self.missing_version(id, &dest) {
                 self.start_catching_up(hold, id, now);
@@ -110,7 +131,7 @@ impl Tracker {
     }
 
     /// The version that a live node should have at the dest, unless it has an order for that or for a later one.
-    fn missing_version(&self, id: NodeId, dest: &Dest) -> Option<Hold> {
+    pub(super) fn missing_version(&self, id: NodeId, dest: &Dest) -> Option<Hold> {
         let node = self.nodes.get(id).filter(|node| node.session.is_some())?;
         let record = self.versions.missing(dest, node)?;
         let hold = record.hold()?;

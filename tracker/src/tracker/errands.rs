@@ -201,7 +201,7 @@ impl Tracker {
         let others =
             self.errands.values_mut().filter(|errand| errand.dest == dest && errand.task != Task::Remove);
         others.for_each(|errand| errand.set(id, state.clone()));
-        self.out.send(self.nodes.session(id), Order::Remove(dest));
+        self.send_removal(id, dest);
     }
 
     pub(super) fn verified(

@@ -70,8 +70,10 @@ impl Tracker {
 
     /// Answers the open requests for `what`, if there is more to say than `NotYet`.
     pub(super) fn answer_finds(&mut self, what: &Wanted, now: Seconds) {
-        for (id, request) in self.open_finds.by_wanted.get(what).cloned().unwrap_or_default() {
-            let answer = self.find(id, what, now);
+        let Some(askers) = self.open_finds.by_wanted.get(what).cloned() else { return };
+        let best = self.best_available(what);
+        for (id, request) in askers {
+            let answer = self.offer(id, what, best.clone(), now);
             if answer != Found::NotYet {
                 self.open_finds.remove(id, request);
                 self.out.send(self.nodes.session(id), Order::Found { request, answer });
@@ -101,15 +103,22 @@ impl Tracker {
     }
 
     pub(super) fn find(&mut self, id: NodeId, what: &Wanted, now: Seconds) -> Found {
+        self.offer(id, what, self.best_available(what), now)
+    }
+
+    /// It looks at every node.
+    fn best_available(&self, what: &Wanted) -> Option<Hold> {
         let is_held = |hold: &Hold| self.nodes.live_holders(hold.spec.broadcast).next().is_some();
         let is_worth_trying = |hold: &Hold| {
             let broadcast = hold.spec.broadcast;
             !self.unavailable.is_hopeless(broadcast) && self.nodes.live_sources(broadcast).next().is_some()
         };
         let intact = self.versions.find(what).find(is_held);
-        let Some(hold) = intact.or_else(|| self.versions.find(what).find(is_worth_trying)) else {
-            return self.explain_absence(what, now);
-        };
+        intact.or_else(|| self.versions.find(what).find(is_worth_trying))
+    }
+
+    fn offer(&mut self, id: NodeId, what: &Wanted, best: Option<Hold>, now: Seconds) -> Found {
+        let Some(hold) = best else { return self.explain_absence(what, now) };
         if !self.nodes.get(id).is_some_and(|node| node.holds(hold.spec.broadcast)) {
             self.enlist(&hold, id, false, now);
             let running = self.broadcasts.get(&hold.spec.broadcast);

@@ -1,17 +1,19 @@
 //! Erases the records of dests that have been removed from everywhere.
 //!
 //! The record of an `rm` is all that makes a node carry it out later, and all that holds back a slow send which began
-//! before it. So it stays while any node is down, and while anything runs for the dest.
+//! before it. So it stays while a node that may have the dest is down, and while anything runs for the dest.
 
 use std::collections::BTreeSet;
 
 use strew_protocol::{Seconds, dest::Dest};
 
 use super::Tracker;
-use crate::versions::ChangeRecord;
+use crate::{membership::Node, versions::ChangeRecord};
 
 /// A node names its damaged copies just after it has joined.
 const JOIN_SETTLED_AFTER: Seconds = 2.0;
+/// A node that leaves this soon after an `rm` may have missed it, and may have had a copy that it had yet to report.
+const REMOVAL_SETTLED_AFTER: Seconds = 60.0;
 /// One round looks at this many pairs of a dest and a node, and at no more than this many dests.
 const ROUND_PAIRS_MAX: usize = 1 << 20;
 const ROUND_DESTS_MAX: usize = 2048;
@@ -21,7 +23,7 @@ const ROUND_DESTS_MAX: usize = 2048;
 pub struct Forgetting {
     /// The dests to look at in the next round.
     due: BTreeSet<Dest>,
-    /// Removed dests of which a node still had a copy. They are due again when a node drops one, or leaves.
+    /// Removed dests that some node may still have. They are due again when a node drops one, or comes or goes.
     held: BTreeSet<Dest>,
     not_before: Seconds,
 }
@@ -29,10 +31,10 @@ pub struct Forgetting {
 impl Forgetting {
     pub fn handle_join(&mut self, now: Seconds) {
         self.not_before = now + JOIN_SETTLED_AFTER;
+        self.review_held();
     }
 
-    /// A node that leaves either is forgotten, or comes back and says anew what it holds.
-    pub fn handle_departure(&mut self) {
+    pub fn review_held(&mut self) {
         self.due.extend(std::mem::take(&mut self.held));
     }
 }
@@ -47,10 +49,10 @@ impl Tracker {
     }
 
     pub(super) fn forget_removed(&mut self, now: Seconds) {
-        if now < self.forgetting.not_before || !self.nodes.are_all_alive() {
+        if now < self.forgetting.not_before {
             return;
         }
-        let count = (ROUND_PAIRS_MAX / (self.nodes.alive() as usize + 1)).clamp(1, ROUND_DESTS_MAX);
+        let count = (ROUND_PAIRS_MAX / (self.nodes.all().count() + 1)).clamp(1, ROUND_DESTS_MAX);
         let in_errands: BTreeSet<_> = self.errands.values().map(|errand| &errand.dest).collect();
         let round = self.forgetting.due.extract_if(.., |dest| !in_errands.contains(dest)).take(count);
         for dest in Vec::from_iter(round) {
@@ -59,7 +61,14 @@ impl Tracker {
             }
             let contents: Vec<_> =
                 self.versions.of(&dest).iter().filter_map(ChangeRecord::broadcast).collect();
-            if self.nodes.all().any(|(_, node)| contents.iter().any(|&content| node.is_source(content))) {
+            let began = |record: &ChangeRecord| record.serial as Seconds / 1e3;
+            let first = self.versions.of(&dest).first().map_or(0.0, began);
+            let last = self.versions.of(&dest).last().map_or(0.0, began);
+            let may_have_it = |node: &Node| {
+                contents.iter().any(|&content| node.is_source(content))
+                    || node.may_have_left_within(first..last + REMOVAL_SETTLED_AFTER)
+            };
+            if self.nodes.all().any(|(_, node)| may_have_it(node)) {
                 self.forgetting.held.insert(dest);
                 continue;
             }

@@ -28,6 +28,12 @@ impl Tracker {
         node.retry_at = node.retry_at.min(at);
     }
 
+    pub(super) fn retry_if_missing(&mut self, id: NodeId, dest: Dest, now: Seconds) {
+        if self.missing_version(id, &dest).is_some() {
+            self.plan_retry(id, dest, false, now);
+        }
+    }
+
     pub(super) fn retry_due(&mut self, now: Seconds) {
         let due = self.nodes.named().filter(|(_, node)| node.session.is_some() && node.retry_at <= now);
         for id in due.map(|(id, _)| id).collect::<Vec<_>>() {
@@ -35,7 +41,8 @@ impl Tracker {
             node.retry_at = Seconds::INFINITY;
             let mut is_missing_any = false;
             for dest in std::mem::take(&mut node.backlog.retries) {
-                is_missing_any |= self.queue(id, &dest, now).is_some();
+                is_missing_any |=
+                    self.catch_up_with_removal(id, &dest) || self.queue(id, &dest, now).is_some();
             }
             if let Some(node) = self.nodes.get_mut(id).filter(|_| !is_missing_any) {
                 node.retry_delay = 0.0;

@@ -13,7 +13,9 @@ use crate::{outbox::SessionId, queries};
 impl Tracker {
     pub(super) fn damaged(&mut self, id: NodeId, broadcast: BroadcastId, now: Seconds) {
         let (Some(dest), Some(node)) = (self.dest_of(broadcast), self.nodes.get_mut(id)) else {
-            return self.dropped(id, broadcast, None, now);
+            self.dropped(id, broadcast, None, now);
+            // A join leaves damaged copies out, so nothing else would ever end one that is not on record.
+            return self.order_abandon(id, broadcast);
         };
         let is_new = node.damaged.insert(broadcast);
         // Only a join says this, so the repair was under way before that.
@@ -27,14 +29,9 @@ impl Tracker {
         self.with(broadcast, |broadcast| broadcast.damaged_source_added_at = Some(now));
         self.handle_new_holder(broadcast, now);
         // A join leaves damaged copies out, so only now does it show that the node has missed an `rm`.
-        let node = self.nodes.get(id).expect("the node has just reported");
-        if self.versions.missing(&dest, node).is_some_and(|record| {
-            record.content.is_none()
-                && !self.is_ahead(node, record.serial)
-                && !self.has_later_change(id, &dest, record.serial)
-        }) {
-            self.catch_up_with_removal(id, dest);
-        }
+        self.catch_up_with_removal(id, &dest);
+        // The copy may have been taken from its dest before.
+        self.retry_if_missing(id, dest, now);
     }
 
     pub(super) fn displaced(
@@ -45,7 +42,18 @@ impl Tracker {
         repairs: bool,
         now: Seconds,
     ) {
-        let (Some(dest), Some(node)) = (self.dest_of(broadcast), self.nodes.get_mut(id)) else { return };
+        let dest = self.dest_of(broadcast);
+        let Some(node) = self.nodes.get_mut(id) else { return };
+        let Some(dest) = dest else {
+            // The node was ahead of the records, and may now take a version that it has turned down.
+            node.holdings.remove(&broadcast);
+            for refused in Vec::from_iter(node.failures.keys().copied().filter(|_| repairs)) {
+                if let Some(dest) = self.dest_of(refused) {
+                    self.retry_if_missing(id, dest, now);
+                }
+            }
+            return;
+        };
         let was_holder = node.holds(broadcast);
         node.holdings.insert(broadcast, Holding::Stored);
         node.damaged.remove(&broadcast);
@@ -68,11 +76,7 @@ impl Tracker {
         if node.holdings.get(&broadcast) == Some(&Holding::Getting) {
             node.holdings.remove(&broadcast);
         }
-        let is_source = node.is_source(broadcast);
-        self.with(broadcast, |broadcast| broadcast.drop_node(id, TargetState::Down, now));
-        if is_source {
-            self.place(broadcast, id, now);
-        }
+        self.dismiss(broadcast, id, TargetState::Down, now);
     }
 
     pub(super) fn set_troubles(&mut self, id: NodeId, troubles: Vec<Trouble>) {

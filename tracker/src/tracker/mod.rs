@@ -191,7 +191,7 @@ impl Tracker {
             Some(Party::Node(id)) => {
                 self.nodes.leave(id, now);
                 self.open_finds.remove_node(id);
-                self.forgetting.handle_departure();
+                self.forgetting.review_held();
                 self.note_released(id, None);
                 self.tell_errands(id, &Happening::Left, now);
                 self.broadcasts
@@ -221,7 +221,9 @@ impl Tracker {
             // Time in which the tracker itself was held up counts against no node.
             let elapsed = HOUSEKEEPING_INTERVAL + (now - self.housekeeping_at).min(HOUSEKEEPING_INTERVAL);
             self.housekeeping_at = now + HOUSEKEEPING_INTERVAL;
-            self.nodes.forget(now - self.settings.forget_after, &mut self.out);
+            if self.nodes.forget(now - self.settings.forget_after, &mut self.out) {
+                self.forgetting.review_held();
+            }
             self.broadcasts.values_mut().for_each(|broadcast| broadcast.review(now));
             let has_expired = |b: &Broadcast| {
                 b.sender.as_ref().is_some_and(|s| s.session.is_none() && s.lease_until <= now)
@@ -242,6 +244,8 @@ impl Tracker {
             self.retry_due(now);
             self.sweep_hidden(now);
             self.forget_removed(now);
+            let catching_up = self.nodes.all().filter(|(_, node)| !node.backlog.is_empty());
+            self.windows_to_fill.extend(catching_up.map(|(id, _)| id));
         }
         self.fill_windows(now);
         self.report_errands(is_due);
@@ -369,6 +373,9 @@ impl Tracker {
             Report::Working(work) => self.note_work(node, work),
             Report::Removed { dest, result } => {
                 self.note_released(node, Some(&dest));
+                if result.is_err() && !self.versions.of(&dest).is_empty() {
+                    self.plan_retry(node, dest.clone(), true, now);
+                }
                 self.tell_errands(node, &Happening::Removed(dest, result.map_err(printable)), now)
             }
             Report::Verified { errand, problem, was_wanted } => {

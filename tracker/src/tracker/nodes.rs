@@ -73,7 +73,14 @@ impl Tracker {
         let hold = self.versions.get(broadcast).and_then(|record| record.hold());
         match (holding, hold) {
             (Holding::Getting, Some(hold)) => self.enlist(&hold, id, false, now),
-            (Holding::Stored | Holding::Delivered { .. }, Some(_)) => {
+            (Holding::Stored | Holding::Delivered { .. }, Some(hold)) => {
+                // If the node has missed the version's number, nothing else would ever end that copy.
+                let is_applied = self.nodes.get(id).is_some_and(|node| node.applied.contains_key(&broadcast));
+                let is_in_force =
+                    || self.versions.in_force(&hold.dest).any(|record| record.broadcast() == Some(broadcast));
+                if !is_applied && !is_wanted && !hold.dest.is_hidden() && !is_in_force() {
+                    self.order_abandon(id, broadcast);
+                }
                 self.place(broadcast, id, now);
                 self.handle_new_holder(broadcast, now);
             }
@@ -111,6 +118,14 @@ impl Tracker {
     pub(super) fn place(&mut self, broadcast: BroadcastId, id: NodeId, now: Seconds) {
         if let (Some(broadcast), Some(node)) = (self.broadcasts.get_mut(&broadcast), self.nodes.get(id)) {
             broadcast.place(id, node, now);
+        }
+    }
+
+    /// Ends the node's own fetch. If it has a copy, it stays a source, since it may be the only one.
+    pub(super) fn dismiss(&mut self, broadcast: BroadcastId, id: NodeId, state: TargetState, now: Seconds) {
+        self.with(broadcast, |broadcast| broadcast.drop_node(id, state, now));
+        if self.nodes.get(id).is_some_and(|node| node.is_source(broadcast)) {
+            self.place(broadcast, id, now);
         }
     }
 
@@ -192,6 +207,8 @@ impl Tracker {
         }
         self.with(broadcast, |broadcast| broadcast.set_state(id, TargetState::Delivered, now));
         self.tell_errands(id, &Happening::Delivered { broadcast, serial }, now);
+        // A user may have deleted a later version from the dest, so that the node had nothing to compare with.
+        self.retry_if_missing(id, dest, now);
     }
 
     pub(super) fn dropped(
@@ -224,15 +241,17 @@ impl Tracker {
         let dest = self.dest_of(broadcast);
         let Some(node) = self.nodes.get_mut(id) else { return };
         let was_at_dest = matches!(node.holdings.remove(&broadcast), Some(Holding::Delivered { .. }));
-        let is_source = node.is_source(broadcast);
         if let Some(dest) = dest {
             node.failures.extend(error.clone().map(|error| (broadcast, error)));
             if was_at_dest || error.is_some() {
                 self.plan_retry(id, dest, error.is_some(), now);
             }
         }
-        let member = self.broadcasts.get(&broadcast).and_then(|broadcast| broadcast.members.get(&id));
-        let is_at_work = member.is_some_and(|member| !member.target.state.is_settled());
+        let member = self.broadcasts.get_mut(&broadcast).and_then(|broadcast| broadcast.members.get_mut(&id));
+        let is_at_work = member.is_some_and(|member| {
+            member.watch.has_stored = false;
+            !member.target.state.is_settled()
+        });
         let state = TargetState::Failed(error.clone().unwrap_or_default());
         match error {
             // The copy that it was to deliver is damaged, and it fetches another.
@@ -240,10 +259,7 @@ impl Tracker {
             None => {}
             Some(_) => self.tell_errands(id, &Happening::Settled(broadcast, state.clone()), now),
         }
-        self.with(broadcast, |broadcast| broadcast.drop_node(id, state, now));
-        if is_source {
-            self.place(broadcast, id, now);
-        }
+        self.dismiss(broadcast, id, state, now);
         self.call_off_if_lost(broadcast, now);
     }
 }

@@ -3,6 +3,8 @@
 //! A node keeps the change with the highest serial, in whatever order its orders come. An `rm` leaves it nothing to
 //! compare with, so there the tracker holds the earlier change back.
 
+use std::collections::BTreeSet;
+
 use strew_protocol::{
     Seconds,
     control::{Hold, Holding, Order, TargetState, Version},
@@ -101,12 +103,14 @@ impl Tracker {
         }
     }
 
-    /// Orders a node that has missed an `rm` to carry it out.
-    pub(super) fn catch_up_with_removal(&mut self, id: NodeId, dest: Dest) {
+    /// `Remove` spares a copy that has no version. A node has one of a content on record if it was held back, or was
+    /// down when the version got its number.
+    pub(super) fn send_removal(&mut self, id: NodeId, dest: Dest) {
         let Some(node) = self.nodes.get(id) else { return };
-        // `Remove` spares a copy that has no version, which is what a node that was held back has.
-        for broadcast in self.versions.of(&dest).iter().filter_map(ChangeRecord::broadcast) {
-            if node.holdings.get(&broadcast) == Some(&Holding::Stored) {
+        let contents =
+            BTreeSet::from_iter(self.versions.of(&dest).iter().filter_map(ChangeRecord::broadcast));
+        for broadcast in contents {
+            if node.is_source(broadcast) && !node.applied.contains_key(&broadcast) {
                 self.out.send(node.session, Order::Abandon { broadcast });
             }
         }

@@ -222,7 +222,7 @@ impl Tracker {
             skipped.extend(nodes.map(|&node| (node, older.hold.spec.broadcast)));
         }
         for (node, broadcast) in skipped {
-            self.with(broadcast, |older| older.drop_node(node, TargetState::Down, now));
+            self.dismiss(broadcast, node, TargetState::Down, now);
             self.order_abandon(node, broadcast);
             self.windows_to_fill.insert(node);
             self.tell_errands(

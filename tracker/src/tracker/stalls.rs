@@ -205,7 +205,7 @@ impl Tracker {
     }
 }
 
-/// What a member does that has made no progress. `None` means that it waits for the sender or for other targets.
+/// What a member does that has made no progress. `None` means that it waits for the sender, for other targets or for its turn.
 fn activity(broadcast: &Broadcast, member: &Member, node: &Node) -> Option<Activity> {
     let id = broadcast.hold.spec.broadcast;
     let has_version = broadcast.hold.version.is_some();
@@ -213,7 +213,7 @@ fn activity(broadcast: &Broadcast, member: &Member, node: &Node) -> Option<Activ
         let has_all_input = sender.seal.is_none() && member.target.summary.held_bytes >= sender.read_bytes;
         has_all_input || sender.session.is_none()
     });
-    if !has_version && node.holds(id) {
+    if !has_version && node.holds(id) || node.work.contains(&Work::Queued(id)) {
         None
     } else if node.work.contains(&Work::Checking(id)) {
         Some(Activity::Checking)

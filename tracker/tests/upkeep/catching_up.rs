@@ -44,6 +44,17 @@ fn the_window_holds_64_mib_but_always_two() {
 }
 
 #[test]
+fn fetches_that_are_stuck_make_way_for_the_next() {
+    let mut world = World::new();
+    let holds = send_many(&mut world, 3, 1000 * MIB);
+    world.join(2, &[]);
+    world.pass(5);
+    assert_eq!(world.take_catch_ups(2), holds[..2]);
+    world.pass(10);
+    assert_eq!(world.take_catch_ups(2), holds[2..]);
+}
+
+#[test]
 fn resumed_fetches_go_first_and_small_content_passes_them() {
     let mut world = World::new();
     send_many(&mut world, 40, 100);

@@ -65,6 +65,19 @@ fn a_node_that_was_down_still_gets_its_rm_also_after_a_restart_and_for_a_damaged
 }
 
 #[test]
+fn a_node_that_was_down_before_the_dest_began_does_not_keep_it_on_record() {
+    let mut world = World::new();
+    world.join(2, &[]);
+    world.leave(2);
+    world.pass(3);
+    let hold = world.send("a", 100);
+    world.errand("a", Task::Remove);
+    carry_out_removal(&mut world, 1, &hold);
+    world.pass(1);
+    assert!(!is_on_record(&world));
+}
+
+#[test]
 fn a_dest_is_forgotten_with_the_last_node_that_may_have_it() {
     let (mut world, _) = half_removed();
     assert!(is_on_record(&world));

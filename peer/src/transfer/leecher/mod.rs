@@ -17,7 +17,7 @@ use self::{measure::Tally, spooled::Gap};
 use super::{
     Action, LinkId, Shared, Span,
     blocks::{BlockSet, Counts},
-    pipe::{LinkLatency, Pipe, Start},
+    rate::{LinkLatency, RateEstimator, Start},
     span,
 };
 
@@ -50,7 +50,7 @@ pub struct Leecher {
     /// Blocks that some leecher of ours has got.
     passed: BlockSet,
     page_request: Option<PageRequest>,
-    pipe: Pipe,
+    estimator: RateEstimator,
     rng: ChaCha8Rng,
     review_at: Seconds,
     /// How long a source may speak without delivering. A complaint costs the block that is on its way,
@@ -117,7 +117,7 @@ impl Leecher {
             holders: Counts::default(),
             passed: BlockSet::default(),
             page_request: None,
-            pipe: Pipe::new(shared.plan.block_size),
+            estimator: RateEstimator::new(shared.plan.block_size),
             rng: ChaCha8Rng::seed_from_u64(seed),
             review_at: shared.now + REVIEW_INTERVAL,
             stuck_timeout: STUCK_MIN,
@@ -127,6 +127,10 @@ impl Leecher {
             idle_seconds: 0.0,
             measured_at: shared.now,
         }
+    }
+
+    pub fn limit_window(&mut self, blocks: usize) {
+        self.estimator.limit_window(blocks);
     }
 
     pub fn idle_seconds(&self) -> Seconds {
@@ -243,7 +247,7 @@ impl Leecher {
                 let is_valid = self.learn(shared, index, pages, &[Run { first: block, count: 1 }]);
                 let link = &mut self.links[index];
                 link.offers.push(block);
-                is_valid && link.node == self.origin && link.offers.len() <= 2 * self.pipe.window_max()
+                is_valid && link.node == self.origin && link.offers.len() <= 2 * self.estimator.window_max()
             }
             ToLeecher::Refused { block, gone } => {
                 let link = &mut self.links[index];
@@ -332,7 +336,7 @@ impl Leecher {
 
     /// Looks for sources that are dead, frozen or slow, on a time scale taken from the others.
     fn review(&mut self, shared: &mut Shared) {
-        let (now, usual) = (shared.now, self.pipe.latency());
+        let (now, usual) = (shared.now, self.estimator.latency());
         let stuck_timeout = self.stuck_timeout.max(SLOW_FACTOR * usual);
         let mut silent = Vec::new();
         for link in &mut self.links {

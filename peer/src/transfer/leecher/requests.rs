@@ -43,7 +43,7 @@ impl Leecher {
     /// Pages come from one source at a time, and from the origin only if nobody else has them.
     fn request_pages(&mut self, shared: &mut Shared) {
         let first = shared.pages();
-        let patience = 3.0 * self.pipe.latency() + JITTER;
+        let patience = 3.0 * self.estimator.latency() + JITTER;
         let asked = match &self.page_request {
             Some(request) if shared.now < request.at + patience => {
                 return shared.wake_leecher(request.at + patience);
@@ -94,9 +94,10 @@ impl Leecher {
     /// only throughput to lose, and the queue may be as long as a time allows.
     fn window(&self, shared: &Shared) -> f64 {
         let behind = f64::from(self.frontier.saturating_sub(self.claimed.len()));
-        let extra = ((behind - NEAR_BLOCKS) / BLOCKS_PER_EXTRA).min(self.pipe.rate() * EXTRA_SECONDS_MAX);
+        let extra =
+            ((behind - NEAR_BLOCKS) / BLOCKS_PER_EXTRA).min(self.estimator.rate() * EXTRA_SECONDS_MAX);
         let queued = QUEUED + extra.clamp(0.0, EXTRA_MAX);
-        self.pipe.window(queued.min(shared.plan.breadth() as f64 - 1.5))
+        self.estimator.window(queued.min(shared.plan.breadth() as f64 - 1.5))
     }
 
     fn pick(&mut self, shared: &Shared, index: usize) -> Option<Block> {
@@ -130,7 +131,7 @@ impl Leecher {
         }
         self.claimed.insert(block);
         let link = &mut self.links[index];
-        link.requests.push(Request { block, start: self.pipe.start(shared.now), overdue: false });
+        link.requests.push(Request { block, start: self.estimator.start(shared.now), overdue: false });
         link.tally.set_busy(true, shared.now);
         shared.act(Action::ToSource(link.id, ToSource::Request(block)));
         self.idle_seconds += self.idle_since.take().map_or(0.0, |since| shared.now - since);
@@ -152,7 +153,7 @@ impl Leecher {
                 link.heard_at = Some(shared.now);
                 if let Some(request) = link.take_request(block, shared.now) {
                     link.tally.blocks += 1;
-                    self.pipe.finish(request.start, &mut link.latency, shared.now);
+                    self.estimator.finish(request.start, &mut link.latency, shared.now);
                     let seconds = shared.now - request.start.at;
                     self.stuck_timeout = (2.0 * seconds).clamp(STUCK_MIN, self.stuck_timeout);
                 }
@@ -168,7 +169,7 @@ impl Leecher {
     /// How long a request may take before another source is asked too. A source that is always
     /// slow still adds to the swarm, so it is held to its own pace until the last blocks.
     fn patience(&self, shared: &Shared, link: &Link) -> Seconds {
-        let usual = self.pipe.latency();
+        let usual = self.estimator.latency();
         let is_ending = shared.sealed && self.claimed.len() == shared.known();
         JITTER
             + if is_ending {

@@ -26,7 +26,7 @@ impl Leecher {
         }
         self.gap.take_if(|gap| gap.block != block);
         let gap = self.gap.get_or_insert(Gap { block, since: shared.now });
-        shared.now - gap.since >= GAP_MIN.max(SLOW_FACTOR * self.pipe.latency())
+        shared.now - gap.since >= GAP_MIN.max(SLOW_FACTOR * self.estimator.latency())
     }
 
     /// The origin hears of a block's second holder from the first, which knows only whom it has sent

@@ -17,7 +17,7 @@ use self::origin::Origin;
 use super::{
     Action, LinkId, Shared, Span,
     blocks::{self, BlockSet, Counts},
-    pipe::{LinkLatency, Pipe, Start},
+    rate::{LinkLatency, RateEstimator, Start},
     span,
 };
 
@@ -56,7 +56,7 @@ pub struct Source {
     slots: VecDeque<(Seconds, LinkId, Block)>,
     /// All jobs, those that have lost their slot too.
     job_count: usize,
-    pipe: Pipe,
+    estimator: RateEstimator,
     heartbeat_at: Seconds,
     origin: Option<Box<Origin>>,
 }
@@ -107,7 +107,7 @@ impl Source {
             requested: Counts::default(),
             slots: VecDeque::new(),
             job_count: 0,
-            pipe: Pipe::new(plan.block_size),
+            estimator: RateEstimator::new(plan.block_size),
             heartbeat_at: 0.0,
             origin: is_origin.then(|| Origin::new(plan).into()),
         }
@@ -119,6 +119,10 @@ impl Source {
 
     pub(super) fn busy_memory(&self) -> [Span; 3] {
         [span(self.slots.as_slices().0), span(self.queue.as_slice()), self.requested.busy_memory()]
+    }
+
+    pub fn limit_window(&mut self, blocks: usize) {
+        self.estimator.limit_window(blocks);
     }
 
     pub fn link_count(&self) -> usize {
@@ -179,7 +183,10 @@ impl Source {
         (link.is_open, link.told) = (true, self.log.len());
         let runs = match link.is_rationed {
             true => Vec::new(),
-            false => blocks::runs(shared.held.iter().filter(|&block| link.share.contains(block))),
+            false => {
+                let served = shared.held.iter().chain(shared.held_in_part.without(&shared.held, 0));
+                blocks::runs(served.filter(|&block| link.share.contains(block)))
+            }
         };
         link.tell(shared, id, runs);
         self.share_pages(shared);
@@ -222,7 +229,7 @@ impl Source {
                 let job = self.end_job(id, block);
                 let was_reused = job.as_ref().is_some_and(|job| !job.is_sent);
                 if let Some(job) = job.filter(|job| job.is_sent) {
-                    self.pipe.finish(job.start, &mut self.links.get_mut(&id)?.latency, shared.now);
+                    self.estimator.finish(job.start, &mut self.links.get_mut(&id)?.latency, shared.now);
                 }
                 self.note_got(shared, id, block, was_reused);
                 return Some(block);
@@ -235,7 +242,7 @@ impl Source {
 
     fn request(&mut self, shared: &mut Shared, id: LinkId, block: Block) {
         let Some(link) = self.links.get_mut(&id) else { return };
-        if !shared.held.contains(block) {
+        if !shared.serves(block) {
             return self.abort_upload(shared, id, block);
         }
         // A block that we have not passed on yet goes ahead of those that others can get elsewhere,
@@ -281,7 +288,7 @@ impl Source {
             if !link.stop_waiting(block) {
                 continue;
             }
-            if !shared.held.contains(block) {
+            if !shared.serves(block) {
                 self.abort_upload(shared, id, block);
                 continue;
             }
@@ -295,9 +302,9 @@ impl Source {
     /// A job that takes much longer than usual is held up at its leecher, and not by our uplink,
     /// so it gives up its slot.
     fn has_free_slot(&mut self, shared: &mut Shared) -> bool {
-        let patience = SLOT_PATIENCE * self.pipe.latency() + 0.002;
+        let patience = SLOT_PATIENCE * self.estimator.latency() + 0.002;
         while let Some(&(at, id, block)) = self.slots.front().filter(|_| {
-            self.slots.len() as f64 + 0.5 > self.pipe.window(SLACK.min(shared.plan.breadth()) as f64)
+            self.slots.len() as f64 + 0.5 > self.estimator.window(SLACK.min(shared.plan.breadth()) as f64)
         }) {
             if shared.now < at + patience {
                 if !self.queue.is_empty() || self.origin.is_some() {
@@ -309,12 +316,12 @@ impl Source {
             let jobs = self.links.get_mut(&id).into_iter().flat_map(|link| &mut link.jobs);
             jobs.filter(|job| job.block == block).for_each(|job| job.has_slot = false);
         }
-        self.job_count < 2 * self.pipe.window_max()
+        self.job_count < 2 * self.estimator.window_limit()
     }
 
     fn start_job(&mut self, shared: &mut Shared, id: LinkId, block: Block, is_sent: bool) {
         let Some(link) = self.links.get_mut(&id) else { return };
-        link.jobs.push(Job { block, start: self.pipe.start(shared.now), is_sent, has_slot: true });
+        link.jobs.push(Job { block, start: self.estimator.start(shared.now), is_sent, has_slot: true });
         self.slots.push_back((shared.now, id, block));
         self.job_count += 1;
         shared.wake_source(self.heartbeat_at);

@@ -86,7 +86,7 @@ impl Source {
     pub(super) fn review_leechers(&mut self, shared: &mut Shared) {
         let Some(origin) = &self.origin else { return };
         let (may_redial, patience) =
-            (origin.redial_at <= shared.now, SILENCE_MIN.max(8.0 * self.pipe.latency()));
+            (origin.redial_at <= shared.now, SILENCE_MIN.max(8.0 * self.estimator.latency()));
         let is_silent = |link: &Link| {
             let untaken =
                 link.jobs.iter().find(|job| !job.is_sent).map(|job| job.start.at.max(link.heard_at));
@@ -159,7 +159,7 @@ impl Source {
                 .map(|(&id, _)| (id, block))
         };
         // With nothing new to send, a block that is stuck in the spool gets a second taker.
-        let patience = 4.0 * self.pipe.latency() + 0.01;
+        let patience = 4.0 * self.estimator.latency() + 0.01;
         let choice = match origin.unoffered.first() {
             Some(&block) => taker(block),
             None => origin

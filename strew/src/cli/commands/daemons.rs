@@ -109,6 +109,8 @@ fn open_peer(args: &args::Peer) -> Result<(strew_peer::daemon::Daemon, Name)> {
         max_upload: args.max_upload,
         max_download: args.max_download,
         quota: args.quota,
+        max_memory: args.max_memory,
+        max_open_files: args.max_open_files,
         upkeep: Upkeep { keep_parts: args.keep_parts, scrub_every: args.scrub_every },
         mode: Mode::Node,
     })?;

@@ -4,7 +4,10 @@ use std::time::Duration;
 
 use anyhow::Result;
 use serde_json::{Value, json};
-use strew_peer::origin::{Input, Node, NodeKind};
+use strew_peer::{
+    ingest::{TreeEntry, TreeEntryKind},
+    origin::Input,
+};
 use strew_protocol::{
     control::{Change, Order, Report},
     listing::as_path,
@@ -30,33 +33,36 @@ pub async fn run(
 
 /// Each target comes with whether it is alive.
 pub fn print(dest: &str, targets: &[(name::Name, bool)], input: &Input, json: bool) -> Result<Outcome> {
-    let nodes = input.tree().map_or(&[][..], |tree| &tree.nodes);
-    let kind = |node: &Node| match node.kind {
-        NodeKind::Folder => "folder",
-        NodeKind::Link(_) => "symlink",
-        NodeKind::File { .. } => "file",
+    let listing = input.tree().map_or(&[][..], |tree| &tree.entries);
+    let kind = |listed: &TreeEntry| match listed.kind {
+        TreeEntryKind::Folder => "folder",
+        TreeEntryKind::Link(_) => "symlink",
+        TreeEntryKind::File { .. } => "file",
     };
     if json {
-        let entry = |node: &Node| json!({ "path": as_path(&node.path).to_string_lossy(), "kind": kind(node), "bytes": node.size() });
+        let entry = |listed: &TreeEntry| json!({ "path": as_path(&listed.path).to_string_lossy(), "kind": kind(listed), "bytes": listed.size() });
         let targets: Value =
             targets.iter().map(|(name, alive)| json!({ "name": name, "alive": alive })).collect();
-        let entries: Option<Value> = input.tree().map(|_| nodes.iter().map(entry).collect());
+        let entries: Option<Value> = input.tree().map(|_| listing.iter().map(entry).collect());
         output::json(
             &json!({ "dry_run": true, "dest": dest, "bytes": input.size(), "entries": entries, "targets": targets }),
         );
         return Ok(Outcome::Done);
     }
-    for node in nodes {
-        let size = if kind(node) == "file" { units::size(node.size()) } else { kind(node).into() };
-        let path = as_path(&node.path).to_str().filter(|path| !path.contains(char::is_control));
+    for listed in listing {
+        let size = if kind(listed) == "file" { units::size(listed.size()) } else { kind(listed).into() };
+        let path = as_path(&listed.path).to_str().filter(|path| !path.contains(char::is_control));
         output::line(&format!(
             "{size:>10}  {}",
-            path.map_or_else(|| format!("{:?}", as_path(&node.path)), String::from)
+            path.map_or_else(|| format!("{:?}", as_path(&listed.path)), String::from)
         ));
     }
     let size = input.size().map_or("input of unknown size".into(), units::size);
     let files = input.tree().map(|_| {
-        format!(" in {}", units::count(nodes.iter().filter(|node| kind(node) == "file").count(), "file"))
+        format!(
+            " in {}",
+            units::count(listing.iter().filter(|listed| kind(listed) == "file").count(), "file")
+        )
     });
     let names =
         |wanted: bool| name::fold(targets.iter().filter(|(_, alive)| *alive == wanted).map(|(name, _)| name));

@@ -10,7 +10,7 @@ use serde_json::json;
 use strew_client::internal::{self, Target};
 use strew_peer::{
     daemon::{Config, Daemon, Mode},
-    kept::{CopyError, Kept},
+    disk::CopyError,
     local::{About, Ask, Get, Held, Reply, Request, Socket},
 };
 use strew_protocol::control::{STALL_TIMEOUT, Wanted, work_timeout};
@@ -76,26 +76,22 @@ async fn through_daemon(
         (false, None) => None,
         (false, Some(_)) => bail!("--stall-timeout needs a newer daemon; upgrade the one on this node"),
     };
-    let mut get = Get { what, damaged: None };
-    loop {
-        socket.send(&Ask::Get(get.clone())).await?;
+    let mut get = Get::new(what);
+    for attempt in 0..Get::ATTEMPTS {
+        socket.send(&Ask::Get(get)).await?;
         let (about, source) = follow(async || socket.reply().await, target, stall_timeout).await?;
-        let Some(source) = source else { return Ok(about) };
-        let (part, seal) = (target.part(usize::from(get.damaged.is_some())), about.seal);
-        let copy = move || match Kept::open(&source)? {
-            kept if kept.seal == seal => kept.copy_to(&part).map(|()| part),
-            _ => Err(CopyError::Damaged(String::new())),
-        };
-        match tokio::task::spawn_blocking(copy).await? {
-            Ok(part) => return target.publish(&part, &about).map(|()| about),
+        let Some(path) = source else { return Ok(about) };
+        let held = Held { about, path };
+        let part = target.part(attempt);
+        let copy_path = part.clone();
+        match socket.use_lent_copy(&held, move |copy| copy.copy_to(&copy_path), || Ok(part.clone())).await {
+            Ok(_) => return target.publish(&part, &held.about).map(|()| held.about),
             Err(CopyError::Io(error)) => bail!("cannot copy it from the daemon: {error}"),
-            Err(CopyError::Damaged(_)) => {}
+            Err(CopyError::Damaged(_)) => strew_peer::delete(&part)?,
         }
-        if get.damaged.is_some() {
-            bail!("the daemon's copy does not match its id, also when fetched again; check its disk");
-        }
-        get = Get { what: Wanted::Broadcast(about.broadcast), damaged: Some(about.broadcast) };
+        get = Get::after_damage(&held);
     }
+    bail!("the daemon's copy does not match its id, also when fetched again; check its disk")
 }
 
 async fn as_temporary_peer(
@@ -112,7 +108,7 @@ async fn as_temporary_peer(
         args.cluster.zone.clone(),
         target.scratch(),
     ))?;
-    let (request, mut replies) = Request::new(Get { what, damaged: None });
+    let (request, mut replies) = Request::new(Get::new(what));
     daemon.requests().send(request).await.ok().context("the temporary peer has stopped")?;
     let (keep_running, done) = oneshot::channel::<()>();
     let daemon = tokio::spawn(daemon.run(async { drop(done.await) }));
@@ -198,7 +194,7 @@ async fn follow(
         let (about, path) = match reply {
             Reply::Released | Reply::Delivered => continue,
             Reply::Searching => {
-                progress.show_share(0.0, "waiting for the send that is under way".into());
+                progress.show_share(0.0, "waiting for a send, for a check or for its turn".into());
                 stall.restart();
                 continue;
             }

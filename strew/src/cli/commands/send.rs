@@ -8,7 +8,7 @@ use std::{
 };
 
 use anyhow::{Result, bail};
-use strew_peer::origin::{self, Config, Exclude, Input, State, Url};
+use strew_peer::origin::{self, Config, Exclude, Input, State};
 use strew_protocol::{
     Invalid,
     control::{Change, TargetState},
@@ -17,6 +17,7 @@ use strew_protocol::{
     name,
     spec::Plan,
 };
+use strew_sources::Url;
 
 use super::{dry_run, report::Report};
 use crate::cli::{Outcome, Usage, args, output, progress::Progress, stop_signal};

@@ -101,11 +101,15 @@ async fn subscribe(node: &Node) -> Result<Socket> {
 /// The daemon checks what it delivers. Only what was there before needs to be read again.
 async fn look(node: &Node, dest: &Dest, checks: bool) -> Result<(Held, Socket)> {
     let (mut socket, what) = (node.socket().await?, Wanted::Dest(dest.clone()));
-    if checks {
-        return Ok((internal::fetch(node, &mut socket, what, &mut drop).await?, socket));
+    socket.send(&Ask::Get(Get::new(what.clone()))).await?;
+    let mut held = internal::follow(node, &mut socket, &mut drop).await?;
+    if !held.is_in_sight() {
+        bail!("this program cannot see {}; mount the store at that path", held.path.display());
     }
-    socket.send(&Ask::Get(Get { what, damaged: None })).await?;
-    Ok((internal::follow(node, &mut socket, &mut drop).await?, socket))
+    if checks {
+        held = internal::fetch(node, &mut socket, what, &mut drop).await?.held;
+    }
+    Ok((held, socket))
 }
 
 fn print(Held { about, path }: &Held, json: bool) -> io::Result<()> {

@@ -1,0 +1,240 @@
+//! Joins a [`Transfer`], which sees only block numbers, to its content's manifest, and tells its owner how it fares.
+//! It does no I/O: the daemon and the simulator each carry its links.
+
+use std::{
+    collections::VecDeque,
+    io,
+    ops::Range,
+    sync::{Arc, Mutex, atomic::Ordering::Relaxed},
+};
+
+use strew_protocol::{
+    Invalid, Seconds,
+    control::{Complaint, Measurement, Summary},
+    gauges::BlockMap,
+    lock,
+    manifest::{Manifest, PageError, SignedPage},
+    spec::{BLOCKS_MAX, Block, NodeId, Share},
+};
+
+use super::Content;
+use crate::transfer::{Action, Event, LinkId, Transfer};
+
+const PROGRESS_INTERVAL: Seconds = 1.0;
+
+pub struct Exchange {
+    content: Arc<Content>,
+    transfer: Transfer,
+    role: Role,
+    is_whole: bool,
+    /// The node has a damaged copy of this very content, and so may other nodes.
+    is_repair: bool,
+    /// What the owner was last told.
+    had_leechers: Option<bool>,
+    progress_at: Seconds,
+    outputs: VecDeque<Output>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Role {
+    Origin,
+    /// The manifest is sealed, and the files are whole as far as anyone knows.
+    Holder,
+    /// With `reuses`, each block is looked for on this node before it is asked for.
+    Leecher {
+        seed: u64,
+        reuses: bool,
+    },
+}
+
+pub enum Input {
+    Event(Event),
+    /// A page from a copy on this node has `LinkId::NONE`.
+    Page {
+        link: LinkId,
+        index: u32,
+        page: Box<SignedPage>,
+    },
+    /// A pack has been served with holes.
+    ServedInPart,
+    DiskFailed(io::Error),
+}
+
+pub enum Output {
+    /// It is about a link.
+    Link(Action),
+    /// Each of these blocks must be answered with `Event::Reused` or `Event::Missing`.
+    LookFor(Range<Block>),
+    Notice(Notice),
+}
+
+/// What a transfer tells its owner.
+pub enum Notice {
+    Complain(Complaint),
+    Measured(Measurement),
+    Progress(Summary, BlockMap),
+    /// Every block is written, though not yet synced.
+    Complete {
+        summary: Summary,
+        manifest: Arc<Mutex<Manifest>>,
+    },
+    WriteFailed(String),
+    /// The origin has signed a manifest that breaks a rule.
+    Refused(Invalid),
+    /// Content that was whole no longer matches its hashes. What is intact is still served.
+    Damaged,
+    /// Whether anyone fetches from this node.
+    Leechers(bool),
+}
+
+impl Exchange {
+    pub fn new(content: Arc<Content>, role: Role, now: Seconds) -> Self {
+        let plan = content.spec.plan;
+        let mut transfer = match role {
+            Role::Origin => Transfer::origin(plan, now),
+            Role::Holder => Transfer::holder(plan, content.manifest().page_ends().collect(), now),
+            Role::Leecher { seed, .. } => Transfer::leecher(plan, content.spec.origin.node(), seed, now),
+        };
+        if let Role::Leecher { reuses: true, .. } = role {
+            transfer.look_before_asking();
+        }
+        transfer.limit_windows(content.allowance.window_blocks);
+        content.is_whole_copy.store(role == Role::Holder, Relaxed);
+        Self {
+            content,
+            transfer,
+            role,
+            is_whole: matches!(role, Role::Origin | Role::Holder),
+            is_repair: false,
+            had_leechers: Some(false),
+            progress_at: now + PROGRESS_INTERVAL,
+            outputs: VecDeque::new(),
+        }
+    }
+
+    pub fn handle(&mut self, input: Input, now: Seconds) {
+        match input {
+            Input::Event(event) => {
+                if let Event::Withdrawn(..) = event {
+                    self.note_damage();
+                }
+                self.transfer.handle(event, now);
+            }
+            Input::Page { link, index, page } => self.accept_page(link, index, *page, now),
+            Input::ServedInPart => self.note_damage(),
+            Input::DiskFailed(error) => self.notify(Notice::WriteFailed(error.to_string())),
+        }
+    }
+
+    /// The caller has checked the leecher's proof. `None` turns it away.
+    pub fn accept_leecher(
+        &mut self,
+        node: NodeId,
+        share: Share,
+        spare: bool,
+        now: Seconds,
+    ) -> Option<LinkId> {
+        self.transfer.accept_leecher(node, share, spare, now)
+    }
+
+    /// The caller has checked the origin's proof.
+    pub fn accept_origin(&mut self, share: Share, now: Seconds) -> LinkId {
+        self.transfer.accept_origin(share, now)
+    }
+
+    /// The owner assumes that the links which it hands over are leechers', and so must hear again whether there are any.
+    pub fn note_links_offered(&mut self) {
+        self.had_leechers = None;
+    }
+
+    /// When [`Self::tick`] may have work next. Any other call may move it closer.
+    pub fn next_wake(&self) -> Seconds {
+        self.transfer.next_wake().min(if self.is_whole { Seconds::INFINITY } else { self.progress_at })
+    }
+
+    pub fn tick(&mut self, now: Seconds) {
+        if self.transfer.next_wake() <= now {
+            self.transfer.tick(now);
+        }
+        if !self.is_whole && self.progress_at <= now {
+            self.progress_at = now + PROGRESS_INTERVAL;
+            self.report_progress();
+        }
+    }
+
+    /// Call it after every other call, until it gives `None`.
+    pub fn poll_output(&mut self, now: Seconds) -> Option<Output> {
+        while self.outputs.is_empty() {
+            match self.transfer.poll_action() {
+                Some(Action::Release(block)) => self.content.release(block),
+                Some(Action::Complain(complaint)) => self.complain(complaint, now),
+                Some(Action::Measured(measurement)) => self.notify(Notice::Measured(measurement)),
+                Some(Action::Complete) => {
+                    self.is_whole = true;
+                    self.content.is_whole_copy.store(true, Relaxed);
+                    self.notify(self.content.completion(self.transfer.idle_seconds()));
+                }
+                Some(action) => return Some(Output::Link(action)),
+                None => {
+                    let leechers = self.transfer.leecher_count();
+                    self.content.leechers.store(leechers as u64, Relaxed);
+                    let is_news = self.had_leechers.replace(leechers > 0) != Some(leechers > 0);
+                    return is_news.then_some(Output::Notice(Notice::Leechers(leechers > 0)));
+                }
+            }
+        }
+        self.outputs.pop_front()
+    }
+
+    fn accept_page(&mut self, link: LinkId, index: u32, page: SignedPage, now: Seconds) {
+        self.is_repair |= link == LinkId::NONE;
+        let mut manifest = self.content.manifest();
+        if index as usize != manifest.page_ends().len() {
+            return;
+        }
+        let first = manifest.blocks();
+        let accepted = manifest.accept(page);
+        let blocks = manifest.blocks();
+        let sealed = manifest.seal().is_some();
+        drop(manifest);
+        match accepted {
+            Ok(()) => {
+                if let Role::Leecher { reuses: true, .. } = self.role {
+                    self.outputs.push_back(Output::LookFor(first..blocks));
+                }
+                self.transfer.handle(Event::Page { blocks, sealed }, now);
+            }
+            Err(PageError::Refused(why)) => self.notify(Notice::Refused(why)),
+            Err(PageError::Forged) => self.transfer.handle(Event::Corrupt(link), now),
+        }
+    }
+
+    fn complain(&mut self, complaint: Complaint, now: Seconds) {
+        // Nodes that each lack another file of one pack would wait for each other for ever.
+        if complaint == Complaint::Starved && self.is_repair {
+            let packs = lock(&self.content.written).gaps.keys().copied().collect();
+            self.transfer.handle(Event::HeldInPart(packs), now);
+        }
+        self.notify(Notice::Complain(complaint));
+    }
+
+    fn note_damage(&mut self) {
+        // A stream's blocks leave the spool by design.
+        let is_stream = self.role == Role::Origin && self.content.spec.plan.spooled;
+        if self.is_whole && !is_stream {
+            self.notify(Notice::Damaged);
+        }
+    }
+
+    fn report_progress(&mut self) {
+        let plan = self.content.spec.plan;
+        let planned = plan.size.map_or(0, |size| plan.block_size.count(size).min(BLOCKS_MAX.into()));
+        let blocks = self.content.manifest().blocks().max(planned as u32);
+        let map = BlockMap::new(blocks, |block| self.transfer.held().contains(block));
+        self.notify(Notice::Progress(self.content.summary(self.transfer.idle_seconds()), map));
+    }
+
+    fn notify(&mut self, notice: Notice) {
+        self.outputs.push_back(Output::Notice(notice));
+    }
+}

@@ -1,0 +1,171 @@
+//! The bytes of one broadcast on this node: its manifest, its files, and the blocks in memory.
+//!
+//! Calls that say so block, and are for a disk's own threads. Nothing here knows of sockets or of tokio.
+
+mod exchange;
+mod reading;
+mod reuse;
+mod writing;
+
+use std::{
+    collections::BTreeMap,
+    sync::{
+        Arc, Condvar, Mutex, MutexGuard,
+        atomic::{AtomicBool, AtomicU64, Ordering::Relaxed},
+    },
+};
+
+use bytes::Bytes;
+use strew_protocol::{
+    control::Summary,
+    lock,
+    manifest::Manifest,
+    spec::{Block, Spec},
+    threads,
+};
+
+pub use self::{
+    exchange::{Exchange, Input, Notice, Output, Role},
+    reading::{ReadError, Upload},
+    reuse::{Reuse, ReuseSource},
+    writing::Arrival,
+};
+use crate::{
+    blocks::{Allowance, Compression, Pool, RecentBlocks},
+    disk::ContentFiles,
+    ingest::Spool,
+    transfer::BlockSet,
+};
+
+/// Positions of entries in a pack, rising.
+pub type Picks = Vec<u16>;
+
+pub struct Content {
+    pub spec: Spec,
+    pub pool: Pool,
+    pub fetched_bytes: AtomicU64,
+    pub sent_bytes: AtomicU64,
+    pub leechers: AtomicU64,
+    held_bytes: AtomicU64,
+    reused_bytes: AtomicU64,
+    /// An origin that reads a stream has none.
+    files: Option<Arc<ContentFiles>>,
+    manifest: Arc<Mutex<Manifest>>,
+    allowance: Allowance,
+    /// It is a node's whole copy, which nothing mends in place. So a damaged pack is served in part.
+    is_whole_copy: AtomicBool,
+    memory: Mutex<Memory>,
+    spool_drained: Condvar,
+    compression: Mutex<Compression>,
+    written: Mutex<Written>,
+    /// A block's writer holds the one for its number. More writers would only wait in the kernel.
+    writers: Box<[Mutex<()>]>,
+}
+
+struct Memory {
+    blocks: RecentBlocks,
+    spool: Spool,
+    is_closed: bool,
+}
+
+#[derive(Default)]
+struct Written {
+    blocks: BlockSet,
+    /// Packs of which only these entries are still missing.
+    gaps: BTreeMap<Block, Picks>,
+    unsynced_bytes: u64,
+    is_writing_back: bool,
+}
+
+impl Content {
+    pub fn new(manifest: Manifest, files: Option<Arc<ContentFiles>>, allowance: Allowance) -> Arc<Self> {
+        let spec = manifest.spec().clone();
+        let memory = Memory {
+            blocks: RecentBlocks::new(allowance.recent_blocks),
+            spool: Spool::new(Spool::blocks(spec.plan.block_size)),
+            is_closed: false,
+        };
+        Arc::new(Self {
+            pool: Pool::new(spec.plan.block_size.bytes()),
+            fetched_bytes: AtomicU64::new(0),
+            sent_bytes: AtomicU64::new(0),
+            leechers: AtomicU64::new(0),
+            held_bytes: AtomicU64::new(0),
+            reused_bytes: AtomicU64::new(0),
+            files,
+            manifest: Arc::new(Mutex::new(manifest)),
+            allowance,
+            is_whole_copy: AtomicBool::new(false),
+            memory: Mutex::new(memory),
+            spool_drained: Condvar::new(),
+            compression: Mutex::new(Compression::new(spec.plan.compress)),
+            written: Mutex::default(),
+            writers: (0..threads::count()).map(|_| Mutex::default()).collect(),
+            spec,
+        })
+    }
+
+    pub fn manifest(&self) -> MutexGuard<'_, Manifest> {
+        lock(&self.manifest)
+    }
+
+    /// The entries of a pack that are missing, if the others are here.
+    pub fn gaps(&self, block: Block) -> Option<Picks> {
+        lock(&self.written).gaps.get(&block).cloned()
+    }
+
+    /// From now on, the blocks that were in memory are read and verified again.
+    pub fn forget_recent(&self) {
+        lock(&self.memory).blocks.clear();
+    }
+
+    /// Waits until the spool has room for one more block. Returns false once the content is closed.
+    pub fn reserve(&self) -> bool {
+        let must_wait = |memory: &mut Memory| memory.spool.is_full() && !memory.is_closed;
+        let Ok(mut memory) = self.spool_drained.wait_while(lock(&self.memory), must_wait) else {
+            return false;
+        };
+        !memory.is_closed && memory.spool.reserve()
+    }
+
+    pub fn is_spool_full(&self) -> bool {
+        lock(&self.memory).spool.is_full()
+    }
+
+    /// Fills the room that [`Self::reserve`] made.
+    pub fn spool(&self, block: Block, bytes: Bytes) {
+        lock(&self.memory).blocks.hold(block, bytes);
+    }
+
+    fn release(&self, block: Block) {
+        let mut memory = lock(&self.memory);
+        memory.blocks.release(block);
+        let was_full = memory.spool.is_full();
+        memory.spool.release();
+        if was_full && !memory.spool.is_full() {
+            self.spool_drained.notify_all();
+        }
+    }
+
+    /// Ends every wait in [`Self::reserve`].
+    pub fn close(&self) {
+        lock(&self.memory).is_closed = true;
+        self.spool_drained.notify_all();
+    }
+
+    pub fn summary(&self, idle_seconds: f64) -> Summary {
+        Summary {
+            held_bytes: self.held_bytes.load(Relaxed),
+            fetched_bytes: self.fetched_bytes.load(Relaxed),
+            reused_bytes: self.reused_bytes.load(Relaxed),
+            sent_bytes: self.sent_bytes.load(Relaxed),
+            idle_ms: (idle_seconds * 1e3) as u64,
+            disk_ms: self.files.as_ref().map_or(0, |files| files.busy_ms()),
+        }
+    }
+
+    /// What tells the node that every block is written.
+    pub fn completion(&self, idle_seconds: f64) -> Notice {
+        Notice::Complete { summary: self.summary(idle_seconds), manifest: self.manifest.clone() }
+    }
+}

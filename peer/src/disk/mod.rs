@@ -1,0 +1,29 @@
+//! What a node keeps on its disks, and the work that changes it. Every call here blocks.
+//!
+//! The node hands a [`Job`] to a [`Store`], and gets a [`Done`] or a [`DiskError`] back. All of it is written against
+//! [`OpenFile`], so the same steps and syncs run on real disks and on the simulator's.
+
+mod delete;
+mod dests;
+mod file;
+mod files;
+mod job;
+mod load;
+pub mod memory;
+mod parts;
+pub mod real;
+mod record;
+mod store;
+mod stored_copy;
+
+pub use self::{
+    delete::delete,
+    file::{Access, File, FileKind, OpenFile, Space, Stat, SyncScope, Volume},
+    files::ContentFiles,
+    job::{
+        Create, Deliver, DiskError, Done, Epoch, Forebear, FoundCopy, Inventory, Job, Occupant, Replaceable,
+    },
+    record::{CopyName, Label, Record},
+    store::{PerPlace, Place, Store},
+    stored_copy::{CopyError, StoredCopy, is_damage},
+};

@@ -1,0 +1,78 @@
+//! Makes the part that new content goes into, out of abandoned ones where it can.
+
+use std::{io, sync::Arc};
+
+use strew_protocol::frame;
+
+use super::{
+    Access, ContentFiles, CopyName, Create, DiskError, Done, FileKind, file::join, store::OpenStore,
+};
+
+impl OpenStore<'_> {
+    pub fn create(&self, create: Create) -> Result<Done, DiskError> {
+        if let Some(replaceable) = &create.replaceable {
+            self.replaceable_occupant(&create.label.dest, replaceable)?;
+        }
+        for files in create.forebears.iter().filter_map(|forebear| forebear.files.upgrade()) {
+            files.stop_writing();
+        }
+        let forebears = Vec::from_iter(create.forebears.iter().map(|forebear| forebear.name));
+        // A lone file is made of one forebear, and a tree draws on all of them.
+        let (old_file, old_trees) = match create.label.is_tree {
+            true => (None, forebears),
+            false => (forebears.into_iter().max_by_key(|&name| self.disk_bytes(name)), Vec::new()),
+        };
+        let bytes_at_hand = || old_trees.iter().chain(&old_file).map(|&name| self.disk_bytes(name)).sum();
+        self.check_room(&create, bytes_at_hand)?;
+        let files =
+            self.make_part(&create, old_file).map_err(|error| self.failed_with_size(&error, create.size))?;
+        let open = |name: &CopyName| ContentFiles::open(&*self.folder, &name.content()).ok();
+        Ok(Done::Created { files: Arc::new(files), old_trees: old_trees.iter().filter_map(open).collect() })
+    }
+
+    fn make_part(&self, create: &Create, old_file: Option<CopyName>) -> io::Result<ContentFiles> {
+        let name = create.name.content();
+        self.write_small(&create.name.with("part"), &frame::encode(&create.label))?;
+        // A file with a second name may be a user's by now, and must not be written.
+        let is_unshared = |old: &CopyName| self.folder.stat(&old.content()).is_ok_and(|stat| stat.links == 1);
+        match old_file
+            .filter(is_unshared)
+            .map(|old| self.folder.rename(&old.content(), &*self.folder, &name, true))
+        {
+            Some(Ok(())) => ContentFiles::take_over_file(&*self.folder, &name),
+            _ => ContentFiles::create(&*self.folder, &name, create.label.is_tree),
+        }
+    }
+
+    fn check_room(&self, create: &Create, bytes_at_hand: impl Fn() -> u64) -> Result<(), DiskError> {
+        let space = self.folder.space().map_err(|error| self.failed(&error))?;
+        let free_bytes = space.free_bytes.saturating_sub(create.promised_bytes);
+        let mut needed_bytes = create.needed_bytes;
+        if free_bytes < needed_bytes {
+            needed_bytes = needed_bytes.saturating_sub(bytes_at_hand());
+        }
+        let lack = if free_bytes < needed_bytes {
+            format!("{free_bytes} bytes free, and the content needs {needed_bytes}")
+        } else if space.free_inodes < create.needed_inodes {
+            format!("{} inodes free, and the content needs {}", space.free_inodes, create.needed_inodes)
+        } else {
+            return Ok(());
+        };
+        let root = self.volume.path().display();
+        Err(DiskError::NoRoom(format!("{root} has {lack}; make room there, or use `strew rm`")))
+    }
+
+    fn disk_bytes(&self, name: CopyName) -> u64 {
+        let mut paths = vec![name.content()];
+        let mut bytes = 0;
+        while let Some(path) = paths.pop() {
+            let Ok(stat) = self.folder.stat(&path) else { continue };
+            bytes += stat.disk_bytes;
+            if stat.kind == FileKind::Folder {
+                let names = self.folder.open(&path, Access::Read).and_then(|folder| folder.list());
+                paths.extend(names.unwrap_or_default().iter().map(|name| join(&path, name)));
+            }
+        }
+        bytes
+    }
+}

@@ -1,0 +1,269 @@
+//! The back end that makes system calls.
+
+use std::{
+    fs,
+    io::{self, Write},
+    os::{
+        fd::AsRawFd,
+        unix::fs::{FileExt, MetadataExt},
+    },
+    path::{Path, PathBuf},
+    sync::{Arc, LazyLock, PoisonError, RwLock},
+    time::{Instant, SystemTime},
+};
+
+use rustix::{
+    fs::{self as sys, AtFlags, FileType, Mode, OFlags, RenameFlags, ResolveFlags, StatVfsMountFlags},
+    io::Errno,
+};
+use strew_protocol::{Seconds, data_folder};
+
+use super::{Access, File, FileKind, OpenFile, Space, Stat, SyncScope, Volume, delete, file::downcast};
+
+/// A FIFO that someone has put in a file's place must not hold us.
+const OPEN: OFlags = OFlags::NOFOLLOW.union(OFlags::CLOEXEC).union(OFlags::NONBLOCK).union(OFlags::NOCTTY);
+
+/// Closing a deleted file writes to its disk, and so may block. This does it on a thread that may wait.
+pub type Closer = Box<dyn Fn(fs::File) + Send + Sync>;
+
+pub struct RealVolume {
+    path: PathBuf,
+    shared: Arc<Shared>,
+}
+
+struct RealFile {
+    /// `None` only while it is dropped.
+    file: Option<fs::File>,
+    shared: Arc<Shared>,
+}
+
+/// What all files under one folder share.
+#[derive(Default)]
+struct Shared {
+    /// Write-locked while a file's mode is not what it should be.
+    modes: RwLock<()>,
+    closer: Option<Closer>,
+}
+
+impl RealVolume {
+    pub fn new(path: PathBuf, closer: Closer) -> Self {
+        Self { path, shared: Arc::new(Shared { modes: RwLock::default(), closer: Some(closer) }) }
+    }
+}
+
+impl Volume for RealVolume {
+    fn path(&self) -> &Path {
+        &self.path
+    }
+
+    fn open(&self) -> io::Result<File> {
+        let folder = sys::open(&self.path, OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty())?;
+        Ok(Box::new(RealFile { file: Some(folder.into()), shared: self.shared.clone() }))
+    }
+
+    fn create(&self) -> io::Result<()> {
+        data_folder::create_folder(&self.path)
+    }
+
+    fn delete(&self, inner_path: &str) -> io::Result<()> {
+        delete(&self.path.join(inner_path))
+    }
+}
+
+pub fn wrap(file: fs::File) -> File {
+    Box::new(RealFile { file: Some(file), shared: Arc::default() })
+}
+
+/// The folder that holds `path`, which the caller need not be allowed to list, and the name in it.
+pub fn open_parent(path: &Path) -> io::Result<(File, &[u8])> {
+    let folder = sys::open(data_folder::folder_of(path), OFlags::PATH | OFlags::CLOEXEC, Mode::empty())?;
+    Ok((wrap(folder.into()), path.file_name().unwrap_or_default().as_encoded_bytes()))
+}
+
+/// Opens a file for reading, and follows no symlink on the way.
+pub fn open_beneath(folder: &fs::File, path: &[u8]) -> io::Result<fs::File> {
+    open_with(folder, path, OPEN)
+}
+
+fn open_with(folder: &fs::File, path: &[u8], flags: OFlags) -> io::Result<fs::File> {
+    match sys::openat2(folder, path, flags, Mode::empty(), ResolveFlags::BENEATH | ResolveFlags::NO_SYMLINKS)
+    {
+        // Old kernels and some sandboxes lack the call.
+        Err(Errno::NOSYS | Errno::PERM) => {
+            let enter =
+                |folder: fs::File, name| sys::openat(folder, name, flags, Mode::empty()).map(fs::File::from);
+            Ok(path.split(|&byte| byte == b'/').try_fold(folder.try_clone()?, enter)?)
+        }
+        opened => Ok(opened?.into()),
+    }
+}
+
+impl RealFile {
+    fn file(&self) -> &fs::File {
+        self.file.as_ref().expect("it is taken only on drop")
+    }
+
+    /// Makes the file readable for a moment, if it is not.
+    fn open_own(&self, path: &[u8]) -> io::Result<fs::File> {
+        let denial = match open_beneath(self.file(), path) {
+            Err(error) if error.kind() == io::ErrorKind::PermissionDenied => error,
+            opened => return opened,
+        };
+        let _modes = self.shared.modes.write().unwrap_or_else(PoisonError::into_inner);
+        let handle = open_with(self.file(), path, OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC)?;
+        let name = format!("/proc/self/fd/{}", handle.as_raw_fd());
+        let mode = Mode::from_raw_mode(handle.metadata()?.mode());
+        sys::chmod(&name, mode | Mode::RUSR).or(Err(denial))?;
+        let opened = open_beneath(self.file(), path);
+        sys::chmod(&name, mode)?;
+        opened
+    }
+}
+
+impl Drop for RealFile {
+    fn drop(&mut self) {
+        if let (Some(file), Some(close)) = (self.file.take(), &self.shared.closer) {
+            close(file);
+        }
+    }
+}
+
+impl OpenFile for RealFile {
+    fn open(&self, path: &[u8], access: Access) -> io::Result<File> {
+        let open = |flags, mode| sys::openat(self.file(), path, OPEN | flags, Mode::from_raw_mode(mode));
+        let file = match access {
+            Access::Read => open_beneath(self.file(), path)?,
+            Access::ReadOwn => self.open_own(path)?,
+            Access::Folder => open(OFlags::DIRECTORY, 0)?.into(),
+            Access::Update => open(OFlags::RDWR, 0)?.into(),
+            Access::Write => open(OFlags::RDWR | OFlags::CREATE, 0o600)?.into(),
+            Access::Replace(mode) => open(OFlags::WRONLY | OFlags::CREATE | OFlags::TRUNC, mode)?.into(),
+        };
+        Ok(Box::new(Self { file: Some(file), shared: self.shared.clone() }))
+    }
+
+    #[allow(clippy::unnecessary_cast, reason = "the types differ between CPUs")]
+    fn stat(&self, path: &[u8]) -> io::Result<Stat> {
+        let _modes = self.shared.modes.read().unwrap_or_else(PoisonError::into_inner);
+        let stat = sys::statat(self.file(), path, AtFlags::EMPTY_PATH | AtFlags::SYMLINK_NOFOLLOW)?;
+        Ok(Stat {
+            kind: match FileType::from_raw_mode(stat.st_mode) {
+                FileType::RegularFile => FileKind::File,
+                FileType::Directory => FileKind::Folder,
+                FileType::Symlink => FileKind::Symlink,
+                _ => FileKind::Other,
+            },
+            mode: stat.st_mode & 0o777,
+            size: stat.st_size as u64,
+            disk_bytes: stat.st_blocks as u64 * 512,
+            device: stat.st_dev as u64,
+            inode: stat.st_ino as u64,
+            links: stat.st_nlink as u64,
+            modified: stat.st_mtime as f64 + stat.st_mtime_nsec as f64 / 1e9,
+        })
+    }
+
+    fn list(&self) -> io::Result<Vec<Vec<u8>>> {
+        let mut names = Vec::new();
+        for entry in sys::Dir::read_from(self.file())? {
+            let name = entry?.file_name().to_bytes().to_vec();
+            if name != b"." && name != b".." {
+                names.push(name);
+            }
+        }
+        Ok(names)
+    }
+
+    fn make_folder(&self, path: &[u8], mode: u32) -> io::Result<()> {
+        Ok(sys::mkdirat(self.file(), path, Mode::from_raw_mode(mode))?)
+    }
+
+    fn make_symlink(&self, path: &[u8], target: &[u8]) -> io::Result<()> {
+        Ok(sys::symlinkat(target, self.file(), path)?)
+    }
+
+    fn read_symlink(&self, path: &[u8]) -> io::Result<Vec<u8>> {
+        Ok(sys::readlinkat(self.file(), path, Vec::new())?.into_bytes())
+    }
+
+    fn hard_link(&self, path: &[u8], folder: &dyn OpenFile, new_path: &[u8]) -> io::Result<()> {
+        Ok(sys::linkat(self.file(), path, downcast::<Self>(folder).file(), new_path, AtFlags::empty())?)
+    }
+
+    fn rename(&self, path: &[u8], folder: &dyn OpenFile, new_path: &[u8], replaces: bool) -> io::Result<()> {
+        let folder = downcast::<Self>(folder).file();
+        match replaces {
+            true => Ok(sys::renameat(self.file(), path, folder, new_path)?),
+            false => Ok(sys::renameat_with(self.file(), path, folder, new_path, RenameFlags::NOREPLACE)?),
+        }
+    }
+
+    fn remove_file(&self, path: &[u8]) -> io::Result<()> {
+        Ok(sys::unlinkat(self.file(), path, AtFlags::empty())?)
+    }
+
+    fn remove_empty_folder(&self, path: &[u8]) -> io::Result<()> {
+        Ok(sys::unlinkat(self.file(), path, AtFlags::REMOVEDIR)?)
+    }
+
+    fn read_exact_at(&self, room: &mut [u8], offset: u64) -> io::Result<()> {
+        self.file().read_exact_at(room, offset)
+    }
+
+    fn write_all_at(&self, bytes: &[u8], offset: u64) -> io::Result<()> {
+        self.file().write_all_at(bytes, offset)
+    }
+
+    fn append(&self, bytes: &[u8]) -> io::Result<()> {
+        self.file().write_all(bytes)
+    }
+
+    fn set_len(&self, len: u64) -> io::Result<()> {
+        self.file().set_len(len)
+    }
+
+    fn set_mode(&self, mode: u32) -> io::Result<()> {
+        Ok(sys::fchmod(self.file(), Mode::from_raw_mode(mode))?)
+    }
+
+    fn touch(&self) -> io::Result<()> {
+        self.file().set_modified(SystemTime::now())
+    }
+
+    fn reflink(&self, source: &dyn OpenFile) -> io::Result<()> {
+        Ok(sys::ioctl_ficlone(self.file(), downcast::<Self>(source).file())?)
+    }
+
+    fn sync(&self, scope: SyncScope) -> io::Result<()> {
+        match scope {
+            SyncScope::Data => self.file().sync_data(),
+            SyncScope::File => self.file().sync_all(),
+            SyncScope::FileSystem => Ok(sys::syncfs(self.file())?),
+        }
+    }
+
+    fn space(&self) -> io::Result<Space> {
+        let stats = sys::fstatvfs(self.file())?;
+        let bytes =
+            |blocks: u64| if stats.f_blocks == 0 { u64::MAX } else { blocks.saturating_mul(stats.f_frsize) };
+        Ok(Space {
+            free_bytes: bytes(stats.f_bavail),
+            total_bytes: bytes(stats.f_blocks),
+            free_inodes: if stats.f_files == 0 { u64::MAX } else { stats.f_favail },
+            is_read_only: stats.f_flag.contains(StatVfsMountFlags::RDONLY),
+        })
+    }
+
+    fn try_lock(&self) -> io::Result<bool> {
+        match self.file().try_lock() {
+            Ok(()) => Ok(true),
+            Err(fs::TryLockError::WouldBlock) => Ok(false),
+            Err(fs::TryLockError::Error(error)) => Err(error),
+        }
+    }
+
+    fn now(&self) -> Seconds {
+        static START: LazyLock<Instant> = LazyLock::new(Instant::now);
+        START.elapsed().as_secs_f64()
+    }
+}

@@ -1,0 +1,162 @@
+//! QUIC connections between peers. One carries the links of any number of broadcasts.
+
+use std::{net::SocketAddr, sync::Arc, time::Duration};
+
+use dashmap::DashMap;
+use quinn::{RecvStream, SendStream};
+use strew_protocol::{
+    keys::Role,
+    link::{BlockHeader, FRAME_BYTES_MAX, Open},
+};
+use strew_transport::{
+    endpoint::{Endpoint, IDLE_TIMEOUT, Service},
+    frames::FrameReader,
+};
+use tokio::{
+    sync::{OnceCell, mpsc},
+    time,
+};
+use tracing::debug;
+
+use super::{link::LinkIo, meters::Meters};
+
+/// A connection without links stays about this long, for the next broadcast.
+const LINGER: Duration = Duration::from_secs(20);
+
+#[derive(Clone)]
+pub struct Connections {
+    pub meters: Arc<Meters>,
+    endpoint: Endpoint,
+    dialled: Arc<DashMap<Lane, Arc<OnceCell<Arc<Connection>>>>>,
+}
+
+/// An address, and which of the connections to it.
+type Lane = (SocketAddr, usize);
+
+pub struct Connection {
+    meters: Arc<Meters>,
+    pub quic: quinn::Connection,
+    /// Where blocks go, by the id of their link's own stream.
+    pub links: DashMap<u64, Arc<LinkIo>>,
+}
+
+/// A link's own stream.
+pub struct Channel {
+    pub connection: Arc<Connection>,
+    pub writer: SendStream,
+    pub reader: FrameReader<RecvStream>,
+}
+
+/// A link that the other end has opened.
+pub struct Incoming {
+    pub open: Open,
+    pub channel: Channel,
+}
+
+impl Connections {
+    pub fn new(endpoint: Endpoint) -> Self {
+        Self { meters: Arc::default(), endpoint, dialled: Arc::default() }
+    }
+
+    pub fn lanes_max(&self) -> usize {
+        self.endpoint.socket_count()
+    }
+
+    pub async fn open(&self, lane: Lane) -> Option<Channel> {
+        // Dials that failed or were given up leave empty cells.
+        self.dialled.retain(|_, cell| cell.initialized() || Arc::strong_count(cell) > 1);
+        let cell = self.dialled.entry(lane).or_default().clone();
+        let connection = cell.get_or_try_init(|| self.dial(lane)).await.ok()?.clone();
+        let (writer, reader) = connection.quic.open_bi().await.ok()?;
+        Some(Channel { connection, writer, reader: FrameReader::new(reader, FRAME_BYTES_MAX) })
+    }
+
+    async fn dial(&self, lane @ (address, _): Lane) -> Result<Arc<Connection>, ()> {
+        let failed = |error: &dyn std::fmt::Display| debug!("cannot reach {address}: {error}");
+        let connecting = self.endpoint.dial(address, Service::Peer).map_err(|error| failed(&error))?;
+        let connection =
+            Connection::new(connecting.await.map_err(|error| failed(&error))?, self.meters.clone());
+        self.endpoint.vet(&connection.quic).map_err(|error| failed(&error))?;
+        let (Self { endpoint, dialled, .. }, kept) = (self.clone(), connection.clone());
+        tokio::spawn(async move {
+            let unused = async {
+                // The table and this task hold the two references that are not a link's.
+                while {
+                    time::sleep(LINGER).await;
+                    Arc::strong_count(&kept) > 2
+                } {}
+            };
+            tokio::select! {
+                () = kept.receive_blocks() => {}
+                () = endpoint.guard(&kept.quic) => {}
+                () = unused => {}
+            }
+            dialled.remove(&lane);
+            if kept.quic.close_reason().is_none() {
+                kept.quic.close(0u8.into(), b"");
+            }
+        });
+        Ok(connection)
+    }
+
+    /// Hands over each link that a peer or an origin opens, until the endpoint closes.
+    pub async fn accept(self, links: mpsc::Sender<Incoming>) {
+        while let Some(arrival) = self.endpoint.accept().await {
+            let (Self { endpoint, meters, .. }, links) = (self.clone(), links.clone());
+            tokio::spawn(async move {
+                let Some((quic, theirs, _seat)) = endpoint.handshake(arrival).await else { return };
+                if theirs.role != Role::Tracker {
+                    let connection = Connection::new(quic, meters);
+                    tokio::select! {
+                        () = connection.receive_blocks() => {}
+                        () = connection.receive_links(links) => {}
+                        () = endpoint.guard(&connection.quic) => {}
+                    }
+                }
+            });
+        }
+    }
+}
+
+impl Drop for Connection {
+    fn drop(&mut self) {
+        self.meters.closed(&self.quic);
+    }
+}
+
+impl Connection {
+    fn new(quic: quinn::Connection, meters: Arc<Meters>) -> Arc<Self> {
+        meters.opened(&quic);
+        Arc::new(Self { meters, quic, links: DashMap::with_shard_amount(2) })
+    }
+
+    async fn receive_links(self: &Arc<Self>, links: mpsc::Sender<Incoming>) {
+        while let Ok((writer, reader)) = self.quic.accept_bi().await {
+            let (connection, links) = (self.clone(), links.clone());
+            tokio::spawn(async move {
+                let mut reader = FrameReader::new(reader, FRAME_BYTES_MAX);
+                match time::timeout(IDLE_TIMEOUT, reader.next()).await {
+                    Ok(Ok(open)) => drop(
+                        links.send(Incoming { open, channel: Channel { connection, writer, reader } }).await,
+                    ),
+                    Ok(Err(error)) => connection.quic.close(0u8.into(), error.to_string().as_bytes()),
+                    Err(_) => {}
+                }
+            });
+        }
+    }
+
+    async fn receive_blocks(self: &Arc<Self>) {
+        while let Ok(mut stream) = self.quic.accept_uni().await {
+            let connection = self.clone();
+            tokio::spawn(async move {
+                let mut header = [0; BlockHeader::BYTES];
+                stream.read_exact(&mut header).await.ok()?;
+                let header = BlockHeader::from_bytes(header);
+                let io = connection.links.get(&header.link)?.clone();
+                io.receive(header, stream).await;
+                Some(())
+            });
+        }
+    }
+}

@@ -1,0 +1,119 @@
+//! Inputs at URLs. Each is read once, as a stream, and nothing of it reaches the sender's disk. Internal to strew.
+
+mod client;
+mod http;
+mod hub;
+mod retry;
+mod s3;
+mod stream;
+
+use strew_peer::{
+    ingest::{Exclude, Tree},
+    origin::Input,
+};
+use strew_protocol::{Invalid, invalid};
+
+/// Of one listing.
+const PAGES_MAX: usize = 100_000;
+const QUOTED_CHARS_MAX: usize = 500;
+
+/// A source that names a scheme.
+pub struct Url(String);
+
+/// One file of a remote tree.
+struct Object<T> {
+    path: String,
+    /// `None` for a folder.
+    size: Option<u64>,
+    detail: T,
+}
+
+impl Url {
+    pub fn recognise(source: &str) -> Option<Self> {
+        let (scheme, rest) = source.split_once("://")?;
+        let is_scheme = !scheme.is_empty() && scheme.chars().all(|c| c.is_ascii_alphanumeric());
+        is_scheme.then(|| Self(format!("{}://{rest}", scheme.to_ascii_lowercase())))
+    }
+
+    pub fn last_name(&self) -> Option<String> {
+        let (scheme, rest) = self.0.split_once("://")?;
+        let last = |path: &str| Some(path.trim_end_matches('/').rsplit('/').next()?.to_owned());
+        match scheme {
+            "s3" => last(rest),
+            "hf" => last(rest.split('@').next()?),
+            _ => {
+                let name = last(reqwest::Url::parse(&self.0).ok()?.path())?;
+                Some(percent_encoding::percent_decode_str(&name).decode_utf8().ok()?.into_owned())
+                    .filter(|name| !name.contains('/'))
+            }
+        }
+    }
+
+    /// Finds out what is there. `is_size_known` says that the caller will check the size.
+    pub async fn open(&self, excludes: &[Exclude], is_size_known: bool) -> Result<Input, Invalid> {
+        match self.0.split_once("://").unwrap_or_default() {
+            ("http" | "https", _) => http::open(&self.0, is_size_known).await,
+            ("s3" | "hf", rest) if has_password(rest) => {
+                invalid!(
+                    "such a URL takes no user and password; set AWS_ACCESS_KEY_ID and its secret, or HF_TOKEN"
+                )
+            }
+            ("s3", rest) => s3::open(rest, excludes).await.map_err(|why| self.failed(&why)),
+            ("hf", rest) => hub::open(rest, excludes).await.map_err(|why| self.failed(&why)),
+            (scheme, _) => invalid!("strew reads http://, https://, s3:// and hf://, and not {scheme}://"),
+        }
+    }
+
+    fn failed(&self, why: &Invalid) -> Invalid {
+        Invalid(format!("cannot read {}: {why}", self.0))
+    }
+}
+
+/// Whether it starts with `USER:PASSWORD@`, and so must not be shown. The password may hold slashes.
+fn has_password(rest: &str) -> bool {
+    rest.split_once(':').is_some_and(|(user, after)| !user.contains(['/', '@']) && after.contains('@'))
+}
+
+/// The tree of these objects, and those of them that have bytes in it, in its order.
+fn select<T>(mut objects: Vec<Object<T>>, excludes: &[Exclude]) -> Result<(Tree, Vec<Object<T>>), Invalid> {
+    let tree = Tree::of_objects(objects.iter().map(|object| (object.path.as_str(), object.size)), excludes)?;
+    let is_listed =
+        |path: &str| tree.entries.binary_search_by(|entry| (*entry.path).cmp(path.as_bytes())).is_ok();
+    objects.retain(|object| object.size > Some(0) && is_listed(&object.path));
+    objects.sort_unstable_by(|a, b| a.path.cmp(&b.path));
+    Ok((tree, objects))
+}
+
+/// An empty variable counts as unset.
+fn variable(name: &str) -> Option<String> {
+    std::env::var(name).ok().map(|value| value.trim().to_owned()).filter(|value| !value.is_empty())
+}
+
+/// Reads the `text` of the setting `name`. The error leaves it out, since it may hold a password.
+fn parse_endpoint(name: &str, text: &str) -> Result<reqwest::Url, Invalid> {
+    match reqwest::Url::parse(text) {
+        Ok(url) if matches!(url.scheme(), "http" | "https") => Ok(url),
+        _ if text.is_empty() => invalid!("{name} is empty; give an http:// or https:// URL, or unset it"),
+        _ => invalid!("{name} is not an http:// or https:// URL"),
+    }
+}
+
+fn changed() -> Invalid {
+    Invalid("it changed while it was being read; send it again".into())
+}
+
+/// A server's words, made fit for one line of a terminal.
+fn printable(text: &str) -> String {
+    text.chars().take(QUOTED_CHARS_MAX).map(|c| if c.is_control() { ' ' } else { c }).collect()
+}
+
+/// Libraries keep the real cause several levels down.
+fn explain(error: &dyn std::error::Error) -> Invalid {
+    let mut text = error.to_string();
+    for cause in std::iter::successors(error.source(), |cause| cause.source()).map(ToString::to_string) {
+        if !text.contains(&cause) {
+            text = format!("{text}: {cause}");
+        }
+    }
+    Invalid(text)
+}
