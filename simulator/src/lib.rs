@@ -8,6 +8,7 @@ pub mod clusters;
 pub mod faults;
 mod network;
 mod scenario;
+pub mod whole;
 mod world;
 
 pub use bound::Bottleneck;

@@ -1,0 +1,74 @@
+//! Whole clusters. `STREW_SEEDS=FIRST..END` runs other seeds, and a single seed prints its trace.
+
+use std::{
+    ops::Range,
+    panic,
+    sync::{
+        Mutex,
+        atomic::{AtomicU64, Ordering::Relaxed},
+    },
+    thread,
+};
+
+use strew_simulator::whole::{self, Tally};
+
+const SEEDS: Range<u64> = 0..300;
+/// The run stops once this many have failed.
+const FAILURES_MAX: usize = 12;
+
+fn seeds() -> Range<u64> {
+    let Ok(text) = std::env::var("STREW_SEEDS") else { return SEEDS };
+    match text.split_once("..") {
+        Some((first, end)) => first.parse().unwrap()..end.parse().unwrap(),
+        None => text.parse().unwrap()..text.parse::<u64>().unwrap() + 1,
+    }
+}
+
+#[test]
+fn whole_clusters_keep_their_promises() {
+    let seeds = seeds();
+    let traces = seeds.end - seeds.start == 1;
+    let next = AtomicU64::new(seeds.start);
+    let failures = Mutex::new(Vec::new());
+    let total = Mutex::new(Tally::new());
+    let work = || {
+        while failures.lock().unwrap().len() < FAILURES_MAX {
+            let seed = next.fetch_add(1, Relaxed);
+            if seed >= seeds.end {
+                return;
+            }
+            match panic::catch_unwind(|| whole::run(seed, traces)).unwrap_or(Err("it has panicked".into())) {
+                Ok(tally) => {
+                    for (what, count) in tally {
+                        *total.lock().unwrap().entry(what).or_default() += count;
+                    }
+                }
+                Err(why) => failures.lock().unwrap().push((seed, why)),
+            }
+        }
+    };
+    thread::scope(|scope| {
+        for _ in 0..thread::available_parallelism().unwrap().get() {
+            scope.spawn(work);
+        }
+    });
+    let total = total.into_inner().unwrap();
+    let mut failures = failures.into_inner().unwrap();
+    failures.sort();
+    println!("{total:?}");
+    for (seed, why) in &failures {
+        println!("seed {seed}: {why}");
+    }
+    assert!(failures.is_empty());
+    // A run in which nothing gets anywhere would keep every promise too.
+    for what in ["acknowledgements", "overtaken changes", "gets", "losses of power"] {
+        assert!(seeds != SEEDS || total[what] >= 30, "{what}");
+    }
+}
+
+#[test]
+fn a_seed_gives_the_same_run_each_time() {
+    for seed in 0..5 {
+        assert_eq!(whole::run(seed, false), whole::run(seed, false));
+    }
+}
