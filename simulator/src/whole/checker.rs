@@ -340,6 +340,9 @@ impl World {
             });
             if is_new && is_aside && is_at_rest {
                 self.books.rotten_aside.insert((host, stat.inode));
+            } else if place == Place::Dest {
+                // The first rot may have spared the content, and the node may since have delivered it.
+                self.books.rotten_aside.remove(&(host, stat.inode));
             }
         }
         for dest in self.dests.clone() {
