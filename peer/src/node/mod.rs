@@ -23,6 +23,8 @@ mod orders;
 mod parts;
 mod programs;
 mod retention;
+#[cfg(test)]
+mod tests;
 mod transfers;
 mod turns;
 
