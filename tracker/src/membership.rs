@@ -10,6 +10,7 @@ use serde::{Deserialize, Serialize};
 use strew_protocol::{
     Invalid, Seconds,
     control::{Holding, Join, LABELS_MAX, Trouble, Work, v1},
+    dest::Dest,
     gauges::Vitals,
     invalid,
     name::{self, NAMES_MAX, Name},
@@ -43,6 +44,8 @@ pub struct Node {
     pub damaged: BTreeSet<BroadcastId>,
     /// The deliveries, by serial, that the tracker had no record of when the node joined.
     pub unrecorded: BTreeSet<(u64, BroadcastId)>,
+    /// How many `Remove` orders it has yet to answer in this session.
+    pub open_removals: BTreeMap<Dest, u32>,
     pub backlog: Backlog,
     pub troubles: Vec<Trouble>,
     /// The serials of changes that it must never go back behind.
@@ -88,6 +91,7 @@ impl Node {
             holdings,
             damaged: BTreeSet::new(),
             unrecorded: BTreeSet::new(),
+            open_removals: BTreeMap::new(),
             backlog: Backlog::default(),
             troubles: Vec::new(),
             applied,

@@ -23,6 +23,22 @@ impl OpenStore<'_> {
         }
     }
 
+    /// A delivery that has failed may have left a link that is not durable, and the copy that it replaced may now go.
+    pub fn look_durably(
+        &self,
+        dest: &Dest,
+        own: &[CopyName],
+        current: Option<CopyName>,
+    ) -> Result<Occupant, DiskError> {
+        let occupant = self.look(dest, own)?;
+        if matches!(occupant, Occupant::Copy(name) if Some(name) != current) {
+            self.open_parent(dest)
+                .and_then(|parent| parent.sync(SyncScope::File))
+                .map_err(|error| self.blocked(dest, &error))?;
+        }
+        Ok(occupant)
+    }
+
     pub fn occupant(&self, dest: &Dest, own: &[CopyName]) -> io::Result<Occupant> {
         let last = dest.split().1.as_bytes();
         let Some(parent) = if_exists(self.open_parent(dest))? else { return Ok(Occupant::Nothing) };

@@ -22,8 +22,8 @@ pub enum Job {
     Load,
     /// Looks whether these copies are still at their dests, and notes that others have been used. `Probed` answers.
     Probe { delivered: Vec<(Dest, CopyName)>, used: Vec<CopyName> },
-    /// `own` are the dest's copies. `Looked` answers.
-    Look { dest: Dest, own: Vec<CopyName> },
+    /// `own` are the dest's copies, and `current` is the one that is known to lie there. `Looked` answers.
+    Look { dest: Dest, own: Vec<CopyName>, current: Option<CopyName> },
     /// `Created` answers.
     Create(Box<Create>),
     /// Completes a part whose blocks are all written, and makes it and its manifest durable. With `rereads`, it is

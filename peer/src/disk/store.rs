@@ -149,7 +149,7 @@ impl OpenStore<'_> {
         match job {
             Job::Load => unreachable!("a load opens the store itself"),
             Job::Probe { delivered, used } => self.probe(delivered, &used),
-            Job::Look { dest, own } => self.look(&dest, &own).map(Done::Looked),
+            Job::Look { dest, own, current } => self.look_durably(&dest, &own, current).map(Done::Looked),
             Job::Create(create) => self.create(*create),
             Job::Sync { name, files, manifest, rereads } => self.sync_part(name, &files, &manifest, rereads),
             Job::WriteRecord { name, record } => written(self.write_record(name, &record)),

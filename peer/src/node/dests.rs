@@ -45,6 +45,8 @@ pub struct Removal {
     pub is_clearing: bool,
     /// What the tracker is told once the deletions have ended.
     pub outcome: Option<Result<bool, String>>,
+    /// The orders of this session that wait for it. The tracker counts the answers.
+    pub orders: usize,
 }
 
 impl Removal {
@@ -90,6 +92,7 @@ impl Node {
         }
         let is_removed = !work.removal.is_wanted && !work.removal.is_clearing && work.deletions == 0;
         let outcome = work.removal.outcome.take_if(|_| is_removed);
+        let answers = if outcome.is_some() { std::mem::take(&mut work.removal.orders) } else { 0 };
         if !work.has_job && work.contents.is_empty() && work.deletions == 0 {
             self.dests.remove(dest);
         }
@@ -97,7 +100,9 @@ impl Node {
             if result.is_ok() {
                 self.act(Action::Info(format!("removed {dest}")));
             }
-            self.report(Report::Removed { dest: dest.clone(), result });
+            for result in std::iter::repeat_n(result, answers) {
+                self.report(Report::Removed { dest: dest.clone(), result });
+            }
         }
         self.due.remove(dest);
     }
@@ -143,13 +148,9 @@ impl Node {
         if own.is_empty() {
             self.work(dest).needs_look = false;
         } else {
-            self.submit_for_dest(
-                dest,
-                Place::Dest,
-                Queue::Urgent,
-                Job::Look { dest: dest.clone(), own },
-                DestJob::Look,
-            );
+            let current = self.catalogue.current(dest).map(|(name, _)| name);
+            let job = Job::Look { dest: dest.clone(), own, current };
+            self.submit_for_dest(dest, Place::Dest, Queue::Urgent, job, DestJob::Look);
         }
     }
 

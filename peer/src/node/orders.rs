@@ -20,6 +20,9 @@ use crate::transfer;
 impl Node {
     pub(super) fn join(&mut self, features: Features) {
         self.contact.features = features;
+        for work in self.dests.values_mut() {
+            work.removal.orders = 0;
+        }
         let mut holdings = self.catalogue.holdings();
         for (&broadcast, entry) in &self.entries {
             let holding = match entry.order.as_ref().map(|order| order.goal) {
@@ -142,6 +145,7 @@ impl Node {
     fn handle_removal(&mut self, dest: &Dest) {
         let work = self.work(dest);
         work.removal.is_wanted = true;
+        work.removal.orders += 1;
         for broadcast in work.contents.clone() {
             if self.entries[&broadcast].order.as_ref().is_some_and(|order| order.hold.version.is_some()) {
                 self.fail_programs(broadcast, &format!("{dest} has been removed"));

@@ -74,6 +74,10 @@ impl Node {
             return;
         };
         self.stop_transfer(broadcast);
+        // A copy that stays may lie there for long, so it is checked and pruned like any other.
+        for name in Vec::from_iter(self.catalogue.of_content(broadcast).map(|(name, _)| name)) {
+            self.catalogue.update(name, |copy| copy.is_fresh = false);
+        }
         let entry = self.entry(broadcast, &dest);
         entry.sources = None;
         let is_tree = entry.order.take().is_some_and(|order| order.hold.spec.plan.is_tree());

@@ -1,8 +1,9 @@
-//! Disk results that come late, in orders that random clusters hardly ever meet.
+//! Disk results that come late or fail, in orders that random clusters hardly ever meet.
 
 use strew_protocol::{
-    control::Hold,
-    manifest::{Kind, Manifest},
+    control::{Hold, Version},
+    hash::Id,
+    manifest::{Kind, Manifest, Seal},
     signing::Signer,
     spec::{Plan, Strategy},
 };
@@ -10,12 +11,17 @@ use strew_protocol::{
 use super::*;
 use crate::{
     content::Content,
-    disk::{Store, memory::MemoryDisk},
+    disk::{
+        Store, Volume,
+        memory::{MemoryDisk, Mishap},
+    },
     ingest::{Cutter, Pager},
 };
 
 const BROADCAST: BroadcastId = BroadcastId(7);
+const DEST: &str = "model";
 const BYTES: &[u8] = b"weights";
+const KIND: Kind = Kind::File { mode: 0o644 };
 
 /// One node whose transfers succeed at once.
 struct Host {
@@ -57,10 +63,27 @@ impl Host {
     }
 
     fn order_fetch(&mut self) {
+        self.order(BROADCAST, None);
+    }
+
+    fn order_delivery(&mut self) {
+        let seal = Seal { id: Id(*blake3::hash(BYTES).as_bytes()), size: BYTES.len() as u64, kind: KIND };
+        self.order(BROADCAST, Some(Version { ledger: 1, number: 1, seal, serial: 1, keep: 1 }));
+    }
+
+    fn order(&mut self, broadcast: BroadcastId, version: Option<Version>) {
         let plan = Plan::new(Strategy::Swarm, Some(BYTES.len() as u64));
-        let spec = Spec { broadcast: BROADCAST, origin: signer().public(), plan };
-        let hold = Hold { spec, dest: "model".parse().unwrap(), force: false, version: None };
+        let spec = Spec { broadcast, origin: signer().public(), plan };
+        let hold = Hold { spec, dest: DEST.parse().unwrap(), force: false, version };
         self.tell(Event::Order(Order::Hold(hold.into())));
+    }
+
+    fn has_dest(&self, durable_only: bool) -> bool {
+        self.disks.dest.snapshot(durable_only).open().unwrap().stat(DEST.as_bytes()).is_ok()
+    }
+
+    fn count_reports(&self, is_counted: fn(&Report) -> bool) -> usize {
+        self.reports.iter().filter(|report| is_counted(report)).count()
     }
 
     /// Does all that the node asks for, and returns the results of the late jobs instead of telling them.
@@ -91,7 +114,7 @@ impl Host {
         let TransferKind::Fetch { spec, files, .. } = start.kind else { panic!("it is no fetch") };
         let mut cutter = Cutter::new(&spec.plan);
         let content = Content::new(Manifest::new(spec), Some(files), start.allowance);
-        let mut pager = Pager::new(Kind::File { mode: 0o644 });
+        let mut pager = Pager::new(KIND);
         pager.add(content.write_own(cutter.cut(None), BYTES).unwrap());
         while pager.sign_page(&mut content.manifest(), &signer(), false).unwrap() {}
         self.tell(Event::Transfer(start.id, content.completion(0.0)));
@@ -101,7 +124,7 @@ impl Host {
     fn is_stored_after(&mut self, late_result: Event) -> bool {
         self.tell(late_result);
         self.run(|_| false);
-        self.reports.iter().any(|report| matches!(report, Report::Stored { .. }))
+        self.count_reports(|report| matches!(report, Report::Stored { .. })) > 0
     }
 }
 
@@ -134,4 +157,56 @@ fn a_record_in_a_folder_that_has_been_mounted_over_makes_no_copy() {
     assert!(host.node.catalogue.intact(BROADCAST).is_none());
     let next_record = host.run_with_one_late(is_record);
     assert!(host.is_stored_after(next_record));
+}
+
+#[test]
+fn a_link_that_a_failed_delivery_has_made_counts_only_once_it_is_durable() {
+    let mut links_left = 0;
+    for calls in 0..100 {
+        let mut host = Host::new();
+        host.order_fetch();
+        host.run(|_| false);
+        host.disks.dest.plan_mishap(Some((calls, Mishap::NoDescriptors)));
+        host.order_delivery();
+        host.run(|_| false);
+
+        let is_current = host.node.catalogue.current(&DEST.parse().unwrap()).is_some();
+        assert!(!is_current || host.has_dest(true), "after {calls} calls");
+        let has_failed = host.count_reports(|report| matches!(report, Report::Dropped { .. })) > 0;
+        links_left += usize::from(has_failed && is_current);
+    }
+    assert!(links_left > 0);
+}
+
+#[test]
+fn a_copy_that_was_given_up_on_is_checked_before_it_is_delivered() {
+    let mut host = Host::new();
+    host.order_delivery();
+    let record = host.run_with_one_late(|job| matches!(job, Job::WriteRecord { .. }));
+    // A repeated order has the node look at the dest, and that fails.
+    host.order_delivery();
+    host.disks.dest.plan_mishap(Some((0, Mishap::NoDescriptors)));
+    assert!(host.is_stored_after(record) && !host.has_dest(false));
+
+    let (name, _) = host.node.catalogue.intact(BROADCAST).unwrap();
+    assert!(host.disks.dest.rot(format!(".strew/{name}").as_bytes(), 0));
+    host.order_delivery();
+    host.run(|_| false);
+    assert_eq!(host.count_reports(|report| matches!(report, Report::Damaged { .. })), 1);
+}
+
+#[test]
+fn each_rm_of_this_session_gets_its_own_answer() {
+    let mut host = Host::new();
+    let remove = || Event::Order(Order::Remove(DEST.parse().unwrap()));
+    host.tell(remove());
+    let cleared = host.run_with_one_late(|job| matches!(job, Job::Clear { .. }));
+    host.tell(Event::Connected(Features::OURS));
+    host.tell(Event::Order(Order::Joined));
+    host.tell(remove());
+    host.tell(remove());
+
+    host.tell(cleared);
+    host.run(|_| false);
+    assert_eq!(host.count_reports(|report| matches!(report, Report::Removed { .. })), 2);
 }

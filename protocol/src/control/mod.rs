@@ -69,7 +69,7 @@ pub enum Report {
         broadcast: BroadcastId,
         complaint: Complaint,
     },
-    /// True means that something which strew did not deliver stays at the dest.
+    /// One answers each `Remove`. True means that something which strew did not deliver stays at the dest.
     Removed {
         dest: Dest,
         result: Result<bool, String>,

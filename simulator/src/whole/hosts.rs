@@ -25,6 +25,10 @@ use super::{
     tracker::Party,
 };
 
+/// Some disk work is held up alone, so that whole fetches and looks at the folder overtake it.
+const STRAGGLING_SHARE: f64 = 0.01;
+const STRAGGLING_MAX: Seconds = 5.0;
+
 pub struct Host {
     pub disks: PerPlace<Disk>,
     pub budget: Budget,
@@ -200,6 +204,9 @@ impl World {
 
     fn disk_delay(&mut self, host: usize, place: Place) -> Seconds {
         let is_slow = self.now < self.hosts[host].disks[place].slow_until;
+        if self.rng.random_bool(STRAGGLING_SHARE) {
+            return self.rng.random_range(0.0..STRAGGLING_MAX);
+        }
         self.delay() * if is_slow { 3.0 } else { 0.02 }
     }
 

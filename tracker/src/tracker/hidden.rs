@@ -111,7 +111,7 @@ impl Tracker {
         if doomed.is_empty() {
             return Ok(Some(Found::Released));
         }
-        doomed.iter().for_each(|&id| self.out.send(self.nodes.session(id), Order::Remove(dest.clone())));
+        doomed.iter().for_each(|&id| self.ask_to_remove(id, dest.clone()));
         self.hidden.releases.insert(asker, (dest, doomed));
         Ok(None)
     }

@@ -371,13 +371,7 @@ impl Tracker {
             Report::Delivered { broadcast, serial } => self.delivered(node, broadcast, serial, now),
             Report::Overtaken { broadcast, by } => self.overtaken(node, broadcast, by, now),
             Report::Working(work) => self.note_work(node, work),
-            Report::Removed { dest, result } => {
-                self.note_released(node, Some(&dest));
-                if result.is_err() && !self.versions.of(&dest).is_empty() {
-                    self.plan_retry(node, dest.clone(), true, now);
-                }
-                self.tell_errands(node, &Happening::Removed(dest, result.map_err(printable)), now)
-            }
+            Report::Removed { dest, result } => self.removed(node, dest, result.map_err(printable), now),
             Report::Verified { errand, problem, was_wanted } => {
                 self.verified(node, SessionId(errand), problem.map(printable), was_wanted, now)
             }

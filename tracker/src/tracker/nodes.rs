@@ -148,12 +148,11 @@ impl Tracker {
         self.place(broadcast, id, now);
         self.set_summary(id, broadcast, summary, now);
         self.with(broadcast, |broadcast| {
-            broadcast.members.entry(id).and_modify(|member| member.watch.has_stored = true);
-            if broadcast
-                .members
-                .get(&id)
-                .is_some_and(|member| !member.delivers || broadcast.hold.dest.is_hidden())
-            {
+            let Some(member) = broadcast.members.get_mut(&id) else { return };
+            member.watch.has_stored = true;
+            // Once its `get` has ended, a target shows again how the send has ended there.
+            let is_getting = !member.delivers && !member.target.state.is_settled();
+            if is_getting || broadcast.hold.dest.is_hidden() {
                 broadcast.set_state(id, TargetState::Delivered, now);
             }
         });

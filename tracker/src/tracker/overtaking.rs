@@ -114,7 +114,27 @@ impl Tracker {
                 self.out.send(node.session, Order::Abandon { broadcast });
             }
         }
+        self.ask_to_remove(id, dest);
+    }
+
+    pub(super) fn ask_to_remove(&mut self, id: NodeId, dest: Dest) {
+        let Some(node) = self.nodes.get_mut(id).filter(|node| node.session.is_some()) else { return };
+        *node.open_removals.entry(dest.clone()).or_default() += 1;
         self.out.send(node.session, Order::Remove(dest));
+    }
+
+    /// Only the answer to the last order counts. After an earlier one, the node may have filled the dest again.
+    pub(super) fn removed(&mut self, id: NodeId, dest: Dest, result: Result<bool, String>, now: Seconds) {
+        let Some(node) = self.nodes.get_mut(id) else { return };
+        if let Some(open) = node.open_removals.remove(&dest).filter(|&open| open > 1) {
+            node.open_removals.insert(dest, open - 1);
+            return;
+        }
+        self.note_released(id, Some(&dest));
+        if result.is_err() && !self.versions.of(&dest).is_empty() {
+            self.plan_retry(id, dest.clone(), true, now);
+        }
+        self.tell_errands(id, &Happening::Removed(dest, result), now);
     }
 
     /// The state of a node on which the change `by` has replaced the broadcast. A sender that cannot read that state

@@ -1,6 +1,6 @@
-//! Dests that have been removed from everywhere are forgotten.
+//! What commands are told of an `rm`, and how dests that have been removed from everywhere are forgotten.
 
-use strew_protocol::control::{Found, Hold, Order, Report, Task};
+use strew_protocol::control::{Found, Hold, Order, Report, Summary, TargetState, Task, Wanted};
 use strew_tracker::Record;
 
 use crate::world::{FORGET_AFTER, World, delivered};
@@ -99,4 +99,52 @@ fn an_rm_stays_on_record_for_the_slow_send_that_it_has_overtaken() {
     world.report(1, Report::Dropped { broadcast: send.broadcast, error: None });
     world.pass(1);
     assert!(!is_on_record(&world));
+}
+
+fn has_ended(orders: &[Order]) -> bool {
+    let is_end = |order: &Order| match order {
+        Order::Outcomes(outcomes) => outcomes.iter().all(|(_, outcome)| outcome.state.is_settled()),
+        _ => false,
+    };
+    orders.iter().any(is_end)
+}
+
+#[test]
+fn the_answer_to_an_earlier_rm_does_not_end_the_next() {
+    let removed = || Report::Removed { dest: "a".parse().unwrap(), result: Ok(false) };
+    let mut world = World::new();
+    world.send("a", 100);
+    world.errand("a", Task::Remove);
+    world.send("a", 100);
+    let second = world.errand("a", Task::Remove);
+
+    world.report(1, removed());
+    assert!(!has_ended(&world.take(second)));
+    world.report(1, removed());
+    assert!(has_ended(&world.take(second)));
+}
+
+#[test]
+fn a_get_does_not_turn_a_removed_send_into_a_delivery() {
+    let mut world = World::new();
+    world.join(2, &[]);
+    let send = world.begin_send("a", 100);
+    world.commit(&send);
+    world.errand("a", Task::Remove);
+    world.report(2, Report::Find { request: 1, what: Wanted::Broadcast(send.broadcast) });
+    assert!(matches!(world.take_answers(2)[..], [(1, Found::Here(_))]));
+
+    // The copy that the `rm` takes along is reported, and then that of the `get`.
+    let stored = || Report::Stored { broadcast: send.broadcast, summary: Summary::default() };
+    world.report(2, stored());
+    world.report(2, Report::Dropped { broadcast: send.broadcast, error: None });
+    world.report(2, stored());
+    world.pass(1);
+
+    let news = world.take(send.session).into_iter().flat_map(|order| match order {
+        Order::Targets { changed, .. } => changed,
+        _ => Vec::new(),
+    });
+    let (_, last) = news.rev().find(|&(position, _)| position == 1).unwrap();
+    assert_eq!(last.state, TargetState::Replaced("an rm".into()));
 }
