@@ -44,7 +44,7 @@ pub struct Node {
     pub damaged: BTreeSet<BroadcastId>,
     /// The deliveries, by serial, that the tracker had no record of when the node joined.
     pub unrecorded: BTreeSet<(u64, BroadcastId)>,
-    /// How many `Remove` orders it has yet to answer in this session.
+    /// How many `Remove` orders it has got since it joined, and has yet to answer.
     pub open_removals: BTreeMap<Dest, u32>,
     pub backlog: Backlog,
     pub troubles: Vec<Trouble>,

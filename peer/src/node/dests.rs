@@ -45,7 +45,7 @@ pub struct Removal {
     pub is_clearing: bool,
     /// What the tracker is told once the deletions have ended.
     pub outcome: Option<Result<bool, String>>,
-    /// The orders of this session that wait for it. The tracker counts the answers.
+    /// How many `Remove` orders wait for it. Each gets its own answer, since the tracker counts them.
     pub orders: usize,
 }
 

@@ -20,6 +20,7 @@ use crate::transfer;
 impl Node {
     pub(super) fn join(&mut self, features: Features) {
         self.contact.features = features;
+        // The tracker counts answers from the join on, and repeats the orders that it still waits for.
         for work in self.dests.values_mut() {
             work.removal.orders = 0;
         }
