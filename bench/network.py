@@ -98,14 +98,14 @@ class Network:
             subprocess.run(["ip", "netns", "del", name], stderr=subprocess.DEVNULL, check=False)
 
     def build(self) -> None:
-        hosts = self.scenario.hosts
+        hosts, mtu = self.scenario.hosts, self.scenario.mtu
         names = [self.switch, *map(self.namespace, self.hosts)]
         batch("ip", None, [f"netns add {name}" for name in names])
         links, queues = ["link add core up type bridge"], []
         for rack in sorted({host.rack for host in hosts}):
             links += [
                 f"link add rack{rack} up type bridge",
-                f"link add up{rack} type veth peer name down{rack}",
+                f"link add up{rack} mtu {mtu} type veth peer name down{rack} mtu {mtu}",
                 f"link set up{rack} master rack{rack} up",
                 f"link set down{rack} master core up",
             ]
@@ -113,11 +113,11 @@ class Network:
                 queues += shape(f"{end}{rack}", self.scenario.rack_uplink)
         for i, host in enumerate(hosts):
             links += [
-                f"link add p{i} type veth peer name eth0 netns {self.namespace(i)}",
+                f"link add p{i} mtu {mtu} type veth peer name eth0 mtu {mtu} netns {self.namespace(i)}",
                 f"link set p{i} master rack{host.rack} up",
             ]
             if i:
-                links += [f"link set p{i} mtu {self.scenario.path_mtu}", *self.impair(i)]
+                links += [f"link set p{i} mtu {self.scenario.path_mtu or mtu}", *self.impair(i)]
             queues += shape(f"p{i}", host.down)
         batch("ip", self.switch, links)
         batch("tc", self.switch, queues)

@@ -24,10 +24,11 @@ class Scenario:
     size: int
     hosts: tuple[Host, ...]  # host 0 holds the file
     rack_uplink: float | None = None
+    mtu: int = 1500
     # These affect the link of every receiver.
     loss: float = 0  # each way
     delay: float = 0  # seconds each way
-    path_mtu: int = 1500  # the hosts are not told
+    path_mtu: int | None = None  # the hosts are not told
     offload: bool = True
     text: bool = False  # a log in place of random bytes
     # Only strew knows of the rest.
@@ -119,6 +120,7 @@ SCENARIOS = {
     ),
     "small": Scenario("1 MiB to 64 receivers, 5 Mbit/s", MIB, alike(64, 5)),
     "raw-1": Scenario("1 receiver, unshaped: the CPU is the limit", 1024 * MIB, RAW),
+    "jumbo": Scenario("as raw-1, with an MTU of 9,000", 1024 * MIB, RAW, mtu=9000),
     "raw-4": Scenario("4 receivers, unshaped: the CPU is the limit", 512 * MIB, alike(4, None)),
     "lossy": Scenario("as pair, 0.5% of the packets are lost", 32 * MIB, PAIR, loss=0.005),
     "distant": Scenario("as pair, with 20 ms of delay each way", 32 * MIB, PAIR, delay=0.02),

@@ -61,7 +61,7 @@ fn each_message_is_taken_from_its_roles_alone() {
             let first = session.next().await.unwrap();
             let is_refused = matches!(&first, Order::Refused(why) if why.contains("role may not"));
             assert_eq!(is_refused, !roles.contains(role), "{role}: {report:?}: {first:?}");
-            session.connection.close(0u8.into(), b"");
+            session.connection.close(0, b"");
         }
     });
 }

@@ -5,6 +5,7 @@ pub mod endpoint;
 pub mod frames;
 pub mod keys;
 mod proof;
+pub mod quic;
 pub mod session;
 
 pub use self::{

@@ -2,18 +2,17 @@
 
 use strew_protocol::signing::{PublicKey, Signature, Signer};
 
+use crate::quic::Connection;
+
 /// Shows the other end of `connection`, and nobody else, that we hold this key.
-pub fn prove(signer: &Signer, connection: &quinn::Connection) -> Signature {
+pub fn prove(signer: &Signer, connection: &Connection) -> Signature {
     signer.sign(&binding(connection))
 }
 
-pub fn is_proven(key: &PublicKey, connection: &quinn::Connection, proof: &Signature) -> bool {
+pub fn is_proven(key: &PublicKey, connection: &Connection, proof: &Signature) -> bool {
     key.verifies(&binding(connection), proof)
 }
 
-fn binding(connection: &quinn::Connection) -> [u8; 32] {
-    let mut bytes = [0; 32];
-    let exported = connection.export_keying_material(&mut bytes, b"EXPORTER-strew-proof", b"");
-    exported.expect("the handshake is over, and TLS exports 32 bytes");
-    bytes
+fn binding(connection: &Connection) -> [u8; 32] {
+    connection.export_secret(b"EXPORTER-strew-proof")
 }

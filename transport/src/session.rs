@@ -7,7 +7,6 @@ use std::{
     time::Duration,
 };
 
-use quinn::{Connection, ConnectionError, RecvStream, SendStream};
 use strew_protocol::{
     Invalid,
     checkup::Survey,
@@ -23,6 +22,7 @@ use tokio::{
 use crate::{
     endpoint::{DISTRUSTED, Endpoint, Service},
     frames::{FrameError, FrameReader},
+    quic::{Connection, ConnectionError, RecvStream, SendStream},
 };
 
 /// How long a command looks for the tracker before it says that there is none.
@@ -202,7 +202,7 @@ impl Session {
                         self.unsent.drain(..count);
                         continue;
                     }
-                    Err(error) => FrameError::Io(error.into()),
+                    Err(error) => FrameError::Io(error),
                 },
                 order = self.orders.next() => match order {
                     Ok(Order::Revoked(keys)) => {

@@ -30,7 +30,7 @@ use strew_protocol::{
 use strew_transport::{
     Clock,
     endpoint::{Endpoint, Service},
-    prove,
+    prove, quic,
     session::{ReconnectingSession, SessionError, SessionEvent},
 };
 use tokio::{
@@ -71,7 +71,7 @@ pub struct Daemon {
     mode: Mode,
     host: Host,
     tracker: ReconnectingSession,
-    connection: Option<quinn::Connection>,
+    connection: Option<quic::Connection>,
     disks: Disks,
     transfers: Transfers,
     values: Values,

@@ -3,7 +3,6 @@
 use std::{net::SocketAddr, sync::Arc, time::Duration};
 
 use dashmap::DashMap;
-use quinn::{RecvStream, SendStream};
 use strew_protocol::{
     keys::Role,
     link::{BlockHeader, FRAME_BYTES_MAX, Open},
@@ -11,8 +10,10 @@ use strew_protocol::{
 use strew_transport::{
     endpoint::{Endpoint, IDLE_TIMEOUT, Service},
     frames::FrameReader,
+    quic::{self, RecvStream, SendStream},
 };
 use tokio::{
+    io::AsyncReadExt,
     sync::{OnceCell, mpsc},
     time,
 };
@@ -35,7 +36,7 @@ type Lane = (SocketAddr, usize);
 
 pub struct Connection {
     meters: Arc<Meters>,
-    pub quic: quinn::Connection,
+    pub quic: quic::Connection,
     /// Where blocks go, by the id of their link's own stream.
     pub links: DashMap<u64, Arc<LinkIo>>,
 }
@@ -93,7 +94,7 @@ impl Connections {
             }
             dialled.remove(&lane);
             if kept.quic.close_reason().is_none() {
-                kept.quic.close(0u8.into(), b"");
+                kept.quic.close(0, b"");
             }
         });
         Ok(connection)
@@ -125,7 +126,7 @@ impl Drop for Connection {
 }
 
 impl Connection {
-    fn new(quic: quinn::Connection, meters: Arc<Meters>) -> Arc<Self> {
+    fn new(quic: quic::Connection, meters: Arc<Meters>) -> Arc<Self> {
         meters.opened(&quic);
         Arc::new(Self { meters, quic, links: DashMap::with_shard_amount(2) })
     }
@@ -139,7 +140,7 @@ impl Connection {
                     Ok(Ok(open)) => drop(
                         links.send(Incoming { open, channel: Channel { connection, writer, reader } }).await,
                     ),
-                    Ok(Err(error)) => connection.quic.close(0u8.into(), error.to_string().as_bytes()),
+                    Ok(Err(error)) => connection.quic.close(0, error.to_string().as_bytes()),
                     Err(_) => {}
                 }
             });

@@ -16,7 +16,7 @@ use strew_protocol::{
     link::{Dialler, Open},
     lock,
 };
-use strew_transport::{frames::FrameError, session::canonical};
+use strew_transport::{frames::FrameError, quic, session::canonical};
 use tokio::{sync::mpsc, task::JoinSet, time};
 use tracing::debug;
 
@@ -33,7 +33,7 @@ const BLOCKS_PER_LANE: usize = 10;
 #[derive(Default)]
 pub struct Lanes {
     /// Each with the id of its own stream.
-    open: Mutex<Vec<(quinn::Connection, u64)>>,
+    open: Mutex<Vec<(quic::Connection, u64)>>,
     blocks: AtomicUsize,
 }
 
@@ -42,7 +42,7 @@ pub struct Route(Arc<Connection>, u64);
 
 impl Route {
     pub fn new(channel: &Channel, io: &Arc<LinkIo>) -> Self {
-        let route = Self(channel.connection.clone(), channel.writer.id().into());
+        let route = Self(channel.connection.clone(), channel.writer.id());
         route.0.links.insert(route.1, io.clone());
         route
     }
@@ -60,7 +60,7 @@ impl Lanes {
     }
 
     /// Counts a block, and gives the lane whose turn it is.
-    pub fn next(&self) -> Option<(quinn::Connection, u64)> {
+    pub fn next(&self) -> Option<(quic::Connection, u64)> {
         let open = lock(&self.open);
         open.get(self.blocks.fetch_add(1, Relaxed).checked_rem(open.len())?).cloned()
     }
@@ -72,7 +72,7 @@ impl Lanes {
 
 /// Opens lanes as the link's rate grows. Returns when one breaks, since its blocks are lost. One that cannot be
 /// opened has had no blocks, so the link goes on with those that it has.
-pub async fn widen(io: &Arc<LinkIo>, connections: &Connections, first: &quinn::Connection, open: Open) {
+pub async fn widen(io: &Arc<LinkIo>, connections: &Connections, first: &quic::Connection, open: Open) {
     let (mut lanes, mut counted) = (JoinSet::new(), 0);
     let mut lanes_max = connections.lanes_max().min(LANES_MAX);
     let open = Open { dialler: Dialler::Lane, ..open };

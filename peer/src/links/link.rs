@@ -9,15 +9,18 @@ use std::{
 };
 
 use bytes::Bytes;
-use quinn::{RecvStream, SendStream};
 use strew_protocol::{
     Seconds, frame, invalid,
     link::{BlockHeader, LeecherFrame, Open, REQUESTS_MAX, SourceFrame, ToLeecher, ToSource},
     lock,
     spec::Block,
 };
-use strew_transport::frames::FrameError;
+use strew_transport::{
+    frames::FrameError,
+    quic::{RecvStream, SendStream},
+};
 use tokio::{
+    io::AsyncReadExt,
     runtime,
     sync::mpsc,
     task::{AbortHandle, JoinHandle},
@@ -192,7 +195,7 @@ impl LinkIo {
         let route = Route::new(&channel, self);
         self.lanes.add(&route);
         let Channel { connection, mut writer, mut reader } = channel;
-        let _ = writer.set_priority(MESSAGE_PRIORITY);
+        writer.set_priority(MESSAGE_PRIORITY);
         let mut bytes = frame::greeting();
         if let Some(open) = open {
             frame::put(&mut bytes, &open);
@@ -318,15 +321,15 @@ impl LinkIo {
             self.content.sent_bytes.fetch_add(bytes.len() as u64, Relaxed);
             self.meter.sent.inc_by(bytes.len() as u64);
             let stream = sent.add(connection.open_uni().await.ok()?);
-            let _ = stream.set_priority(priority);
+            stream.set_priority(priority);
             let step = if self.limits.upload.is_set() { PACED_BYTES } else { usize::MAX };
             while !(bytes.is_empty() && header.is_empty()) {
                 let part = bytes.split_to(step.min(bytes.len()));
                 self.limits.upload.pass(part.len()).await;
                 // The leecher stops a stream only when it has closed the link, which `read` reports.
-                let _ = stream.write_all_chunks(&mut [std::mem::take(&mut header), part]).await;
+                let _ = stream.write_chunks(&mut [std::mem::take(&mut header), part]).await;
             }
-            let _ = stream.finish();
+            stream.finish();
         }
     }
 
@@ -373,7 +376,7 @@ impl LinkIo {
             write_back_if_due(&io.disk, &io.content);
         });
         // Reading the stream's end spares the source a message that stops it.
-        if let (Err(error), _) = tokio::join!(store, stream.read_chunk(1, true)) {
+        if let (Err(error), _) = tokio::join!(store, stream.read_u8()) {
             let _ = self.inputs.send(Input::DiskFailed(error.into())).await;
         }
     }
@@ -399,8 +402,7 @@ impl SentStreams {
 impl Drop for SentStreams {
     fn drop(&mut self) {
         for stream in &mut self.0 {
-            // This fails for a stream that has arrived whole.
-            let _ = stream.reset(0u8.into());
+            stream.reset();
         }
     }
 }

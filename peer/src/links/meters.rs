@@ -5,12 +5,13 @@ use std::sync::Mutex;
 
 use prometheus::{Histogram, HistogramOpts, IntCounter, IntCounterVec, Opts, core::Collector};
 use strew_protocol::lock;
+use strew_transport::quic;
 
 pub struct Meters {
     bytes: IntCounterVec,
     rejected: IntCounter,
     pub(crate) fetch_seconds: Histogram,
-    quic: Mutex<(HashMap<usize, quinn::Connection>, Quic)>,
+    quic: Mutex<(HashMap<usize, quic::Connection>, Quic)>,
 }
 
 /// What one link counts into.
@@ -64,11 +65,11 @@ impl Meters {
         (near.sent.get() + far.sent.get(), near.received.get() + far.received.get())
     }
 
-    pub(crate) fn opened(&self, connection: &quinn::Connection) {
+    pub(crate) fn opened(&self, connection: &quic::Connection) {
         lock(&self.quic).0.insert(connection.stable_id(), connection.clone());
     }
 
-    pub(crate) fn closed(&self, connection: &quinn::Connection) {
+    pub(crate) fn closed(&self, connection: &quic::Connection) {
         let (open, past) = &mut *lock(&self.quic);
         open.remove(&connection.stable_id());
         past.add(connection);
@@ -88,7 +89,7 @@ impl Meters {
 }
 
 impl Quic {
-    fn add(&mut self, connection: &quinn::Connection) {
+    fn add(&mut self, connection: &quic::Connection) {
         let path = connection.stats().path;
         self.sent_packets += path.sent_packets;
         self.lost_packets += path.lost_packets;

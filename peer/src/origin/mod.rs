@@ -23,7 +23,7 @@ use strew_transport::{
     Clock,
     endpoint::Endpoint,
     keys::Key,
-    prove,
+    prove, quic,
     session::{ReconnectingSession, SessionError, SessionEvent, Trackers},
 };
 use tokio::{runtime, sync::mpsc, time};
@@ -60,7 +60,7 @@ struct Origin {
     host: Host,
     clock: Clock,
     tracker: ReconnectingSession,
-    connection: Option<quinn::Connection>,
+    connection: Option<quic::Connection>,
     /// Once the broadcast is registered.
     transfer: Option<Handle>,
     blocks: Option<mpsc::UnboundedReceiver<ReadResult>>,

@@ -10,7 +10,6 @@ use std::{
 };
 
 use dashmap::DashMap;
-use quinn::{Connection, RecvStream, SendStream};
 use strew_protocol::{
     Invalid,
     control::{ORDER_BYTES_MAX, Order, REPORT_BYTES_MAX, Report, Term, Welcome},
@@ -22,6 +21,7 @@ use strew_transport::{
     endpoint::{Arrival, Endpoint, IDLE_TIMEOUT},
     frames::{FrameError, FrameReader},
     keys::{Credential, REVOKED_MAX},
+    quic::{Connection, RecvStream, SendStream},
     session::canonical,
 };
 use tokio::{
@@ -96,10 +96,7 @@ impl Sessions {
     }
 
     pub fn close(&self, session: SessionId, why: &str) {
-        self.outlets
-            .get(&session)
-            .into_iter()
-            .for_each(|outlet| outlet.connection.close(0u8.into(), why.as_bytes()));
+        self.outlets.get(&session).into_iter().for_each(|outlet| outlet.connection.close(0, why.as_bytes()));
     }
 }
 
@@ -109,7 +106,7 @@ impl Outlet {
         let mut bytes = Vec::new();
         frame::put(&mut bytes, &order);
         match self.unsent_bytes.fetch_add(bytes.len(), Relaxed) > UNSENT_BYTES_MAX {
-            true => self.connection.close(0u8.into(), b"it does not read"),
+            true => self.connection.close(0, b"it does not read"),
             false => drop(self.frames.send(bytes)),
         }
     }
@@ -164,7 +161,7 @@ impl Server {
             _ => warn!("closing the connection from {address}: {error}"),
         }
         if connection.close_reason().is_none() {
-            connection.close(0u8.into(), error.to_string().as_bytes());
+            connection.close(0, error.to_string().as_bytes());
         }
         self.outlets.remove(&session);
         let _ = self.inputs.send((session, Input::Ended)).await;

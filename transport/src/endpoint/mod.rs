@@ -1,10 +1,8 @@
 //! QUIC endpoints under mutual TLS, tuned for control messages or for blocks.
 
-mod bursts;
 mod cipher;
 mod gate;
 mod probe;
-mod socket;
 mod trust;
 
 use std::{
@@ -19,20 +17,19 @@ use std::{
 };
 
 use aws_lc_rs::hmac;
-use quinn::{
-    AckFrequencyConfig, AsyncUdpSocket, EndpointConfig, MtuDiscoveryConfig, ServerConfig, TransportConfig,
-};
+use quinn_proto::{AckFrequencyConfig, EndpointConfig, MtuDiscoveryConfig, ServerConfig, TransportConfig};
 use strew_protocol::{Invalid, keys::Role, name::NAMES_MAX, signing, threads};
 use tokio::sync::watch;
 use tracing::{debug, warn};
 
-use self::{gate::Gate, socket::Socket, trust::Identity};
+use self::{gate::Gate, trust::Identity};
 pub use self::{
     gate::Seat,
     trust::{DISTRUSTED, Revoked},
 };
 use crate::{
     keys::{Credential, Key},
+    quic::{self, CongestionControl, Socket, Udp},
     session::canonical,
 };
 
@@ -69,9 +66,9 @@ pub struct Listen {
 #[derive(Clone)]
 pub struct Endpoint {
     /// They share one port, and the kernel deals the senders out to them.
-    listeners: Vec<quinn::Endpoint>,
+    listeners: Vec<Socket>,
     /// Answers to a shared port could reach the wrong socket, so these have ports of their own.
-    diallers: Vec<quinn::Endpoint>,
+    diallers: Vec<Socket>,
     turns: Arc<AtomicUsize>,
     identity: Arc<watch::Sender<Identity>>,
     revoked: watch::Sender<Revoked>,
@@ -79,7 +76,7 @@ pub struct Endpoint {
 }
 
 /// A client whose handshake is still to come.
-pub struct Arrival(quinn::Incoming, Seat);
+pub struct Arrival(quic::Incoming, Seat);
 
 impl Endpoint {
     /// An endpoint that only dials.
@@ -110,7 +107,7 @@ impl Endpoint {
     }
 
     pub fn address(&self) -> SocketAddr {
-        self.listeners[0].local_addr().expect("a bound socket has an address")
+        self.listeners[0].udp().address()
     }
 
     /// How many connections can take in data at full speed.
@@ -123,7 +120,7 @@ impl Endpoint {
         &self,
         address: SocketAddr,
         service: Service,
-    ) -> Result<quinn::Connecting, quinn::ConnectError> {
+    ) -> Result<quic::Connecting, quic::ConnectError> {
         let (mut config, role) = match service {
             Service::Tracker => (self.identity.borrow().to_tracker.clone(), Role::Tracker),
             Service::Peer => (self.identity.borrow().to_peer.clone(), Role::Peer),
@@ -132,15 +129,15 @@ impl Endpoint {
         transport.keep_alive_interval(Some(KEEP_ALIVE));
         config.transport_config(transport.into());
         let dialler = &self.diallers[self.turns.fetch_add(1, Relaxed) % self.diallers.len()];
-        dialler.connect_with(config, address, role.server_name())
+        dialler.connect(config, address, role.server_name())
     }
 
     /// Turns away whoever is over a limit. `None` means that the endpoint is closed.
     pub async fn accept(&self) -> Option<Arrival> {
         loop {
             let incoming = self.knock().await?;
-            if self.gate.wants_proof() && !incoming.remote_address_validated() {
-                let _ = incoming.retry();
+            if self.gate.wants_proof() && !incoming.is_validated() {
+                incoming.retry();
             } else if let Some(seat) = self.gate.admit(canonical(incoming.remote_address()).ip()) {
                 return Some(Arrival(incoming, seat));
             }
@@ -148,7 +145,7 @@ impl Endpoint {
     }
 
     /// Dropping what it returns refuses the client.
-    pub async fn knock(&self) -> Option<quinn::Incoming> {
+    pub async fn knock(&self) -> Option<quic::Incoming> {
         let mut accepts: Vec<_> = self.listeners.iter().map(|listener| Box::pin(listener.accept())).collect();
         let first = self.turns.fetch_add(1, Relaxed) % accepts.len();
         accepts.rotate_left(first);
@@ -161,14 +158,14 @@ impl Endpoint {
     pub async fn handshake(
         &self,
         Arrival(incoming, mut seat): Arrival,
-    ) -> Option<(quinn::Connection, Credential, Seat)> {
+    ) -> Option<(quic::Connection, Credential, Seat)> {
         let address = canonical(incoming.remote_address());
         let (service, mut config) = self.identity.borrow().server.clone()?;
         config.transport_config(transport(service, address).into());
-        let handshake = async { incoming.accept_with(config.into())?.await };
+        let handshake = async { incoming.accept(config)?.await };
         let vetted = match tokio::time::timeout(IDLE_TIMEOUT, handshake).await.ok()? {
             Ok(connection) => self.vet(&connection).map(|theirs| (connection, theirs)),
-            Err(quinn::ConnectionError::TransportError(error)) => Err(Invalid(error.to_string())),
+            Err(quic::ConnectionError::TransportError(error)) => Err(Invalid(error.to_string())),
             Err(error) => {
                 debug!("no handshake with {address}: {error}");
                 return None;
@@ -182,10 +179,10 @@ impl Endpoint {
     /// Tells every connection's other end, without waiting for an answer.
     pub async fn close(&self) {
         let sockets = || self.listeners.iter().chain(&self.diallers);
-        sockets().for_each(|quic| quic.close(0u8.into(), b""));
+        sockets().for_each(Socket::close);
         let idle = async {
-            for quic in sockets() {
-                quic.wait_idle().await;
+            for socket in sockets() {
+                socket.wait_idle().await;
             }
         };
         let _ = tokio::time::timeout(Duration::from_millis(2), idle).await;
@@ -197,46 +194,41 @@ fn bind(
     listen: Listen,
     server: Option<&ServerConfig>,
     secret: &[u8],
-) -> io::Result<(Vec<quinn::Endpoint>, Vec<quinn::Endpoint>)> {
+) -> io::Result<(Vec<Socket>, Vec<Socket>)> {
     // A program that uses the library brings its own runtime, which may have fewer threads.
     let workers = tokio::runtime::Handle::current().metrics().num_workers();
     let count = threads::for_network().min(workers).min(SOCKETS_MAX);
-    let open = |socket, number: usize, server: Option<&ServerConfig>| {
+    let open = |udp, number: usize, server: Option<&ServerConfig>| {
         // With one key for all, a socket could be made to reset another's connections.
         let key = blake3::derive_key("strew 1 stateless reset", &[secret, &[number as u8]].concat());
         let mut config = EndpointConfig::new(Arc::new(hmac::Key::new(hmac::HMAC_SHA256, &key)));
         config.cid_generator(|| Box::new(quinn_proto::RandomConnectionIdGenerator::new(CONNECTION_ID_BYTES)));
         // After a restart, all of the old connections knock within a second or two.
         config.min_reset_interval(Duration::from_micros(100));
-        config.max_udp_payload_size(socket::PACKET_BYTES_MAX).expect("QUIC allows this size");
-        quinn::Endpoint::new_with_abstract_socket(
-            config,
-            server.cloned(),
-            socket,
-            Arc::new(quinn::TokioRuntime),
-        )
+        config.max_udp_payload_size(quic::PACKET_BYTES_MAX).expect("QUIC allows this size");
+        Socket::new(udp, config, server.cloned())
     };
-    let sole = Socket::bind(listen, false)?;
+    let sole = Udp::bind(listen, false)?;
     if count == 1 {
-        let sole = open(sole, 0, server)?;
+        let sole = open(sole, 0, server);
         return Ok((vec![sole.clone()], vec![sole]));
     }
     let sockets = if server.is_some() { share_port(sole, listen, count)? } else { vec![sole] };
     let listeners = sockets.into_iter().enumerate().map(|(number, socket)| open(socket, number, server));
     let diallers = (count..2 * count)
-        .map(|number| open(Socket::bind(Listen { port: 0, ..listen }, false)?, number, None));
-    Ok((listeners.collect::<io::Result<_>>()?, diallers.collect::<io::Result<_>>()?))
+        .map(|number| Ok(open(Udp::bind(Listen { port: 0, ..listen }, false)?, number, None)));
+    Ok((listeners.collect(), diallers.collect::<io::Result<_>>()?))
 }
 
 /// Only a socket that shares nothing shows that a port is free. When any port will do and another process is quicker
 /// to take it, or has just forked with that socket, the next is tried.
-fn share_port(mut sole: Arc<Socket>, listen: Listen, count: usize) -> io::Result<Vec<Arc<Socket>>> {
+fn share_port(mut sole: Udp, listen: Listen, count: usize) -> io::Result<Vec<Udp>> {
     let mut retries = if listen.port == 0 { 16 } else { 0 };
     loop {
-        let port = sole.local_addr()?.port();
+        let port = sole.address().port();
         drop(sole);
-        match (0..count).map(|_| Socket::bind(Listen { port, ..listen }, true)).collect() {
-            Err(_) if retries > 0 => (sole, retries) = (Socket::bind(listen, false)?, retries - 1),
+        match (0..count).map(|_| Udp::bind(Listen { port, ..listen }, true)).collect() {
+            Err(_) if retries > 0 => (sole, retries) = (Udp::bind(listen, false)?, retries - 1),
             shared => return shared,
         }
     }
@@ -256,7 +248,7 @@ fn transport(service: Service, remote: SocketAddr) -> TransportConfig {
     }
     // Up to Ethernet's size, one probe settles it. A search on every link would delay a small send.
     let (mut mtu, packet_bytes) =
-        (MtuDiscoveryConfig::default(), socket::packet_bytes_towards(canonical(remote)));
+        (MtuDiscoveryConfig::default(), quic::packet_bytes_towards(canonical(remote)));
     mtu.upper_bound(packet_bytes).minimum_change((packet_bytes - 1200).clamp(1, 272));
     // In a swarm, acknowledgements compete with blocks in both directions of every link.
     let mut acks = AckFrequencyConfig::default();
@@ -270,7 +262,7 @@ fn transport(service: Service, remote: SocketAddr) -> TransportConfig {
         .send_window(64 << 20)
         // A whole block can be passed on; several halves cannot.
         .send_fairness(false)
-        .congestion_controller_factory(Arc::new(bursts::Factory))
+        .congestion_controller_factory(Arc::new(CongestionControl))
         .ack_frequency_config(Some(acks))
         .mtu_discovery_config(Some(mtu));
     config

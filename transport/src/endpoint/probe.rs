@@ -6,11 +6,13 @@ use socket2::{Domain, Type};
 use strew_protocol::checkup::{self, Checkup, PARTNERS_MAX, PacketSizes, Partner};
 use tokio::{task::JoinSet, time};
 
-use super::{Endpoint, Service, socket};
-use crate::session::canonical;
+use super::{Endpoint, Service};
+use crate::{quic, session::canonical};
 
 const HANDSHAKE_PATIENCE: Duration = Duration::from_secs(3);
 const MTU_PATIENCE: Duration = Duration::from_secs(2);
+/// A peer of 0.1.0 takes no larger packets, whatever the path carries.
+const OLD_PACKET_BYTES_MAX: u16 = 6500;
 
 impl Endpoint {
     pub async fn examine(&self, partners: Vec<Partner>, disk_bytes: Option<(u64, u64)>) -> Checkup {
@@ -33,21 +35,25 @@ impl Endpoint {
         let connection =
             time::timeout(HANDSHAKE_PATIENCE, self.dial(address, Service::Peer).ok()?).await.ok()?.ok()?;
         let (expected, arriving) =
-            (socket::packet_bytes_towards(canonical(address)), || connection.stats().path.current_mtu);
+            (quic::packet_bytes_towards(canonical(address)), || connection.stats().path.current_mtu);
         let discovered = async {
-            while arriving() < expected {
+            while arriving() < expected && arriving() != OLD_PACKET_BYTES_MAX {
                 time::sleep(Duration::from_millis(10)).await;
             }
         };
         let _ = time::timeout(MTU_PATIENCE, discovered).await;
-        Some(PacketSizes { expected, arriving: arriving() })
+        let arriving = arriving();
+        Some(PacketSizes {
+            expected: if arriving == OLD_PACKET_BYTES_MAX { arriving } else { expected },
+            arriving,
+        })
     }
 }
 
 fn buffer_bytes() -> std::io::Result<usize> {
     let probe = socket2::Socket::new(Domain::IPV4, Type::DGRAM, None)?;
-    probe.set_recv_buffer_size(socket::BUFFER_BYTES_MAX)?;
-    probe.set_send_buffer_size(socket::BUFFER_BYTES_MAX)?;
+    probe.set_recv_buffer_size(quic::BUFFER_BYTES_MAX)?;
+    probe.set_send_buffer_size(quic::BUFFER_BYTES_MAX)?;
     // Linux reports twice what it has granted.
     Ok(probe.recv_buffer_size()?.min(probe.send_buffer_size()?) / 2)
 }

@@ -6,8 +6,8 @@ use std::{
     time::Duration,
 };
 
-use quinn::{
-    ClientConfig, Connection, ServerConfig,
+use quinn_proto::{
+    ClientConfig, ServerConfig,
     crypto::rustls::{QuicClientConfig, QuicServerConfig},
 };
 use rustls::{
@@ -22,7 +22,10 @@ use tokio::{
 use tracing::{info, warn};
 
 use super::{Endpoint, Service, cipher, gate::HANDSHAKES_MAX};
-use crate::keys::{Credential, Key, REVOKED_MAX};
+use crate::{
+    keys::{Credential, Key, REVOKED_MAX},
+    quic::Connection,
+};
 
 /// Closes a connection whose other end has a key that no longer counts.
 pub const DISTRUSTED: u32 = 1;
@@ -124,7 +127,7 @@ impl Endpoint {
             }
             Some(theirs) => return Ok(theirs),
         };
-        connection.close(DISTRUSTED.into(), why.as_bytes());
+        connection.close(DISTRUSTED, why.as_bytes());
         Err(Invalid(why))
     }
 
@@ -134,7 +137,7 @@ impl Endpoint {
         while let Ok(theirs) = self.vet(connection) {
             tokio::select! {
                 _ = revoked.changed() => {}
-                _ = identity.changed() => return connection.close(0u8.into(), b"it has a new key"),
+                _ = identity.changed() => return connection.close(0, b"it has a new key"),
                 () = time::sleep(theirs.time_left().min(CLOCK_INTERVAL)) => {}
             }
         }

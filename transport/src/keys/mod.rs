@@ -51,9 +51,8 @@ pub struct Key {
 
 impl Credential {
     /// Of the other end, whose chain TLS has verified.
-    pub(crate) fn of_remote(connection: &quinn::Connection) -> Option<Self> {
-        let chain = connection.peer_identity()?.downcast::<Vec<CertificateDer>>().ok()?;
-        Self::of(chain.first()?)
+    pub(crate) fn of_remote(connection: &crate::quic::Connection) -> Option<Self> {
+        Self::of(&connection.certificate()?)
     }
 
     fn of(certificate: &[u8]) -> Option<Self> {

@@ -1,25 +1,31 @@
 //! The kernel's UDP socket, with a send queue of a few milliseconds.
 //!
 //! TCP keeps little in a host's own queue. UDP fills that queue until it drops, and each request and
-//! acknowledgement waits behind the blocks.
+//! acknowledgement waits behind the blocks. So when the link is the limit, connections take turns to send a batch, and
+//! small packets pass them.
 
 use std::{
     io::{self, IoSliceMut},
     net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket},
     sync::Mutex,
-    task::{Context, Poll, ready},
     time::{Duration, Instant},
 };
 
-use quinn::udp::{RecvMeta, Transmit, UdpSocketState};
+use quinn_proto::Transmit;
+use quinn_udp::{EcnCodepoint, RecvMeta, UdpSocketState};
 use rustix::event::{PollFd, PollFlags, Timespec};
 use socket2::{Domain, SockRef, Type};
 use strew_protocol::lock;
 use tokio::io::{Interest, unix::AsyncFd};
 
-use super::PACKET_BYTES_MAX;
 use crate::endpoint::Listen;
 
+/// The largest jumbo frame that switches carry, less the headers of IP and UDP.
+pub const PACKET_BYTES_MAX: u16 = 9216 - 28;
+/// What one send may hold.
+const BATCH_BYTES_MAX: usize = 65_507;
+/// Up to this much waits for no turn: messages, handshakes, and the end of a block.
+const SMALL_BYTES: usize = 4 << 10;
 /// The kernel clamps both buffers to its own limits.
 pub const BUFFER_BYTES_MAX: usize = 8 << 20;
 /// The queue outlasts a late wake-up, and always holds a whole batch.
@@ -31,15 +37,16 @@ const FIRST_WAIT: Duration = Duration::from_millis(50);
 const STUCK_TIME: Duration = Duration::from_secs(3);
 const RATE_INTERVAL: Duration = Duration::from_millis(10);
 
-#[derive(Debug)]
-pub struct Kernel {
+pub struct Udp {
     /// Watched for reading only. Watching for room would wake us for each packet that leaves.
     socket: AsyncFd<UdpSocket>,
-    pub state: UdpSocketState,
+    address: SocketAddr,
+    state: UdpSocketState,
     queue: Mutex<Queue>,
+    /// Connections that wait for room get it in the order in which they have asked.
+    turn: tokio::sync::Mutex<()>,
 }
 
-#[derive(Debug)]
 struct Queue {
     bytes_max: usize,
     since: Instant,
@@ -49,7 +56,7 @@ struct Queue {
     stuck: (usize, Instant),
 }
 
-impl Kernel {
+impl Udp {
     /// With `is_shared`, other such sockets may take the same port, and a part of its senders each.
     pub fn bind(Listen { host, port }: Listen, is_shared: bool) -> io::Result<Self> {
         let open = |host: IpAddr| {
@@ -79,26 +86,56 @@ impl Kernel {
             stuck: (0, now),
         };
         Ok(Self {
+            address: socket.local_addr()?,
+            turn: Default::default(),
             state: UdpSocketState::new((&socket).into())?,
             socket: watch(socket, Interest::READABLE)?,
             queue: queue.into(),
         })
     }
 
-    pub fn address(&self) -> io::Result<SocketAddr> {
-        self.socket.get_ref().local_addr()
+    pub fn address(&self) -> SocketAddr {
+        self.address
+    }
+
+    pub fn may_fragment(&self) -> bool {
+        self.state.may_fragment()
+    }
+
+    /// How many packets one send may hold. The cost of the network stack goes by the batch.
+    pub fn batch_packets(&self, packet_bytes: u16) -> usize {
+        self.state.max_gso_segments().min(BATCH_BYTES_MAX / usize::from(packet_bytes))
+    }
+
+    /// Returns false if the batch must wait for its turn.
+    pub fn try_send(&self, transmit: &Transmit, batch: &[u8]) -> bool {
+        let may_go = transmit.size <= SMALL_BYTES || self.turn.try_lock().is_ok() && self.has_room();
+        may_go && self.send(transmit, batch).is_ok()
+    }
+
+    pub async fn send_in_turn(&self, transmit: &Transmit, batch: &[u8]) {
+        let _turn = self.turn.lock().await;
+        self.room().await;
+        while self.send(transmit, batch).is_err() {
+            self.room().await;
+        }
+    }
+
+    /// For a packet that belongs to no connection. If the queue is full it is lost, and the other end asks again.
+    pub fn respond(&self, transmit: &Transmit, packet: &[u8]) {
+        let _ = self.send(transmit, packet);
     }
 
     /// The kernel takes twice the size that it was given, and reports room below that size. The
     /// upper half is left for small packets.
-    pub fn has_room(&self) -> bool {
+    fn has_room(&self) -> bool {
         let mut watched = [PollFd::new(&self.socket, PollFlags::OUT)];
         rustix::event::poll(&mut watched, Some(&Timespec::default())) != Ok(0)
     }
 
     /// A wait far longer than usual means that packets for a dead host sit in the queue while the
     /// kernel asks for its address. Those must not hold up the rest, so the queue grows for a while.
-    pub async fn room(&self) {
+    async fn room(&self) {
         if self.has_room() {
             return;
         }
@@ -124,8 +161,15 @@ impl Kernel {
     }
 
     /// Fails only if the queue is full. Any other error is a lost packet.
-    pub fn send(&self, transmit: &Transmit) -> io::Result<()> {
-        self.state.send((&self.socket).into(), transmit)?;
+    fn send(&self, transmit: &Transmit, batch: &[u8]) -> io::Result<()> {
+        let transmit = quinn_udp::Transmit {
+            destination: transmit.destination,
+            ecn: transmit.ecn.and_then(|ecn| EcnCodepoint::from_bits(ecn as u8)),
+            contents: &batch[..transmit.size],
+            segment_size: transmit.segment_size,
+            src_ip: transmit.src_ip,
+        };
+        self.state.send((&self.socket).into(), &transmit)?;
         let mut queue = lock(&self.queue);
         queue.sent_bytes += transmit.contents.len();
         let elapsed = queue.since.elapsed();
@@ -144,14 +188,10 @@ impl Kernel {
         Ok(())
     }
 
-    pub fn poll_recv(
-        &self,
-        cx: &mut Context,
-        buffers: &mut [IoSliceMut<'_>],
-        meta: &mut [RecvMeta],
-    ) -> Poll<io::Result<usize>> {
+    /// Fails only when the runtime ends.
+    pub async fn receive(&self, buffers: &mut [IoSliceMut<'_>], meta: &mut [RecvMeta]) -> io::Result<usize> {
         loop {
-            let mut guard = ready!(self.socket.poll_read_ready(cx))?;
+            let mut guard = self.socket.readable().await?;
             let received = self.state.recv((&self.socket).into(), buffers, meta);
             // A short batch has emptied the socket, and the next packet raises a new event.
             if received.as_ref().map_or_else(
@@ -161,7 +201,7 @@ impl Kernel {
                 guard.clear_ready();
             }
             if let Ok(count) = received {
-                return Poll::Ready(Ok(count));
+                return Ok(count);
             }
         }
     }

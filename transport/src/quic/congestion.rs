@@ -1,0 +1,213 @@
+//! How much a connection may have in flight, and how fast that may leave.
+//!
+//! Cubic decides, above a floor that follows the measured rate and round trip. Cubic alone takes every loss for
+//! congestion, and so gets about 10 Mbit/s from a path of 40 ms that loses one packet in a thousand.
+
+use std::{
+    any::Any,
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use quinn_proto::{
+    RttEstimator,
+    congestion::{Controller, ControllerFactory, ControllerMetrics, CubicConfig},
+};
+
+/// The window starts here, since a link in a swarm is idle too often to grow from ten packets. It
+/// stays above this under light loss, since fewer packets would wait for a delayed acknowledgement.
+const FLOOR_BYTES: u64 = 72 << 10;
+/// Above this share of lost bytes, Cubic alone decides.
+const LOSS_MAX: f64 = 0.05;
+/// The share is taken over about this many bytes.
+const LOSS_SPAN_BYTES: f64 = 2e6;
+/// A round trip that loses more than this share, and these few packets, has met a full queue.
+const ROUND_LOSS_MAX: f64 = 0.02;
+const ROUND_LOSS_BYTES: f64 = 32e3;
+/// After that, the floor does not grow for this many round trips.
+const CALM_ROUNDS: u32 = 16;
+/// The floor over the path's bandwidth-delay product: until the first full queue, and after it.
+const FIRST_GAIN: f64 = 2.0;
+const LATER_GAIN: f64 = 1.25;
+/// What is left of the product after a round trip that could have confirmed it, and has not.
+const DECAY: f64 = 0.9;
+
+/// This much may leave at once, as TCP sends it in a few offloaded segments.
+const BURST_BYTES: f64 = (256 << 10) as f64;
+/// Or this long at the paced rate, since timers may be that late.
+const BURST_SECONDS: f64 = 0.002;
+/// A window leaves in a little less than a round trip, so that pacing is never the limit.
+const PACING_GAIN: f64 = 1.25;
+
+pub struct CongestionControl;
+
+struct Window {
+    cubic: Box<dyn Controller>,
+    floor: Floor,
+    in_flight: u64,
+}
+
+#[derive(Clone)]
+struct Floor {
+    /// In the last span.
+    sent: f64,
+    lost: f64,
+    /// The bytes that the path has been seen to carry in its least round trip.
+    product: f64,
+    gain: f64,
+    calm_rounds: u32,
+    round: Round,
+}
+
+/// It ends when a packet that was sent in it is acknowledged.
+#[derive(Clone)]
+struct Round {
+    start: Instant,
+    acked: f64,
+    lost: f64,
+    /// There was not always something to send.
+    was_idle: bool,
+}
+
+/// A token bucket. quinn-proto's own lets out too few packets at a time, and at most 256 for each timer.
+pub struct Pacer {
+    tokens: f64,
+    filled_at: Instant,
+}
+
+impl ControllerFactory for CongestionControl {
+    fn build(self: Arc<Self>, now: Instant, mtu: u16) -> Box<dyn Controller> {
+        let mut cubic = CubicConfig::default();
+        cubic.initial_window(FLOOR_BYTES);
+        Box::new(Window { cubic: Arc::new(cubic).build(now, mtu), floor: Floor::new(now), in_flight: 0 })
+    }
+}
+
+impl Window {
+    fn bytes(&self) -> u64 {
+        self.cubic.window().max(self.floor.bytes())
+    }
+}
+
+impl Controller for Window {
+    /// quinn-proto does not pace a window above 32 bits, and asks again before each batch of packets.
+    fn window(&self) -> u64 {
+        if self.in_flight < self.bytes() { 1 << 32 } else { self.bytes() }
+    }
+
+    fn on_sent(&mut self, now: Instant, bytes: u64, last_packet: u64) {
+        self.in_flight += bytes;
+        self.floor.count_sent(bytes);
+        self.cubic.on_sent(now, bytes, last_packet);
+    }
+
+    fn on_ack(&mut self, now: Instant, sent: Instant, bytes: u64, app_limited: bool, rtt: &RttEstimator) {
+        self.floor.count_acked(bytes, sent, app_limited, rtt.min(), now);
+        self.cubic.on_ack(now, sent, bytes, app_limited, rtt);
+    }
+
+    fn on_end_acks(&mut self, now: Instant, in_flight: u64, app_limited: bool, largest: Option<u64>) {
+        self.in_flight = in_flight;
+        self.cubic.on_end_acks(now, in_flight, app_limited, largest);
+    }
+
+    fn on_congestion_event(&mut self, now: Instant, sent: Instant, is_persistent: bool, lost_bytes: u64) {
+        self.floor.count_lost(lost_bytes, is_persistent);
+        self.cubic.on_congestion_event(now, sent, is_persistent, lost_bytes);
+    }
+
+    fn on_mtu_update(&mut self, mtu: u16) {
+        self.cubic.on_mtu_update(mtu);
+    }
+
+    fn metrics(&self) -> ControllerMetrics {
+        let mut metrics = self.cubic.metrics();
+        metrics.congestion_window = self.bytes();
+        metrics
+    }
+
+    fn clone_box(&self) -> Box<dyn Controller> {
+        Box::new(Self { cubic: self.cubic.clone_box(), floor: self.floor.clone(), in_flight: self.in_flight })
+    }
+
+    fn initial_window(&self) -> u64 {
+        self.cubic.initial_window()
+    }
+
+    fn into_any(self: Box<Self>) -> Box<dyn Any> {
+        self
+    }
+}
+
+impl Floor {
+    fn new(now: Instant) -> Self {
+        Self { sent: 0.0, lost: 0.0, product: 0.0, gain: FIRST_GAIN, calm_rounds: 0, round: Round::new(now) }
+    }
+
+    fn bytes(&self) -> u64 {
+        if self.lost > LOSS_MAX * self.sent {
+            return 0;
+        }
+        let gain = if self.calm_rounds > 0 { 1.0 } else { self.gain };
+        FLOOR_BYTES.max((gain * self.product) as u64)
+    }
+
+    fn count_sent(&mut self, bytes: u64) {
+        self.sent += bytes as f64;
+        if self.sent > LOSS_SPAN_BYTES.max(4.0 * self.product) {
+            self.sent /= 2.0;
+            self.lost /= 2.0;
+        }
+    }
+
+    /// A mark of congestion comes as a loss of no bytes. It is never chance.
+    fn count_lost(&mut self, bytes: u64, is_persistent: bool) {
+        self.lost += bytes as f64;
+        self.round.lost += if bytes == 0 { f64::INFINITY } else { bytes as f64 };
+        if is_persistent {
+            self.product = 0.0;
+        }
+    }
+
+    fn count_acked(&mut self, bytes: u64, sent: Instant, is_idle: bool, min_rtt: Duration, now: Instant) {
+        self.round.acked += bytes as f64;
+        self.round.was_idle |= is_idle;
+        if sent <= self.round.start {
+            return;
+        }
+        let round = std::mem::replace(&mut self.round, Round::new(now));
+        let product = round.acked * min_rtt.div_duration_f64(now - round.start).min(1.0);
+        if round.lost > ROUND_LOSS_MAX * round.acked + ROUND_LOSS_BYTES {
+            self.product = DECAY * product.max(DECAY * self.product);
+            self.gain = LATER_GAIN;
+            self.calm_rounds = CALM_ROUNDS;
+        } else {
+            self.product = product.max(if round.was_idle { self.product } else { DECAY * self.product });
+            self.calm_rounds = self.calm_rounds.saturating_sub(1);
+        }
+    }
+}
+
+impl Round {
+    fn new(start: Instant) -> Self {
+        Self { start, acked: 0.0, lost: 0.0, was_idle: false }
+    }
+}
+
+impl Pacer {
+    pub fn new(now: Instant) -> Self {
+        Self { tokens: BURST_BYTES, filled_at: now }
+    }
+
+    /// `None` if a batch may leave now.
+    pub fn wait_until(&mut self, window_bytes: u64, rtt: Duration, now: Instant) -> Option<Instant> {
+        let rate = PACING_GAIN * (window_bytes as f64).max(BURST_BYTES) / rtt.as_secs_f64().max(1e-6);
+        let seconds = (now - std::mem::replace(&mut self.filled_at, now)).as_secs_f64();
+        self.tokens = (self.tokens + rate * seconds).min(BURST_BYTES.max(rate * BURST_SECONDS));
+        (self.tokens < 0.0).then(|| now + Duration::from_secs_f64(-self.tokens / rate))
+    }
+
+    pub fn count(&mut self, bytes: usize) {
+        self.tokens -= bytes as f64;
+    }
+}
