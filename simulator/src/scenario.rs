@@ -13,8 +13,12 @@ pub struct Scenario {
     pub hosts: Vec<Host>,
     /// Each rack's uplink, in bytes per second each way. A rack that is not listed has no limit.
     pub rack_rates: Vec<f64>,
-    /// One way, between any two hosts, and to the tracker.
+    /// One way, between two hosts of a rack. The tracker is in the origin's.
     pub latency: Seconds,
+    /// One way, between racks, if that differs.
+    pub rack_latency: Option<Seconds>,
+    /// Each peer's budget, in bytes.
+    pub max_memory: u64,
     /// How many blocks the origin reads ahead, if not as many as the real one.
     pub spool_blocks: Option<u32>,
     pub incidents: Vec<Incident>,
@@ -76,6 +80,8 @@ impl Scenario {
             hosts: vec![Host::new(rate); peers + 1],
             rack_rates: Vec::new(),
             latency: Self::LATENCY,
+            rack_latency: None,
+            max_memory: strew_peer::node::MAX_MEMORY,
             spool_blocks: None,
             incidents: Vec::new(),
             seed: 1,
@@ -84,6 +90,14 @@ impl Scenario {
 
     pub fn blocks(&self) -> u32 {
         self.plan.block_size.count(self.size) as u32
+    }
+
+    pub fn latency_between(&self, host: usize, other: usize) -> Seconds {
+        self.rack_latency.filter(|_| self.hosts[host].rack != self.hosts[other].rack).unwrap_or(self.latency)
+    }
+
+    pub fn latency_max(&self) -> Seconds {
+        self.latency.max(self.rack_latency.unwrap_or(0.0))
     }
 
     pub fn rack_rate(&self, rack: u32) -> f64 {

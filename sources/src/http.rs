@@ -1,25 +1,31 @@
-//! `http://` and `https://`: one object over one connection, resumed when its reply is cut short.
+//! `http://` and `https://`: one object, resumed when its reply is cut short.
+//!
+//! It starts as one plain reply. A large object goes on in ranges once the server has shown that it gives them. Whatever
+//! goes wrong with those counts as a reply that was cut short.
 
 use std::sync::Arc;
 
 use bytes::Bytes;
 use reqwest::{
-    Response, StatusCode, Url, Version,
+    Response, ResponseBuilderExt, StatusCode, Url, Version,
     header::{self, HeaderMap, HeaderName, HeaderValue},
 };
-use strew_peer::origin::Input;
 use strew_protocol::{Invalid, invalid};
+use tokio::task::JoinSet;
 use tracing::warn;
 
 use super::{
-    changed,
+    Opened, changed,
     client::{self, Client, Reply, Secrets, shown},
+    downloads::{Download, Downloads, Sink},
+    ranges::Ranges,
     retry::{Backoff, Failure},
-    stream::{Download, Sink, Stream},
 };
 
 /// Times in a row that an object is read again from its start, and gets no further than before.
 const RESTARTS_MAX: u32 = 5;
+/// Less is not worth more connections, and what the first one has on its way would be sent twice.
+const RANGED_BYTES_MIN: u64 = 16 << 20;
 
 /// One object, from its first reply to its end.
 pub struct Transfer {
@@ -41,7 +47,14 @@ pub struct Transfer {
     repeated_hash: Option<blake3::Hasher>,
 }
 
-pub async fn open(text: &str, is_size_known: bool) -> Result<Input, Invalid> {
+/// Where the bytes come from.
+enum Body {
+    /// The reply itself. Meanwhile a task may be finding out whether ranges are served.
+    Whole(JoinSet<Option<Arc<Ranges>>>),
+    Ranged(Downloads),
+}
+
+pub async fn open(text: &str, is_size_known: bool) -> Result<Opened, Invalid> {
     let mut url = Url::parse(text).map_err(|error| Invalid(format!("the source is not a URL: {error}")))?;
     let name = shown(&url);
     let client = Arc::new(Client::new()?);
@@ -56,7 +69,7 @@ pub async fn open(text: &str, is_size_known: bool) -> Result<Input, Invalid> {
         );
     }
     let download = Download::new(size, async |sink| transfer.run(&sink, |_| {}).await);
-    Ok(Input::stream(name, Stream::new([download].into_iter()), size, None))
+    Ok(Opened { name, downloads: Box::new([download].into_iter()), size, tree: None })
 }
 
 impl Transfer {
@@ -92,8 +105,9 @@ impl Transfer {
     pub async fn run(mut self, sink: &Sink, mut see: impl FnMut(&Bytes)) -> Result<(), Invalid> {
         let mut backoff = Backoff::default();
         let mut restarts = 0;
+        let mut body = self.whole_body();
         loop {
-            let why = match self.reply.response.chunk().await {
+            let why = match self.next_bytes(&mut body, sink).await {
                 Ok(Some(bytes)) => {
                     let bytes = self.take_new(bytes)?;
                     if !bytes.is_empty() {
@@ -108,17 +122,58 @@ impl Transfer {
                     return self.check_unchanged().await;
                 }
                 Ok(None) => Invalid("it ended early".into()),
-                Err(error) => client::broken(error).why(),
+                Err(why) => why,
             };
             let cut = Invalid(format!("the reply was cut short after {} bytes ({why})", self.done));
             if restarts == RESTARTS_MAX {
                 return Err(cut);
             }
+            drop(body);
             self.resume(&cut, &mut backoff).await?;
+            body = self.whole_body();
             // Restarts are counted and not timed, since reading the same bytes again may take hours.
             if self.position == 0 && self.done > 0 {
                 restarts += 1;
                 backoff = Backoff::default();
+            }
+        }
+    }
+
+    fn whole_body(&self) -> Body {
+        let Reply { response, secrets } = &self.reply;
+        let validator = validator(response).filter(|_| !self.is_pinned);
+        let has_ranges = response.status() == StatusCode::PARTIAL_CONTENT
+            || client::text(response, header::ACCEPT_RANGES) == Some("bytes");
+        let mut probe = JoinSet::new();
+        if let Some(size) = self.size.filter(|size| size.saturating_sub(self.done) >= RANGED_BYTES_MIN)
+            && has_ranges
+            && (self.is_pinned || validator.is_some())
+        {
+            let ranges = Arc::new(Ranges {
+                client: self.client.clone(),
+                url: response.url().clone(),
+                secrets: secrets.clone(),
+                size,
+                validator: validator.map(|(name, value)| (name, value.clone())),
+            });
+            probe.spawn(async { ranges.are_served().await.then_some(ranges) });
+        }
+        Body::Whole(probe)
+    }
+
+    async fn next_bytes(&mut self, body: &mut Body, sink: &Sink) -> Result<Option<Bytes>, Invalid> {
+        loop {
+            let probe = match body {
+                Body::Ranged(downloads) => return downloads.next().await,
+                Body::Whole(probe) => probe,
+            };
+            tokio::select! {
+                biased;
+                Some(Ok(Some(ranges))) = probe.join_next(), if self.position == self.done => {
+                    self.reply.response = without_body(&self.reply.response);
+                    *body = Body::Ranged(ranges.read_from(self.done, &sink.pace));
+                }
+                chunk = self.reply.response.chunk() => return chunk.map_err(|error| client::broken(error).why()),
             }
         }
     }
@@ -248,4 +303,13 @@ fn validator(response: &Response) -> Option<(HeaderName, &HeaderValue)> {
 /// Whether a body without a length can be told from one that was cut short.
 fn marks_its_end(response: &Response) -> bool {
     response.version() >= Version::HTTP_2 || response.headers().contains_key(header::TRANSFER_ENCODING)
+}
+
+/// Dropping the original then closes its connection.
+fn without_body(response: &Response) -> Response {
+    let builder = http::Response::builder().status(response.status()).version(response.version());
+    let mut copy =
+        builder.url(response.url().clone()).body(Bytes::new()).expect("its parts were valid before");
+    copy.headers_mut().clone_from(response.headers());
+    copy.into()
 }

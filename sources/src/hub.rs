@@ -8,16 +8,15 @@ use reqwest::{
 };
 use ring::digest;
 use serde::{Deserialize, de::DeserializeOwned};
-use strew_peer::origin::{Exclude, Input};
+use strew_peer::origin::Exclude;
 use strew_protocol::{Invalid, invalid, listing};
 
 use super::{
-    Object, PAGES_MAX,
+    Object, Opened, PAGES_MAX,
     client::{self, Client, Secrets},
+    downloads::{Download, Sink},
     http::Transfer,
-    parse_endpoint, printable, select,
-    stream::{Download, Sink, Stream},
-    variable,
+    parse_endpoint, printable, select, variable,
 };
 
 const ENDPOINT: &str = "https://huggingface.co";
@@ -50,7 +49,7 @@ struct Lfs {
     oid: String,
 }
 
-pub async fn open(rest: &str, excludes: &[Exclude]) -> Result<Input, Invalid> {
+pub async fn open(rest: &str, excludes: &[Exclude]) -> Result<Opened, Invalid> {
     let (repository, revision) =
         rest.trim_end_matches('/').split_once('@').unwrap_or((rest.trim_end_matches('/'), "main"));
     let names: Vec<_> = repository.split('/').collect();
@@ -96,7 +95,7 @@ pub async fn open(rest: &str, excludes: &[Exclude]) -> Result<Input, Invalid> {
         let named = move |why| Invalid(format!("{path}: {why}"));
         Download::new(object.size, async move |sink| hub.download(url, object, &sink).await.map_err(named))
     });
-    Ok(Input::stream(format!("hf://{rest}"), Stream::new(downloads), None, Some(tree)))
+    Ok(Opened { name: format!("hf://{rest}"), downloads: Box::new(downloads), size: None, tree: Some(tree) })
 }
 
 fn join(base: &Url, names: impl IntoIterator<Item = impl AsRef<str>>) -> Url {

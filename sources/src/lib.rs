@@ -1,8 +1,10 @@
 //! Inputs at URLs. Each is read once, as a stream, and nothing of it reaches the sender's disk. Internal to strew.
 
 mod client;
+mod downloads;
 mod http;
 mod hub;
+mod ranges;
 mod retry;
 mod s3;
 mod stream;
@@ -12,6 +14,12 @@ use strew_peer::{
     origin::Input,
 };
 use strew_protocol::{Invalid, invalid};
+use tokio::task::JoinSet;
+
+use self::{
+    downloads::Waiting,
+    stream::{Stream, Threads},
+};
 
 /// Of one listing.
 const PAGES_MAX: usize = 100_000;
@@ -19,6 +27,14 @@ const QUOTED_CHARS_MAX: usize = 500;
 
 /// A source that names a scheme.
 pub struct Url(String);
+
+/// What is at a URL, and how to get it.
+struct Opened {
+    name: String,
+    downloads: Waiting,
+    size: Option<u64>,
+    tree: Option<Tree>,
+}
 
 /// One file of a remote tree.
 struct Object<T> {
@@ -51,6 +67,17 @@ impl Url {
 
     /// Finds out what is there. `is_size_known` says that the caller will check the size.
     pub async fn open(&self, excludes: &[Exclude], is_size_known: bool) -> Result<Input, Invalid> {
+        let threads = Threads::start()?;
+        let url = Self(self.0.clone());
+        let excludes = excludes.to_vec();
+        let mut task = JoinSet::new();
+        task.spawn_on(async move { url.find(&excludes, is_size_known).await }, threads.runtime().handle());
+        let opened = task.join_all().await.pop().expect("one task has one result");
+        let Opened { name, downloads, size, tree } = opened?;
+        Ok(Input::stream(name, Stream::new(downloads, threads), size, tree))
+    }
+
+    async fn find(&self, excludes: &[Exclude], is_size_known: bool) -> Result<Opened, Invalid> {
         match self.0.split_once("://").unwrap_or_default() {
             ("http" | "https", _) => http::open(&self.0, is_size_known).await,
             ("s3" | "hf", rest) if has_password(rest) => {

@@ -18,7 +18,10 @@ use strew_protocol::{
 };
 
 use super::Content;
-use crate::transfer::{Action, Event, LinkId, Transfer};
+use crate::{
+    ingest::Spool,
+    transfer::{Action, Event, LinkId, Transfer},
+};
 
 const PROGRESS_INTERVAL: Seconds = 1.0;
 
@@ -83,6 +86,8 @@ pub enum Notice {
     Refused(Invalid),
     /// Content that was whole no longer matches its hashes. What is intact is still served.
     Damaged,
+    /// `Event::WindowLimit` may answer it, if the node has the memory.
+    WantsWindow(usize),
     /// Whether anyone fetches from this node.
     Leechers(bool),
 }
@@ -98,7 +103,7 @@ impl Exchange {
         if let Role::Leecher { reuses: true, .. } = role {
             transfer.look_before_asking();
         }
-        transfer.limit_windows(content.allowance.window_blocks);
+        transfer.handle(Event::WindowLimit(content.allowance.window_blocks), now);
         content.is_whole_copy.store(role == Role::Holder, Relaxed);
         Self {
             content,
@@ -115,8 +120,13 @@ impl Exchange {
     pub fn handle(&mut self, input: Input, now: Seconds) {
         match input {
             Input::Event(event) => {
-                if let Event::Withdrawn(..) = event {
-                    self.note_damage();
+                match event {
+                    Event::Withdrawn(..) => self.note_damage(),
+                    Event::WindowLimit(blocks) => {
+                        let recent_blocks = self.content.allowance.with_window(blocks).recent_blocks;
+                        lock(&self.content.memory).blocks.widen(recent_blocks);
+                    }
+                    _ => {}
                 }
                 self.transfer.handle(event, now);
             }
@@ -167,6 +177,12 @@ impl Exchange {
         while self.outputs.is_empty() {
             match self.transfer.poll_action() {
                 Some(Action::Release(block)) => self.content.release(block),
+                Some(Action::WantWindow(wanted)) if self.role == Role::Origin => {
+                    let blocks = Spool::window(self.content.spec.plan.block_size, wanted);
+                    lock(&self.content.memory).spool.widen(blocks);
+                    self.transfer.handle(Event::WindowLimit(blocks), now);
+                }
+                Some(Action::WantWindow(wanted)) => self.notify(Notice::WantsWindow(wanted)),
                 Some(Action::Complain(complaint)) => self.complain(complaint, now),
                 Some(Action::Measured(measurement)) => self.notify(Notice::Measured(measurement)),
                 Some(Action::Complete) => {

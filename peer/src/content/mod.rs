@@ -132,6 +132,10 @@ impl Content {
         lock(&self.memory).spool.is_full()
     }
 
+    pub fn page_blocks_max(&self) -> u32 {
+        lock(&self.memory).spool.page_blocks_max()
+    }
+
     /// Fills the room that [`Self::reserve`] made.
     pub fn spool(&self, block: Block, bytes: Bytes) {
         lock(&self.memory).blocks.hold(block, bytes);

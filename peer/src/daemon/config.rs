@@ -9,10 +9,8 @@ use rustix::process::{Resource, getrlimit};
 use strew_protocol::{control::Profile, name::Name};
 use strew_transport::{endpoint::Listen, keys::Key, session::Trackers};
 
-use crate::node::{Budget, Upkeep};
+use crate::node::{Budget, MAX_MEMORY, Upkeep};
 
-/// For a peer that has no flags.
-pub const MAX_MEMORY: u64 = 512 << 20;
 /// For sockets, logs, and the files that disk jobs have open for a moment.
 const RESERVED_DESCRIPTORS: u64 = 192;
 const PROGRAMS_MAX: u64 = 16_384;

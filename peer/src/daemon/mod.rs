@@ -41,7 +41,7 @@ use tokio::{
 use tracing::{info, warn};
 
 pub use self::{
-    config::{Config, MAX_MEMORY, Mode},
+    config::{Config, Mode},
     plug::{Plug, PlugEvent},
     status::{Monitor, Status, TransferStatus},
 };

@@ -27,11 +27,21 @@ pub struct Pager {
     size: Option<u64>,
     /// Of the blocks that are in order.
     pub bytes: u64,
+    /// A page is full with this many, if not before.
+    pub blocks_max: u32,
 }
 
 impl Pager {
     pub fn new(kind: Kind) -> Self {
-        Self { kind, early: BTreeMap::new(), pending: Vec::new(), listed_bytes: 0, size: None, bytes: 0 }
+        Self {
+            kind,
+            early: BTreeMap::new(),
+            pending: Vec::new(),
+            listed_bytes: 0,
+            size: None,
+            bytes: 0,
+            blocks_max: u32::MAX,
+        }
     }
 
     pub fn add(&mut self, hashed: Hashed) {
@@ -73,7 +83,7 @@ impl Pager {
             self.size = hashed.end;
             self.listed_bytes = listed_bytes;
             self.bytes += hashed.bytes as u64;
-            if self.pending.len() >= page_blocks(paged) as usize {
+            if self.pending.len() >= page_blocks(paged).min(self.blocks_max) as usize {
                 return true;
             }
         }

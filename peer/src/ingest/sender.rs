@@ -118,6 +118,10 @@ impl Sender {
         self.broadcast.is_some() && !self.is_paused
     }
 
+    pub fn limit_pages(&mut self, blocks_max: u32) {
+        self.pager.blocks_max = blocks_max;
+    }
+
     /// When [`Self::handle_hashed`] must be called, if no block comes before.
     pub fn page_due(&self) -> Option<Seconds> {
         self.page_due

@@ -2,8 +2,9 @@
 
 use strew_protocol::spec::BlockSize;
 
-/// It exceeds the largest upload window.
-const BYTES: usize = 48 << 20;
+/// The spool is half as large again as the upload window, within these limits.
+const BYTES_MIN: usize = 48 << 20;
+const BYTES_MAX: usize = 480 << 20;
 const FIRST_BLOCKS: u32 = 64;
 
 pub struct Spool {
@@ -16,11 +17,29 @@ pub struct Spool {
 
 impl Spool {
     pub fn blocks(block_size: BlockSize) -> u32 {
-        (BYTES / block_size.bytes()) as u32
+        (BYTES_MIN / block_size.bytes()) as u32
+    }
+
+    /// As much of the `wanted` window as a spool can keep filled.
+    pub fn window(block_size: BlockSize, wanted: usize) -> usize {
+        wanted.min(BYTES_MAX / block_size.bytes() * 2 / 3)
     }
 
     pub fn new(capacity_max: u32) -> Self {
         Self { capacity: capacity_max.min(FIRST_BLOCKS), capacity_max, used: 0, is_full: false }
+    }
+
+    pub fn widen(&mut self, window_blocks: usize) {
+        self.capacity_max = self.capacity_max.max(window_blocks as u32 * 3 / 2);
+    }
+
+    pub fn capacity(&self) -> u32 {
+        self.capacity
+    }
+
+    /// A longer page could not be filled before the spool is, and would wait for its timer.
+    pub fn page_blocks_max(&self) -> u32 {
+        (self.capacity / 4).max(1)
     }
 
     pub fn is_full(&self) -> bool {

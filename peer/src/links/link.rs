@@ -228,7 +228,10 @@ impl LinkIo {
                     Side::Source => self.handle_leecher_frame(reader.next().await?)?,
                     Side::Leecher => self.handle_source_frame(reader.next().await?),
                 };
-                self.takes_holes.store(reader.version() >= Some(2), Relaxed);
+                if count == 0 && reader.version() >= Some(2) {
+                    self.takes_holes.store(true, Relaxed);
+                    self.send_event(Event::TakesManyOffers(self.id)).await;
+                }
                 self.inputs.send(input).await.map_err(|_| FrameError::Closed)?;
             }
             Err(FrameError::Closed)

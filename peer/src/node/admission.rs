@@ -14,6 +14,10 @@ const ENTRY_BYTES: u64 = 128;
 const BLOCK_BYTES: u64 = 48;
 /// Content up to this size takes little and is soon done, so it passes larger content that waits.
 const SMALL_BYTES_MAX: u64 = 1 << 20;
+/// The budget of a peer that has no flags.
+pub const MAX_MEMORY: u64 = 512 << 20;
+/// A window that grows leaves this part of its share, so that later transfers still start.
+const RESERVE_DIVISOR: u64 = 8;
 
 #[derive(Debug, Clone, Copy, Default, PartialEq)]
 pub struct Budget {
@@ -37,9 +41,16 @@ pub struct Admission {
     budget: Budget,
     generations: u64,
     waiting: BTreeMap<Turn, Demand>,
-    granted: BTreeMap<TransferId, (Priority, Budget)>,
+    granted: BTreeMap<TransferId, Grant>,
     /// By priority.
     used: [Budget; 4],
+}
+
+#[derive(Clone, Copy)]
+struct Grant {
+    priority: Priority,
+    demand: Demand,
+    allowance: Allowance,
 }
 
 /// The order in which requests are admitted.
@@ -109,11 +120,35 @@ impl Admission {
     /// Ends a request or a grant. It is safe to repeat.
     pub fn release(&mut self, id: TransferId) {
         self.withdraw(id);
-        if let Some((priority, cost)) = self.granted.remove(&id) {
+        if let Some(Grant { priority, demand, allowance }) = self.granted.remove(&id) {
             let used = &mut self.used[priority as usize];
-            used.memory_bytes -= cost.memory_bytes;
-            used.descriptors -= cost.descriptors;
+            used.memory_bytes -= demand.memory_bytes(allowance);
+            used.descriptors -= demand.descriptors;
         }
+    }
+
+    /// Gives a running transfer as much of the window that it wants as there is room for, unless others wait.
+    pub fn widen(&mut self, id: TransferId, wanted_blocks: usize) -> Option<usize> {
+        let Grant { priority, demand, allowance } = *self.granted.get(&id)?;
+        let (_, quarters) = priority.share();
+        let reserve_bytes = self.budget.memory_bytes / 4 * quarters / RESERVE_DIVISOR;
+        let room_bytes = self.room(priority, |budget| budget.memory_bytes).saturating_sub(reserve_bytes);
+        if Priority::ALL.into_iter().any(|other| priority.gives_way_to(other) && self.has_waiting(other)) {
+            return None;
+        }
+        let extra_bytes = |wider| demand.memory_bytes(wider) - demand.memory_bytes(allowance);
+        let widest_first = (allowance.window_blocks + 1..=wanted_blocks).rev();
+        let wider = widest_first
+            .map(|blocks| allowance.with_window(blocks))
+            .find(|&wider| extra_bytes(wider) <= room_bytes)?;
+        self.used[priority as usize].memory_bytes += extra_bytes(wider);
+        self.granted.insert(id, Grant { priority, demand, allowance: wider });
+        Some(wider.window_blocks)
+    }
+
+    /// What all transfers have been granted.
+    pub fn memory_bytes(&self) -> u64 {
+        self.used.iter().map(|used| used.memory_bytes).sum()
     }
 
     fn withdraw(&mut self, id: TransferId) -> Option<Demand> {
@@ -123,7 +158,7 @@ impl Admission {
 
     /// Oldest first.
     pub fn granted(&self) -> impl Iterator<Item = (TransferId, Priority)> {
-        self.granted.iter().map(|(&id, &(priority, _))| (id, priority))
+        self.granted.iter().map(|(&id, grant)| (id, grant.priority))
     }
 
     /// The fetches that a command may be waiting for.
@@ -147,12 +182,11 @@ impl Admission {
         // One of each priority always runs, so that no budget is too small to get anywhere.
         let is_first = self.used[priority as usize] == Budget::default();
         let allowance = self.allowance(priority, &demand).or(is_first.then_some(Allowance::LEAST))?;
-        let cost = Budget { memory_bytes: demand.memory_bytes(allowance), descriptors: demand.descriptors };
         self.withdraw(id);
-        self.granted.insert(id, (priority, cost));
+        self.granted.insert(id, Grant { priority, demand, allowance });
         let used = &mut self.used[priority as usize];
-        used.memory_bytes += cost.memory_bytes;
-        used.descriptors += cost.descriptors;
+        used.memory_bytes += demand.memory_bytes(allowance);
+        used.descriptors += demand.descriptors;
         Some((id, allowance))
     }
 
@@ -242,7 +276,7 @@ mod tests {
         flood(&mut admission, Priority::Serving, 8 << 30);
         let sends = flood(&mut admission, Priority::Waited, 8 << 30);
         assert_eq!(sends[0].1, Allowance { recent_blocks: 16, window_blocks: 16 });
-        assert!(admission.used.iter().map(|used| used.memory_bytes).sum::<u64>() <= BUDGET.memory_bytes);
+        assert!(admission.memory_bytes() <= BUDGET.memory_bytes);
     }
 
     #[test]
@@ -260,6 +294,26 @@ mod tests {
         let mut admission = Admission::new(Budget { descriptors: 100_000, ..BUDGET });
         assert!(flood(&mut admission, Priority::Waited, 8 << 30).len() < 1000);
         assert!(!flood(&mut admission, Priority::Waited, 100).is_empty());
+    }
+
+    #[test]
+    fn a_window_grows_within_its_share_and_leaves_room_for_the_next_send() {
+        let mut admission = Admission::new(BUDGET);
+        let size = Some(8 << 30);
+        let demand = Demand { plan: Plan::new(Strategy::Swarm, size), size, descriptors: 5 };
+        let first = admission.request(BroadcastId(1), Priority::Waited, demand);
+        admission.admit(Priority::Waited).unwrap();
+        assert_eq!(admission.widen(first, 40), Some(40));
+        assert_eq!(admission.widen(first, 500), Some(111));
+        assert_eq!(admission.widen(first, 500), None);
+        assert!((330 << 20..=336 << 20).contains(&admission.memory_bytes()));
+
+        let second = admission.request(BroadcastId(2), Priority::Waited, demand);
+        assert!(admission.admit(Priority::Waited).unwrap().1.blocks() >= 10);
+        admission.release(first);
+        assert_eq!(admission.widen(second, 100), Some(100));
+        admission.release(second);
+        assert_eq!(admission.memory_bytes(), 0);
     }
 
     #[test]

@@ -45,8 +45,14 @@ use strew_protocol::{
     spec::{BroadcastId, NodeId, Spec},
 };
 
+pub use self::{
+    admission::{Admission, Budget, Demand, MAX_MEMORY, Priority},
+    catalogue::{CopyStatus, Usage},
+    disks::{JobId, RUNNING_JOBS_MAX},
+    entry::TransferId,
+    programs::ClientId,
+};
 use self::{
-    admission::Admission,
     catalogue::Catalogue,
     checks::Checks,
     dests::DestWork,
@@ -55,13 +61,6 @@ use self::{
     health::Health,
     parts::{Deletion, Part},
     programs::Programs,
-};
-pub use self::{
-    admission::Budget,
-    catalogue::{CopyStatus, Usage},
-    disks::{JobId, RUNNING_JOBS_MAX},
-    entry::TransferId,
-    programs::ClientId,
 };
 use crate::{
     blocks::Allowance,

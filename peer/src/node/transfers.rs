@@ -204,6 +204,11 @@ impl Node {
                 transfer.idle_since.get_or_insert(now);
                 self.prune_again(&self.entries[&broadcast].dest.clone());
             }
+            Notice::WantsWindow(wanted) => {
+                if let Some(blocks) = self.admission.widen(id, wanted) {
+                    self.send_to_transfer(broadcast, transfer::Event::WindowLimit(blocks));
+                }
+            }
             Notice::Complain(complaint) => self.handle_complaint(broadcast, complaint),
             Notice::Measured(measurement) => self.report(Report::Measured { broadcast, measurement }),
             Notice::Progress(summary, map) => {

@@ -217,6 +217,7 @@ impl Origin {
 
     fn add_pages(&mut self, block: Option<ReadResult>) -> Result<(), Invalid> {
         let transfer = self.transfer.as_ref().expect("blocks are read for a transfer");
+        self.sender.limit_pages(transfer.content.page_blocks_max());
         let mut manifest = transfer.content.manifest();
         Ok(self.sender.handle_hashed(
             block.transpose()?,

@@ -17,8 +17,19 @@ use strew_protocol::{
     spec::{Block, NodeId, Plan, Share},
 };
 
-pub use self::{blocks::BlockSet, pacer::Pacer};
+pub use self::{
+    blocks::BlockSet,
+    pacer::Pacer,
+    rate::{WINDOW_BLOCKS_MAX, first_window},
+};
 use self::{leecher::Leecher, source::Source};
+
+/// A window is asked for ahead of the need, since the blocks that would show a greater need cannot leave without it.
+const WINDOW_HEADROOM: f64 = 1.25;
+/// Beside its bandwidth-delay product, a window must have room for a few blocks.
+const WINDOW_SLACK: f64 = 4.0;
+/// A transfer that was given too little asks again after this long.
+const ASKING_INTERVAL: Seconds = 1.0;
 
 /// Never used twice in one transfer, so a late event cannot reach the wrong link.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -50,6 +61,10 @@ pub enum Event {
     Closed(LinkId),
     /// The least round trip on the link so far.
     RoundTrip(LinkId, Seconds),
+    /// The link's other end has wire version 2, and so takes any number of offers.
+    TakesManyOffers(LinkId),
+    /// The blocks that may be on their way, in each direction.
+    WindowLimit(usize),
     FromSource(LinkId, ToLeecher),
     FromLeecher(LinkId, ToSource),
     /// The manifest has one more page, and now this many blocks. The origin also holds them.
@@ -93,6 +108,8 @@ pub enum Action {
     },
     /// The origin no longer needs this block in its spool.
     Release(Block),
+    /// The links are so fast or so long that they could use this window. `WindowLimit` may answer it.
+    WantWindow(usize),
     Complain(Complaint),
     /// Answers `Measure`.
     Measured(Measurement),
@@ -105,6 +122,8 @@ pub struct Transfer {
     leecher: Leecher,
     source: Source,
     is_complete: bool,
+    /// The window that was last asked for, and when.
+    asked: (usize, Seconds),
 }
 
 /// What the leecher half and the source half both use.
@@ -173,18 +192,13 @@ impl Transfer {
             source: Source::new(&plan, false),
             shared,
             is_complete: false,
+            asked: (0, now),
         }
     }
 
     /// From now on, a block is asked for only after `Missing` has named it.
     pub fn look_before_asking(&mut self) {
         self.leecher.looks = true;
-    }
-
-    /// Keeps the blocks on their way, in each direction, to this many.
-    pub fn limit_windows(&mut self, blocks: usize) {
-        self.leecher.limit_window(blocks);
-        self.source.limit_window(blocks);
     }
 
     pub fn origin(plan: Plan, now: Seconds) -> Self {
@@ -249,6 +263,11 @@ impl Transfer {
             Event::RoundTrip(link, seconds) => {
                 let latency = leecher.latency(link).or_else(|| source.latency(link));
                 latency.into_iter().for_each(|latency| latency.round_trip = seconds);
+            }
+            Event::TakesManyOffers(link) => source.allow_many_offers(link),
+            Event::WindowLimit(blocks) => {
+                leecher.estimator.limit_window(blocks);
+                source.estimator.limit_window(blocks);
             }
             Event::FromSource(link, message) => leecher.receive(shared, link, message),
             Event::FromLeecher(link, message) => {
@@ -352,6 +371,21 @@ impl Transfer {
         }
         if may_serve {
             self.source.schedule(shared);
+        }
+        let half = if may_serve { &self.source.estimator } else { &self.leecher.estimator };
+        self.ask_for_window(half.wanted_window(WINDOW_SLACK));
+    }
+
+    fn ask_for_window(&mut self, needed: f64) {
+        let limit = self.source.estimator.window_limit();
+        if needed <= limit as f64 || limit == WINDOW_BLOCKS_MAX {
+            return;
+        }
+        let (asked, at) = self.asked;
+        if needed > asked as f64 || self.shared.now > at + ASKING_INTERVAL {
+            let wanted = (WINDOW_HEADROOM * needed).ceil() as usize;
+            self.asked = (wanted, self.shared.now);
+            self.shared.act(Action::WantWindow(wanted.min(WINDOW_BLOCKS_MAX)));
         }
     }
 }

@@ -2,8 +2,10 @@
 
 use strew_protocol::{Seconds, link::REQUESTS_MAX, spec::BlockSize};
 
-/// Caps the memory that blocks on their way can take.
-const WINDOW_BYTES_MAX: usize = 32 << 20;
+/// What a window may take before its owner has allowed more. A node of 0.1.0 allows no more.
+const FIRST_WINDOW_BYTES: usize = 32 << 20;
+/// A source may have twice its window on its way, and all of that on one link.
+pub const WINDOW_BLOCKS_MAX: usize = REQUESTS_MAX / 2;
 /// What the two ends add to a round trip as they hand a block from thread to thread.
 const HANDLING: Seconds = 0.001;
 /// How far one sample moves an average.
@@ -17,9 +19,8 @@ pub struct RateEstimator {
     bdp_blocks: f64,
     /// Follows the median, so that a few slow links do not move it.
     latency: Option<Seconds>,
-    window_max: f64,
-    /// Less than that, if the node is short of memory.
-    window_limit: f64,
+    /// What the node's memory allows.
+    window_limit: usize,
 }
 
 /// When a block set out.
@@ -27,6 +28,8 @@ pub struct RateEstimator {
 pub struct Start {
     pub at: Seconds,
     delivered: u64,
+    /// How many it takes at least.
+    round_trips: f64,
 }
 
 /// What one link has shown.
@@ -37,20 +40,41 @@ pub struct LinkLatency {
     pub round_trip: Seconds,
 }
 
+pub fn first_window(block_size: BlockSize) -> usize {
+    (FIRST_WINDOW_BYTES / block_size.bytes()).min(WINDOW_BLOCKS_MAX)
+}
+
+impl LinkLatency {
+    /// The least time from a request to its block.
+    pub fn delay(&self) -> Seconds {
+        self.round_trip + HANDLING
+    }
+}
+
 impl RateEstimator {
     pub fn new(block_size: BlockSize) -> Self {
-        let window_max = (WINDOW_BYTES_MAX / block_size.bytes()).min(REQUESTS_MAX / 2) as f64;
-        Self { delivered: 0, rate: 0.0, bdp_blocks: 0.0, latency: None, window_max, window_limit: window_max }
+        Self {
+            delivered: 0,
+            rate: 0.0,
+            bdp_blocks: 0.0,
+            latency: None,
+            window_limit: first_window(block_size),
+        }
     }
 
     pub fn start(&self, now: Seconds) -> Start {
-        Start { at: now, delivered: self.delivered }
+        Start { at: now, delivered: self.delivered, round_trips: 1.0 }
+    }
+
+    /// An offer takes one round trip to become a request, and the block another.
+    pub fn start_offer(&self, now: Seconds) -> Start {
+        Start { round_trips: 2.0, ..self.start(now) }
     }
 
     pub fn finish(&mut self, start: Start, link: &mut LinkLatency, now: Seconds) {
         self.delivered += 1;
         let sample = (now - start.at).max(1e-6);
-        let delay = (link.round_trip + HANDLING).min(sample);
+        let delay = (start.round_trips * link.round_trip + HANDLING).min(sample);
         link.mean = Some(link.mean.map_or(sample, |mean| mean + (sample - mean) / 4.0));
         let rate = (self.delivered - start.delivered) as f64 / sample;
         self.rate += GAIN * (rate - self.rate);
@@ -62,19 +86,19 @@ impl RateEstimator {
 
     /// Twice the product, so that a window which is the limit grows, and `queued` blocks more.
     pub fn window(&self, queued: f64) -> f64 {
-        (queued + 2.0 * self.bdp_blocks).min(self.window_limit)
+        self.wanted_window(queued).min(self.window_limit as f64)
+    }
+
+    pub fn wanted_window(&self, queued: f64) -> f64 {
+        queued + 2.0 * self.bdp_blocks
     }
 
     pub fn limit_window(&mut self, blocks: usize) {
-        self.window_limit = self.window_max.min(blocks as f64);
+        self.window_limit = blocks.min(WINDOW_BLOCKS_MAX);
     }
 
     pub fn window_limit(&self) -> usize {
-        self.window_limit as usize
-    }
-
-    pub fn window_max(&self) -> usize {
-        self.window_max as usize
+        self.window_limit
     }
 
     pub fn rate(&self) -> f64 {

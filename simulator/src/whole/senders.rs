@@ -220,6 +220,7 @@ impl World {
         let Some(transfer) = self.senders.get(&id).and_then(|command| command.transfer) else { return };
         let content = self.links.content(transfer).clone();
         self.with_sender(id, |command, now| {
+            command.sender.limit_pages(content.page_blocks_max());
             command.sender.handle_hashed(
                 hashed.map(|hashed| (hashed, 0.0)),
                 &mut content.manifest(),

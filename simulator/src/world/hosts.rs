@@ -3,7 +3,8 @@
 use std::cmp::Reverse;
 
 use strew_peer::{
-    ingest::page_blocks,
+    ingest::{Spool, page_blocks},
+    node::{Admission, Budget, Demand, Priority, TransferId},
     transfer::{Action, Event, LinkId, Transfer},
 };
 use strew_protocol::{
@@ -19,6 +20,8 @@ use crate::network::Flow;
 #[derive(Default)]
 pub struct Host {
     pub transfer: Option<Transfer>,
+    /// The node's budget, and the transfer's grant in it.
+    memory: Option<Box<(Admission, TransferId)>>,
     /// By link id.
     pub wires: Vec<Option<Flow>>,
     tick_at: Option<Seconds>,
@@ -136,7 +139,10 @@ impl World<'_> {
         // The real origin cuts a page when it is full, or when it has waited 5 ms for a slow disk.
         let block_bytes = self.scenario.plan.block_size.bytes() as u64;
         let timely = (self.scenario.hosts[ORIGIN].disk * 0.005 / block_bytes as f64).max(1.0) as u32;
-        let wanted = page_blocks(read).min(timely).min(self.scenario.blocks() - read);
+        let wanted = page_blocks(read)
+            .min(self.spool.page_blocks_max())
+            .min(timely)
+            .min(self.scenario.blocks() - read);
         let count = (0..wanted).take_while(|_| self.spool.reserve()).count() as u32;
         self.is_reading = true;
         let at = self.use_disk(ORIGIN, u64::from(count) * block_bytes).unwrap_or(self.now);
@@ -178,9 +184,34 @@ impl World<'_> {
         if host.transfer.is_none() {
             let seed = self.scenario.seed.rotate_left(32) ^ index as u64;
             host.transfer = Some(Transfer::leecher(hold.spec.plan, NodeId(ORIGIN as u64), seed, self.now));
-            self.perform(index);
+            self.admit(index, hold.spec.broadcast);
         }
         self.deliver(index);
+    }
+
+    /// The transfer is the node's only one.
+    fn admit(&mut self, index: usize, broadcast: BroadcastId) {
+        let mut admission = Admission::new(Budget { memory_bytes: self.scenario.max_memory, descriptors: 0 });
+        let demand = Demand { plan: self.scenario.plan, size: Some(self.scenario.size), descriptors: 0 };
+        admission.request(broadcast, Priority::Waited, demand);
+        let (id, allowance) = admission.admit(Priority::Waited).expect("one transfer always runs");
+        self.peer_memory_bytes = self.peer_memory_bytes.max(admission.memory_bytes());
+        self.hosts[index].memory = Some(Box::new((admission, id)));
+        self.handle(index, Event::WindowLimit(allowance.window_blocks));
+    }
+
+    fn widen(&mut self, index: usize, wanted: usize) -> Option<usize> {
+        if index == ORIGIN {
+            let blocks = Spool::window(self.scenario.plan.block_size, wanted);
+            if self.scenario.spool_blocks.is_none() {
+                self.spool.widen(blocks);
+            }
+            return Some(blocks);
+        }
+        let (admission, id) = &mut **self.hosts[index].memory.as_mut()?;
+        let blocks = admission.widen(*id, wanted)?;
+        self.peer_memory_bytes = self.peer_memory_bytes.max(admission.memory_bytes());
+        Some(blocks)
     }
 
     fn deliver(&mut self, index: usize) {
@@ -253,6 +284,11 @@ impl World<'_> {
                 Action::Release(_) => {
                     self.spool.release();
                     self.read_input();
+                }
+                Action::WantWindow(wanted) => {
+                    if let Some(blocks) = self.widen(index, wanted) {
+                        self.handle(index, Event::WindowLimit(blocks));
+                    }
                 }
                 Action::Complain(complaint) => {
                     self.report_on(index, |broadcast| Report::Complain { broadcast, complaint })

@@ -39,6 +39,9 @@ pub struct Outcome {
     pub origin_copies: f64,
     /// To and from the tracker, from the start of the send.
     pub tracker_messages_per_node: f64,
+    /// The most that a peer was granted, and the size that the origin's spool reached.
+    pub peer_memory_bytes: u64,
+    pub spool_bytes: u64,
     /// What each host held at the end, in bytes.
     pub held_bytes: Vec<u64>,
     /// What the tracker says has held back each host, by its number.
@@ -120,8 +123,9 @@ struct World<'a> {
     is_paused: bool,
     /// What the tracker has ended the send with.
     refusal: Option<String>,
-    /// All messages take equally long, so they arrive in the order in which they were sent.
-    messages: VecDeque<(Seconds, u32, Arrival)>,
+    /// Within racks, and between them. Those of one queue take equally long, and so arrive in order.
+    messages: [VecDeque<(Seconds, u32, Arrival)>; 2],
+    peer_memory_bytes: u64,
     /// When to tick each host. An entry counts only if the host still agrees.
     ticks: BinaryHeap<Reverse<(u64, u32)>>,
     timers: BTreeMap<(u64, u64), Timer>,
@@ -188,7 +192,8 @@ impl<'a> World<'a> {
             is_reading: false,
             is_paused: false,
             refusal: None,
-            messages: VecDeque::new(),
+            messages: Default::default(),
+            peer_memory_bytes: 0,
             ticks: BinaryHeap::new(),
             timers: BTreeMap::new(),
             timers_made: 0,
@@ -204,7 +209,7 @@ impl<'a> World<'a> {
                 // A send needs a live target.
                 _ if index == ORIGIN => start + first_join,
                 0.0 => now,
-                joins => start + joins - 4.0 * scenario.latency.min(joins),
+                joins => start + joins - 4.0 * scenario.latency_between(ORIGIN, index).min(joins),
             };
             world.set(at, Timer::Arrival(index, Arrival::Connect));
             world.progress_at = world.progress_at.max(at);
@@ -252,8 +257,8 @@ impl<'a> World<'a> {
         }
         let mut outcome = self.outcome();
         // The last host's report is still on its way to the tracker.
-        let reported_at = self.now + self.scenario.latency;
-        while self.messages.front().is_some_and(|message| message.0 <= reported_at) {
+        let reported_at = self.now + self.scenario.latency_max();
+        while self.next_message().0 <= reported_at {
             self.step();
         }
         outcome.limits = self.limits();
@@ -268,6 +273,8 @@ impl<'a> World<'a> {
             finishes,
             origin_copies: self.hosts[ORIGIN].sent_bytes as f64 / self.scenario.size.max(1) as f64,
             tracker_messages_per_node: self.tracker.messages as f64 / (self.hosts.len() - 1) as f64,
+            peer_memory_bytes: self.peer_memory_bytes,
+            spool_bytes: self.scenario.plan.block_size.offset(self.spool.capacity()).min(self.scenario.size),
             held_bytes: (0..self.hosts.len()).map(|host| self.summary(host).held_bytes).collect(),
             limits: BTreeMap::new(),
             racks: self.tracker.racks(),
@@ -283,20 +290,20 @@ impl<'a> World<'a> {
         let rates = self.scenario.hosts.iter().flat_map(|host| [host.up, host.down, host.disk]).chain(slowed);
         let slowest = rates.chain(self.scenario.rack_rates.iter().copied()).fold(f64::INFINITY, f64::min);
         let block_seconds = self.scenario.plan.block_size.bytes() as f64 / slowest;
-        120.0 + 100.0 * self.scenario.latency + block_seconds * (self.hosts.len() + 64) as f64
+        120.0 + 100.0 * self.scenario.latency_max() + block_seconds * (self.hosts.len() + 64) as f64
     }
 
     fn step(&mut self) {
         let time = |bits: Option<u64>| bits.map_or(Seconds::INFINITY, Seconds::from_bits);
-        let message = self.messages.front().map_or(Seconds::INFINITY, |message| message.0);
+        let (message, queue) = self.next_message();
         let (network, tracker) = (self.network.next_wake(), self.tracker.wake_at);
         let tick = time(self.ticks.peek().map(|tick| tick.0.0));
         let timer = time(self.timers.first_key_value().map(|(key, _)| key.0));
         let next = message.min(network).min(tick).min(timer).min(tracker);
         self.now = self.now.max(next);
         if next == message {
-            self.prefetch();
-            if let Some((_, host, arrival)) = self.messages.pop_front() {
+            self.prefetch(queue);
+            if let Some((_, host, arrival)) = self.messages[queue].pop_front() {
                 self.arrive(host as usize, arrival);
             }
         } else if next == network {
@@ -329,8 +336,23 @@ impl<'a> World<'a> {
         }
     }
 
-    fn send(&mut self, host: usize, arrival: Arrival) {
-        self.messages.push_back((self.now + self.scenario.latency, host as u32, arrival));
+    /// When it arrives, and its queue.
+    fn next_message(&self) -> (Seconds, usize) {
+        let [near, far] = self
+            .messages
+            .each_ref()
+            .map(|queue| queue.front().map_or(Seconds::INFINITY, |message| message.0));
+        if near <= far { (near, 0) } else { (far, 1) }
+    }
+
+    /// `other` is the other end of the message's way.
+    fn send(&mut self, other: usize, host: usize, arrival: Arrival) {
+        let latency = self.scenario.latency_between(other, host);
+        self.messages[usize::from(latency != self.scenario.latency)].push_back((
+            self.now + latency,
+            host as u32,
+            arrival,
+        ));
     }
 
     fn set(&mut self, at: Seconds, timer: Timer) {

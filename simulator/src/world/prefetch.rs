@@ -10,11 +10,11 @@ const NEAR: usize = 3;
 const HOSTS_MIN: usize = 64;
 
 impl World<'_> {
-    pub(super) fn prefetch(&self) {
+    pub(super) fn prefetch(&self, queue: usize) {
         if self.hosts.len() < HOSTS_MIN {
             return;
         }
-        if let Some((_, host, arrival)) = self.messages.get(FAR) {
+        if let Some((_, host, arrival)) = self.messages[queue].get(FAR) {
             request(&self.hosts[*host as usize]);
             if let Arrival::ToSource(wire, _) | Arrival::ToLeecher(wire, _) | Arrival::Block { wire, .. } =
                 arrival
@@ -22,7 +22,7 @@ impl World<'_> {
                 request(&self.wires[*wire as usize]);
             }
         }
-        if let Some((_, host, arrival)) = self.messages.get(NEAR) {
+        if let Some((_, host, arrival)) = self.messages[queue].get(NEAR) {
             let host = &self.hosts[*host as usize];
             request(&host.wires[..host.wires.len().min(32)]);
             if let Some(transfer) = &host.transfer {

@@ -126,7 +126,7 @@ impl World<'_> {
 
     pub(super) fn report(&mut self, host: usize, report: Report) {
         if let Some(session) = self.hosts[host].session {
-            self.send(host, Arrival::Report(session, report.into()));
+            self.send(ORIGIN, host, Arrival::Report(session, report.into()));
         }
     }
 
@@ -161,7 +161,7 @@ impl World<'_> {
                         let now = self.now;
                         self.check(|checker| checker.review_loss(now));
                     }
-                    self.send(host, Arrival::Order(session, order.into()));
+                    self.send(ORIGIN, host, Arrival::Order(session, order.into()));
                 }
             }
         }
@@ -176,7 +176,7 @@ impl World<'_> {
         }
         let now = self.now;
         self.check(|checker| checker.left(host, now));
-        self.send(host, Arrival::Disconnected(session));
+        self.send(ORIGIN, host, Arrival::Disconnected(session));
     }
 
     /// The session that the tracker still takes for this host's.

@@ -63,7 +63,7 @@ impl World<'_> {
             is_cut: false,
         });
         self.attach(host, wire, link);
-        let at = self.now + HANDSHAKE_TRIPS * self.scenario.latency;
+        let at = self.now + HANDSHAKE_TRIPS * self.scenario.latency_between(host, far.host as usize);
         self.set(at, Timer::Arrival(far.host as usize, Arrival::Dialled { wire, since: at }));
     }
 
@@ -75,11 +75,11 @@ impl World<'_> {
         if self.wires[wire as usize].source.host as usize == host {
             self.check(|checker| checker.leechers[host] += 1);
         }
-        let round_trip = Event::RoundTrip(link, 2.0 * self.scenario.latency);
-        self.hosts[host]
-            .transfer
-            .iter_mut()
-            .for_each(|transfer| transfer.handle(round_trip.clone(), self.now));
+        let latency = self.scenario.latency_between(host, self.wires[wire as usize].other(host));
+        if let Some(transfer) = &mut self.hosts[host].transfer {
+            transfer.handle(Event::RoundTrip(link, 2.0 * latency), self.now);
+            transfer.handle(Event::TakesManyOffers(link), self.now);
+        }
     }
 
     pub(super) fn answer_dial(&mut self, host: usize, wire: Flow, since: Seconds) {
@@ -96,7 +96,7 @@ impl World<'_> {
             Some(transfer) => transfer.accept_leecher(NodeId(dialler as u64), share, spare, now),
         };
         link.into_iter().for_each(|link| self.attach(host, wire, link));
-        self.send(dialler, if link.is_some() { Arrival::Opened(wire) } else { Arrival::Closed(wire) });
+        self.send(host, dialler, if link.is_some() { Arrival::Opened(wire) } else { Arrival::Closed(wire) });
         self.perform(host);
     }
 
@@ -109,7 +109,7 @@ impl World<'_> {
 
     pub(super) fn send_over(&mut self, host: usize, link: LinkId, arrival: impl FnOnce(Flow) -> Arrival) {
         if let Some(wire) = self.hosts[host].wire(link).filter(|&wire| !self.wires[wire as usize].is_cut) {
-            self.send(self.wires[wire as usize].other(host), arrival(wire));
+            self.send(host, self.wires[wire as usize].other(host), arrival(wire));
         }
     }
 
@@ -135,8 +135,8 @@ impl World<'_> {
     pub(super) fn break_wires(&mut self, host: usize) {
         for wire in self.hosts[host].wires.clone().into_iter().flatten() {
             self.cut(wire);
-            self.send(self.wires[wire as usize].other(host), Arrival::Closed(wire));
-            self.send(host, Arrival::Closed(wire));
+            self.send(host, self.wires[wire as usize].other(host), Arrival::Closed(wire));
+            self.send(self.wires[wire as usize].other(host), host, Arrival::Closed(wire));
         }
     }
 
@@ -163,8 +163,10 @@ impl World<'_> {
     pub(super) fn finish_block(&mut self, id: Flow) {
         let wire = &mut self.wires[id as usize];
         let Some(block) = wire.blocks.pop_front() else { return };
-        let (is_good, leecher) = (self.hosts[wire.source.host as usize].corruptions == 0, wire.leecher.host);
-        self.send(leecher as usize, Arrival::Block { wire: id, block, is_good });
+        let source = wire.source.host as usize;
+        let leecher = wire.leecher.host as usize;
+        let is_good = self.hosts[source].corruptions == 0;
+        self.send(source, leecher, Arrival::Block { wire: id, block, is_good });
         self.start_block(id);
     }
 

@@ -11,7 +11,7 @@ use std::{collections::BTreeSet, ops::Range, sync::Arc};
 
 use futures_util::{StreamExt, TryStreamExt, stream};
 use reqwest::{StatusCode, header};
-use strew_peer::origin::{Exclude, Input};
+use strew_peer::origin::Exclude;
 use strew_protocol::{Invalid, invalid};
 
 use self::{
@@ -19,17 +19,18 @@ use self::{
     list::{Listed, list},
 };
 use super::{
-    Object, changed, client, printable,
+    Object, Opened, changed, client,
+    downloads::{AHEAD_BYTES, Download, Sink},
+    printable,
     retry::{Backoff, Failure},
     select,
-    stream::{AHEAD_BYTES, Download, Sink, Stream},
 };
 
 const PROBES_AT_ONCE: usize = 32;
 /// An object in one of these can be read only while a restored copy exists.
 const ARCHIVE_CLASSES: [&str; 2] = ["GLACIER", "DEEP_ARCHIVE"];
 
-pub async fn open(rest: &str, excludes: &[Exclude]) -> Result<Input, Invalid> {
+pub async fn open(rest: &str, excludes: &[Exclude]) -> Result<Opened, Invalid> {
     let (bucket, key) = rest.split_once('/').unwrap_or((rest, ""));
     let is_plain = |c: char| c.is_ascii_alphanumeric() || "-._".contains(c);
     if bucket.is_empty() || !bucket.chars().all(is_plain) {
@@ -52,13 +53,13 @@ pub async fn open(rest: &str, excludes: &[Exclude]) -> Result<Input, Invalid> {
     match found {
         Found::Object(object) => {
             let size = object.size;
-            Ok(Input::stream(name, Stream::new(downloads(bucket, object)), Some(size), None))
+            Ok(Opened { name, downloads: Box::new(downloads(bucket, object)), size: Some(size), tree: None })
         }
         Found::Prefix(listed) => {
             let (tree, objects) = select(relative_to(&prefix, listed)?, excludes)?;
             check_restored(&bucket, &objects).await?;
             let all = objects.into_iter().flat_map(move |object| downloads(bucket.clone(), object.detail));
-            Ok(Input::stream(name, Stream::new(all), None, Some(tree)))
+            Ok(Opened { name, downloads: Box::new(all), size: None, tree: Some(tree) })
         }
     }
 }
@@ -159,7 +160,7 @@ async fn check_restored(bucket: &Bucket, objects: &[Object<Listed>]) -> Result<(
             ),
         }
     });
-    stream::iter(probes).buffered(PROBES_AT_ONCE).try_collect().await
+    stream::iter(Vec::from_iter(probes)).buffered(PROBES_AT_ONCE).try_collect().await
 }
 
 fn downloads(bucket: Arc<Bucket>, object: Listed) -> impl Iterator<Item = Download> {
@@ -203,7 +204,7 @@ async fn read_range(
     if let Some(tag) = object.tag.as_ref().and_then(|tag| tag.parse().ok()) {
         headers.insert(header::IF_MATCH, tag);
     }
-    let mut response = bucket.get(&object.key, &[], &headers).await?.map_err(|refusal| refusal.why)?;
+    let response = bucket.get(&object.key, &[], &headers).await?.map_err(|refusal| refusal.why)?;
     let Some((_, size)) = client::start_and_size(&response).filter(|(start, _)| *start == rest.start) else {
         invalid!("the server does not give the range that was asked for");
     };
@@ -213,12 +214,5 @@ async fn read_range(
     {
         return Err(changed().into());
     }
-    while let Some(bytes) = response.chunk().await.map_err(client::broken)? {
-        if bytes.len() as u64 > rest.end - rest.start {
-            invalid!("the server gives more than the range that was asked for");
-        }
-        rest.start += bytes.len() as u64;
-        sink.put(bytes).await;
-    }
-    if rest.is_empty() { Ok(()) } else { Err(Failure::temporary(Invalid("the reply ended early".into()))) }
+    sink.put_range(response, rest).await
 }

@@ -9,7 +9,7 @@ use rand_chacha::ChaCha8Rng;
 use strew_protocol::{
     Seconds,
     control::{Complaint, Contact},
-    link::{Run, ToLeecher, ToSource},
+    link::{REQUESTS_MAX, Run, ToLeecher, ToSource},
     spec::{BLOCKS_MAX, Block, NodeId, Share, Strategy},
 };
 
@@ -50,7 +50,7 @@ pub struct Leecher {
     /// Blocks that some leecher of ours has got.
     passed: BlockSet,
     page_request: Option<PageRequest>,
-    estimator: RateEstimator,
+    pub(super) estimator: RateEstimator,
     rng: ChaCha8Rng,
     review_at: Seconds,
     /// How long a source may speak without delivering. A complaint costs the block that is on its way,
@@ -75,7 +75,7 @@ struct Link {
     pages: u32,
     /// No unclaimed block of `has` lies before this one. `None` if there is nothing to ask for.
     cursor: Option<Block>,
-    /// Offered by the origin, and waiting for their hashes.
+    /// Offered by the origin, and waiting for their hashes or for memory.
     offers: Vec<Block>,
     /// Oldest first.
     requests: Vec<Request>,
@@ -127,10 +127,6 @@ impl Leecher {
             idle_seconds: 0.0,
             measured_at: shared.now,
         }
-    }
-
-    pub fn limit_window(&mut self, blocks: usize) {
-        self.estimator.limit_window(blocks);
     }
 
     pub fn idle_seconds(&self) -> Seconds {
@@ -247,7 +243,7 @@ impl Leecher {
                 let is_valid = self.learn(shared, index, pages, &[Run { first: block, count: 1 }]);
                 let link = &mut self.links[index];
                 link.offers.push(block);
-                is_valid && link.node == self.origin && link.offers.len() <= 2 * self.estimator.window_max()
+                is_valid && link.node == self.origin && link.offers.len() <= REQUESTS_MAX
             }
             ToLeecher::Refused { block, gone } => {
                 let link = &mut self.links[index];

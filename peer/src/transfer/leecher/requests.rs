@@ -8,7 +8,7 @@ use strew_protocol::{
 };
 
 use super::{Leecher, Link, PageRequest, Request, STUCK_MIN};
-use crate::transfer::{Action, LinkId, Shared};
+use crate::transfer::{Action, LinkId, Shared, first_window};
 
 /// The rarest block is sought among this many of the earliest. That bounds the cost of a choice,
 /// and keeps disk writes close together.
@@ -61,12 +61,15 @@ impl Leecher {
         shared.wake_leecher(shared.now + patience);
     }
 
-    /// Nobody else can get these blocks before we do, so no window holds them back.
+    /// Nobody else can get these blocks before we do, so only the limit of memory holds them back.
     fn accept_offers(&mut self, shared: &mut Shared) {
         let Some(index) = self.links.iter().position(|link| !link.offers.is_empty()) else { return };
+        let limit = self.estimator.window_limit().max(first_window(shared.plan.block_size));
+        let room = (2 * limit).saturating_sub(self.links[index].requests.len());
         let ready: Vec<_> = self.links[index]
             .offers
             .extract_if(.., |block| *block < shared.known() && !self.sought.contains(*block))
+            .take(room)
             .collect();
         for block in ready {
             if !self.claimed.contains(block) && !self.links[index].is_asked_for(block) {

@@ -17,7 +17,7 @@ use self::origin::Origin;
 use super::{
     Action, LinkId, Shared, Span,
     blocks::{self, BlockSet, Counts},
-    rate::{LinkLatency, RateEstimator, Start},
+    rate::{LinkLatency, RateEstimator, Start, first_window},
     span,
 };
 
@@ -56,7 +56,7 @@ pub struct Source {
     slots: VecDeque<(Seconds, LinkId, Block)>,
     /// All jobs, those that have lost their slot too.
     job_count: usize,
-    estimator: RateEstimator,
+    pub(super) estimator: RateEstimator,
     heartbeat_at: Seconds,
     origin: Option<Box<Origin>>,
 }
@@ -67,6 +67,8 @@ struct Link {
     is_open: bool,
     /// It learns of blocks through offers alone.
     is_rationed: bool,
+    /// A leecher of 0.1.0 takes more than twice its window for an attack.
+    offers_max: usize,
     /// How much of the log, and how many pages, it knows of.
     told: usize,
     pages_told: u32,
@@ -121,8 +123,10 @@ impl Source {
         [span(self.slots.as_slices().0), span(self.queue.as_slice()), self.requested.busy_memory()]
     }
 
-    pub fn limit_window(&mut self, blocks: usize) {
-        self.estimator.limit_window(blocks);
+    pub(super) fn allow_many_offers(&mut self, id: LinkId) {
+        if let Some(link) = self.links.get_mut(&id) {
+            link.offers_max = REQUESTS_MAX - 1;
+        }
     }
 
     pub fn link_count(&self) -> usize {
@@ -161,6 +165,7 @@ impl Source {
             is_open: false,
             is_rationed: share == Share::ALL
                 && self.origin.as_ref().is_some_and(|origin| origin.is_rationing),
+            offers_max: 2 * first_window(shared.plan.block_size),
             told: 0,
             pages_told: 0,
             waiting: Vec::new(),
@@ -321,7 +326,9 @@ impl Source {
 
     fn start_job(&mut self, shared: &mut Shared, id: LinkId, block: Block, is_sent: bool) {
         let Some(link) = self.links.get_mut(&id) else { return };
-        link.jobs.push(Job { block, start: self.estimator.start(shared.now), is_sent, has_slot: true });
+        let start =
+            if is_sent { self.estimator.start(shared.now) } else { self.estimator.start_offer(shared.now) };
+        link.jobs.push(Job { block, start, is_sent, has_slot: true });
         self.slots.push_back((shared.now, id, block));
         self.job_count += 1;
         shared.wake_source(self.heartbeat_at);

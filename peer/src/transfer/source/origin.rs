@@ -151,7 +151,12 @@ impl Source {
         }
         // A leecher with an overdue block gets no more, so few blocks wait on a slow one.
         let taker = |block: Block| {
-            let is_able = |link: &Link| link.is_open && link.is_rationed && !link.got.contains(block);
+            let is_able = |link: &Link| {
+                link.is_open
+                    && link.is_rationed
+                    && !link.got.contains(block)
+                    && link.jobs.len() < link.offers_max
+            };
             let is_prompt = |link: &Link| link.jobs.iter().all(|job| job.has_slot && job.block != block);
             let takers = self.links.iter().filter(|(_, link)| is_able(link) && is_prompt(link));
             takers

@@ -45,6 +45,8 @@ impl Run {
             "ideal_seconds": round(self.ideal_seconds),
             "origin_copies": round(self.outcome.origin_copies),
             "tracker_messages_per_node": round(self.outcome.tracker_messages_per_node),
+            "peer_memory": self.outcome.peer_memory_bytes,
+            "origin_memory": self.outcome.spool_bytes,
         })
     }
 }

@@ -57,6 +57,14 @@ pub struct Settings {
     #[arg(long, value_name = "RATE")]
     #[serde(alias = "rack-rate")]
     rack_rate: Option<One<Rate>>,
+    /// One way, between hosts of different racks [default: --latency]
+    #[arg(long, value_name = "TIME")]
+    #[serde(alias = "rack-latency")]
+    rack_latency: Option<One<Time>>,
+    /// Each peer's memory for transfers [default: as for peer]
+    #[arg(long, value_name = "SIZE")]
+    #[serde(alias = "max-memory")]
+    max_memory: Option<One<Size>>,
     /// Send this many times with one tracker, which remembers racks, and show the last [default: 1]
     #[arg(long, value_name = "N")]
     sends: Option<One<Count>>,
@@ -220,6 +228,8 @@ impl Settings {
             disk: self.disk.or(saved.disk),
             racks: self.racks.or(saved.racks),
             rack_rate: self.rack_rate.or(saved.rack_rate),
+            rack_latency: self.rack_latency.or(saved.rack_latency),
+            max_memory: self.max_memory.or(saved.max_memory),
             sends: self.sends.or(saved.sends),
             ..saved
         }
@@ -361,6 +371,8 @@ impl Sweep {
             hosts,
             rack_rates: vec![rate_or(settings.rack_rate, f64::INFINITY); last_rack + 1],
             latency: time_or(settings.latency, Scenario::LATENCY),
+            rack_latency: settings.rack_latency.map(|One(Time(time))| time),
+            max_memory: settings.max_memory.map_or(strew_peer::node::MAX_MEMORY, |One(Size(bytes))| bytes),
             spool_blocks: None,
             incidents,
             seed: point.seed,
