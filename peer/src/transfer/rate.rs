@@ -44,13 +44,6 @@ pub fn first_window(block_size: BlockSize) -> usize {
     (FIRST_WINDOW_BYTES / block_size.bytes()).min(WINDOW_BLOCKS_MAX)
 }
 
-impl LinkLatency {
-    /// The least time from a request to its block.
-    pub fn delay(&self) -> Seconds {
-        self.round_trip + HANDLING
-    }
-}
-
 impl RateEstimator {
     pub fn new(block_size: BlockSize) -> Self {
         Self {

@@ -72,6 +72,8 @@ struct Link {
     /// How much of the log, and how many pages, it knows of.
     told: usize,
     pages_told: u32,
+    /// Those that the origin has sent it unasked.
+    pages_pushed: u32,
     waiting: Vec<Block>,
     /// The round of its latest request.
     round: u64,
@@ -168,6 +170,7 @@ impl Source {
             offers_max: 2 * first_window(shared.plan.block_size),
             told: 0,
             pages_told: 0,
+            pages_pushed: 0,
             waiting: Vec::new(),
             round: 0,
             position: 0.0,
@@ -194,6 +197,7 @@ impl Source {
             }
         };
         link.tell(shared, id, runs);
+        self.push_pages(shared);
         self.share_pages(shared);
     }
 

@@ -9,7 +9,7 @@ use std::{
 use strew_protocol::{
     Seconds,
     control::{Complaint, Contact},
-    link::ToLeecher,
+    link::{PAGES_ASKED_MAX, ToLeecher},
     spec::{Block, NodeId, Plan, Strategy},
 };
 
@@ -20,6 +20,9 @@ use crate::transfer::{Action, LinkId, Shared};
 const SILENCE_MIN: Seconds = 3.0;
 /// While the tracker gives no other leecher, a broken one is dialled again this often.
 const REDIAL_INTERVAL: Seconds = 2.0;
+const LONG_ROUND_TRIP: Seconds = 0.005;
+/// If each hash stands for this much, sending the pages to every leecher costs less than 0.5%.
+const PUSHED_ENTRY_BYTES_MIN: u64 = 256 << 10;
 
 pub struct Origin {
     /// Each block is offered to one leecher, and the swarm copies it from there.
@@ -127,8 +130,25 @@ impl Source {
                 origin.unoffered.insert(block);
             }
         }
+        self.push_pages(shared);
         self.announce_all(shared);
         self.share_pages(shared);
+    }
+
+    /// On a long link, asking for a page would keep each of its blocks in the spool for another round trip.
+    pub(super) fn push_pages(&mut self, shared: &mut Shared) {
+        let plan = &shared.plan;
+        let entry_bytes = plan.size.zip(plan.entries).map_or(u64::MAX, |(size, entries)| size / entries.max(1));
+        if self.origin.is_none() || entry_bytes.min(plan.block_size.bytes() as u64) < PUSHED_ENTRY_BYTES_MIN {
+            return;
+        }
+        for (&id, link) in self.links.iter_mut().filter(|(_, link)| link.latency.round_trip >= LONG_ROUND_TRIP) {
+            let count = shared.pages() - link.pages_pushed;
+            if link.is_open && (1..=PAGES_ASKED_MAX).contains(&count) {
+                shared.act(Action::SendPages { link: id, first: link.pages_pushed, count });
+                link.pages_pushed += count;
+            }
+        }
     }
 
     /// Pages are rationed too: one leecher hears of them, and the others only as offers need them.
