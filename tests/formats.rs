@@ -10,7 +10,7 @@ use strew_protocol::{
     features::Features,
     frame,
     keys::KeyId,
-    link::BlockHeader,
+    link::{BlockHeader, LeecherFrame, SourceFrame},
 };
 use tokio::runtime::Runtime;
 
@@ -43,6 +43,8 @@ fn messages_2() -> Vec<(String, Vec<u8>)> {
         encoded("answer", [strew_deploy::messages::Answer::Unavailable("why".into())]),
         encoded("program", [strew_peer::local::Ask::Read]),
         encoded("daemon", samples::chunks()),
+        encoded("source", [SourceFrame::TcpOffer { ticket: 300 }]),
+        encoded("leecher", [LeecherFrame::TcpOffer { ticket: 300 }]),
     ]
     .concat()
 }

@@ -69,7 +69,14 @@ pub enum ToLeecher {
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub enum SourceFrame {
     Message(ToLeecher),
-    Page { index: u32, page: SignedPage },
+    Page {
+        index: u32,
+        page: SignedPage,
+    },
+    /// From version 2 on: the end that was dialled takes lanes over TCP, from whoever shows this ticket.
+    TcpOffer {
+        ticket: u64,
+    },
 }
 
 /// What travels from a leecher on the link's own stream.
@@ -80,6 +87,10 @@ pub enum LeecherFrame {
     RequestSome {
         block: Block,
         picks: Vec<u16>,
+    },
+    /// As [`SourceFrame::TcpOffer`].
+    TcpOffer {
+        ticket: u64,
     },
 }
 
@@ -102,7 +113,7 @@ pub enum ToSource {
 /// Starts a block's stream.
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub struct BlockHeader {
-    /// The QUIC id of the stream that opened the link, or the lane, on this connection.
+    /// The QUIC id of the stream that opened the link, or the lane, on this connection. It is 0 over TCP.
     pub link: u64,
     pub block: Block,
     /// The length of the zstd frame that follows, or 0 if the block follows as it is.

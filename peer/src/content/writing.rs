@@ -96,10 +96,11 @@ impl Content {
     fn write_files(&self, verified: &Verified, mut missing: Picks) -> io::Result<bool> {
         let block = verified.expected().block;
         let _writer = lock(&self.writers[block as usize % self.writers.len()]);
-        if lock(&self.written).blocks.contains(block) {
-            return Ok(true);
-        }
-        self.change_files(|files| files.write(verified))?;
+        let unsynced_bytes = match &*lock(&self.written) {
+            written if written.blocks.contains(block) => return Ok(true),
+            written => written.unsynced_bytes,
+        };
+        self.change_files(|files| files.write_arriving(verified, self.spec.plan.size, unsynced_bytes))?;
         self.held_bytes.fetch_add(verified.bytes().len() as u64, Relaxed);
         let mut written = lock(&self.written);
         written.unsynced_bytes += verified.bytes().len() as u64;

@@ -14,6 +14,7 @@ use crate::node::{Budget, MAX_MEMORY, Upkeep};
 /// For sockets, logs, and the files that disk jobs have open for a moment.
 const RESERVED_DESCRIPTORS: u64 = 192;
 const PROGRAMS_MAX: u64 = 16_384;
+const TCP_LANES_MAX: u64 = 512;
 
 pub struct Config {
     pub key: Key,
@@ -21,6 +22,8 @@ pub struct Config {
     pub listen: Listen,
     /// By default, the address that the tracker sees.
     pub advertise: Option<SocketAddr>,
+    /// Also carry blocks over TCP, with peers that offer it.
+    pub tcp: bool,
     pub profile: Profile,
     pub data_dir: PathBuf,
     pub dest_root: PathBuf,
@@ -55,6 +58,7 @@ pub(super) struct Shares {
     pub transfers: Budget,
     /// How many are served at once. More wait their turn.
     pub programs: usize,
+    pub tcp_lanes: usize,
 }
 
 impl Mode {
@@ -85,6 +89,7 @@ impl Config {
             trackers,
             listen: Listen::default(),
             advertise: None,
+            tcp: false,
             profile: Profile { name, zone, labels: Default::default() },
             data_dir: folder.into(),
             dest_root: folder.into(),
@@ -107,6 +112,8 @@ impl Config {
             .min()
             .unwrap_or(u64::MAX);
         let descriptors = limit - RESERVED_DESCRIPTORS.min(limit / 2);
+        let tcp_lanes = if self.tcp { (descriptors / 8).min(TCP_LANES_MAX) } else { 0 };
+        let descriptors = descriptors - tcp_lanes;
         let programs = (descriptors / 3 * 2).clamp(1, PROGRAMS_MAX);
         Shares {
             transfers: Budget {
@@ -114,6 +121,7 @@ impl Config {
                 descriptors: descriptors.saturating_sub(programs),
             },
             programs: programs as usize,
+            tcp_lanes: tcp_lanes as usize,
         }
     }
 }

@@ -55,7 +55,7 @@ use self::{
 pub use crate::node::{CopyStatus, Upkeep, Usage};
 use crate::{
     disk::{PerPlace, Place},
-    links::{Connections, Host, Incoming, Limits},
+    links::{Connections, Host, Incoming, Limits, Tcp},
     local::{self, Ask, Reply, Request},
     node::{self, Action, ClientId, Event, Node},
 };
@@ -117,12 +117,14 @@ impl Daemon {
         let secret = data_folder::secret(&config.data_dir, "peer")?;
         let endpoint = Endpoint::server(&config.key, config.listen, Service::Peer, &secret)?;
         let (disks, inventories) = Disks::open(&config)?;
+        let shares = config.shares();
+        let mut services = JoinSet::new();
+        let tcp = config.tcp.then(|| Tcp::listening(endpoint.clone(), shares.tcp_lanes, &mut services));
         let host = Host {
             signer: Arc::new(Signer::from_seed(&blake3::derive_key("strew 1 node key", &secret))),
-            connections: Connections::new(endpoint.clone()),
+            connections: Connections::new(endpoint.clone(), tcp),
             limits: Limits::default().and(config.max_upload, config.max_download),
         };
-        let shares = config.shares();
         let settings = node::Settings {
             id: host.signer.public().node(),
             roots: PerPlace::new(|place| disks.stores[place].root_path().to_owned()),
@@ -143,7 +145,6 @@ impl Daemon {
         let (links_tx, links_rx) = mpsc::channel(INBOX);
         let (requests_tx, requests_rx) = mpsc::channel(INBOX);
         let (monitor, looks_rx) = Monitor::new(host.connections.meters.clone());
-        let mut services = JoinSet::new();
         services.spawn(host.connections.clone().accept(links_tx));
         if config.mode.has_socket() {
             services.spawn(revoked::remember(&endpoint, &config.data_dir));

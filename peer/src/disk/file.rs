@@ -1,6 +1,6 @@
 //! The system calls that a store needs, as a trait, so that a disk can also be simulated.
 
-use std::{any::Any, io, path::Path};
+use std::{any::Any, io, ops::Range, path::Path};
 
 use strew_protocol::Seconds;
 
@@ -47,6 +47,16 @@ pub trait OpenFile: Any + Send + Sync {
     fn read_exact_at(&self, room: &mut [u8], offset: u64) -> io::Result<()>;
 
     fn write_all_at(&self, bytes: &[u8], offset: u64) -> io::Result<()>;
+
+    /// The same file, for aligned writes past the page cache, where the file system runs several of those at once.
+    fn reopen_direct(&self) -> io::Result<File> {
+        Err(io::ErrorKind::Unsupported.into())
+    }
+
+    /// Gives the file room on the disk, and at least this size.
+    fn allocate(&self, _range: Range<u64>) -> io::Result<()> {
+        Err(io::ErrorKind::Unsupported.into())
+    }
 
     /// For a file that was empty when it was opened.
     fn append(&self, bytes: &[u8]) -> io::Result<()>;

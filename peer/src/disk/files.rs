@@ -17,10 +17,16 @@ use strew_protocol::{
     manifest::Seal,
 };
 
-use super::{Access, File, FileKind, OpenFile, Stat, SyncScope, file::if_exists};
+use super::{
+    Access, File, FileKind, OpenFile, Stat, SyncScope,
+    file::if_exists,
+    large_writes::{LargeWrite, LargeWrites},
+};
 
 /// Beyond this many files, one sync of the whole file system is cheaper than one for each.
 pub(super) const SINGLE_SYNCS_MAX: usize = 128;
+/// The blocks on their way lie close together, so several smaller files are written at once anyway.
+const LARGE_BYTES_MIN: u64 = 64 << 20;
 
 pub struct ContentFiles {
     root: File,
@@ -34,6 +40,7 @@ pub struct ContentFiles {
     /// Held during a sync. The system reports a failed write only once, so it stays here.
     sync_error: Mutex<Option<String>>,
     busy: Mutex<BusyTime>,
+    large_writes: LargeWrites,
 }
 
 /// The time for which any change has been under way.
@@ -77,6 +84,7 @@ impl ContentFiles {
             is_writable: RwLock::new(true),
             sync_error: Mutex::default(),
             busy: Mutex::default(),
+            large_writes: LargeWrites::default(),
         })
     }
 
@@ -177,11 +185,36 @@ impl ContentFiles {
         }
     }
 
+    /// For a caller that syncs only at the end.
     pub fn write(&self, block: &Verified) -> io::Result<()> {
+        self.write_arriving(block, None, u64::MAX)
+    }
+
+    /// `size` is that of the whole content, and `unsynced_bytes` tells how far the disk lags.
+    pub fn write_arriving(&self, block: &Verified, size: Option<u64>, unsynced_bytes: u64) -> io::Result<()> {
         let expected = block.expected();
         match &expected.shape {
-            Shape::Part { owner: None, offset, .. } => self.root.write_all_at(block.bytes(), *offset),
-            Shape::Part { offset, .. } => self.writer(expected.path())?.write_all_at(block.bytes(), *offset),
+            &Shape::Part { offset, .. } => {
+                let (path, bytes) = (expected.path(), block.bytes());
+                let (opened, size) = match expected.owner() {
+                    Some(&Entry { item: Item::Large { size, .. }, .. }) => {
+                        (Some(self.writer(path)?), Some(size))
+                    }
+                    _ => (None, size),
+                };
+                let file = &**opened.as_ref().unwrap_or(&self.root);
+                match size.filter(|&size| size >= LARGE_BYTES_MIN) {
+                    Some(file_size) => self.large_writes.write(&LargeWrite {
+                        file,
+                        path,
+                        file_size,
+                        offset,
+                        bytes,
+                        unsynced_bytes,
+                    }),
+                    None => file.write_all_at(bytes, offset),
+                }
+            }
             Shape::Pack(entries) => {
                 for (entry, range) in spans(entries) {
                     if let Item::Small { mode, .. } = entry.item {

@@ -8,6 +8,7 @@ mod dests;
 mod file;
 mod files;
 mod job;
+mod large_writes;
 mod load;
 pub mod memory;
 mod parts;

@@ -3,6 +3,7 @@
 use std::{
     fs,
     io::{self, Write},
+    ops::Range,
     os::{
         fd::AsRawFd,
         unix::fs::{FileExt, MetadataExt},
@@ -22,6 +23,8 @@ use super::{Access, File, FileKind, OpenFile, Space, Stat, SyncScope, Volume, de
 
 /// A FIFO that someone has put in a file's place must not hold us.
 const OPEN: OFlags = OFlags::NOFOLLOW.union(OFlags::CLOEXEC).union(OFlags::NONBLOCK).union(OFlags::NOCTTY);
+const EXT4_MAGIC: u32 = 0xef53;
+const XFS_MAGIC: u32 = 0x5846_5342;
 
 /// Closing a deleted file writes to its disk, and so may block. This does it on a thread that may wait.
 pub type Closer = Box<dyn Fn(fs::File) + Send + Sync>;
@@ -212,6 +215,20 @@ impl OpenFile for RealFile {
 
     fn write_all_at(&self, bytes: &[u8], offset: u64) -> io::Result<()> {
         self.file().write_all_at(bytes, offset)
+    }
+
+    fn reopen_direct(&self) -> io::Result<File> {
+        if !matches!(sys::fstatfs(self.file())?.f_type as u32, EXT4_MAGIC | XFS_MAGIC) {
+            return Err(io::ErrorKind::Unsupported.into());
+        }
+        let name = format!("/proc/self/fd/{}", self.file().as_raw_fd());
+        let file = sys::open(name, OFlags::WRONLY | OFlags::DIRECT | OFlags::CLOEXEC, Mode::empty())?;
+        Ok(Box::new(Self { file: Some(file.into()), shared: self.shared.clone() }))
+    }
+
+    fn allocate(&self, range: Range<u64>) -> io::Result<()> {
+        let len = range.end.saturating_sub(range.start);
+        Ok(sys::fallocate(self.file(), sys::FallocateFlags::empty(), range.start, len)?)
     }
 
     fn append(&self, bytes: &[u8]) -> io::Result<()> {

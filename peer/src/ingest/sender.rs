@@ -56,6 +56,8 @@ pub struct State {
     pub has_lost_tracker: bool,
     /// The origin reads no further until more nodes hold what it has read.
     pub is_spool_full: bool,
+    /// The threads that drive QUIC were mostly busy, with blocks that TCP could have carried.
+    pub would_gain_by_tcp: bool,
 }
 
 pub enum SenderAction {

@@ -19,7 +19,8 @@ use tokio::{
 };
 use tracing::debug;
 
-use super::{link::LinkIo, meters::Meters};
+use super::{Tcp, lanes::LANES_MAX, link::LinkIo, meters::Meters};
+use crate::transfer::Event;
 
 /// A connection without links stays about this long, for the next broadcast.
 const LINGER: Duration = Duration::from_secs(20);
@@ -27,6 +28,7 @@ const LINGER: Duration = Duration::from_secs(20);
 #[derive(Clone)]
 pub struct Connections {
     pub meters: Arc<Meters>,
+    pub tcp: Option<Arc<Tcp>>,
     endpoint: Endpoint,
     dialled: Arc<DashMap<Lane, Arc<OnceCell<Arc<Connection>>>>>,
 }
@@ -55,12 +57,12 @@ pub struct Incoming {
 }
 
 impl Connections {
-    pub fn new(endpoint: Endpoint) -> Self {
-        Self { meters: Arc::default(), endpoint, dialled: Arc::default() }
+    pub fn new(endpoint: Endpoint, tcp: Option<Arc<Tcp>>) -> Self {
+        Self { meters: Arc::default(), tcp, endpoint, dialled: Arc::default() }
     }
 
     pub fn lanes_max(&self) -> usize {
-        self.endpoint.socket_count()
+        self.endpoint.socket_count().min(LANES_MAX)
     }
 
     pub async fn open(&self, lane: Lane) -> Option<Channel> {
@@ -155,8 +157,12 @@ impl Connection {
                 stream.read_exact(&mut header).await.ok()?;
                 let header = BlockHeader::from_bytes(header);
                 let io = connection.links.get(&header.link)?.clone();
-                io.receive(header, stream).await;
-                Some(())
+                if io.receive(header, &mut stream).await.is_err() {
+                    io.send_event(Event::Closed(io.id)).await;
+                    return None;
+                }
+                // Reading the stream's end spares the source a message that stops it.
+                stream.read_u8().await.ok()
             });
         }
     }

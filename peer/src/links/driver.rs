@@ -139,26 +139,20 @@ impl Driver {
         let mut timer = std::pin::pin!(time::sleep_until(self.clock.instant(wake_at)));
         loop {
             tokio::select! {
-                            _ = inputs.recv_many(&mut batch, INPUTS_MAX) => {
-                                let now = self.clock.now();
-                                for input in batch.drain(..) {
-                                    self.exchange.handle(input, now);
-                                }
-                            }
-                            Some(command) = commands.recv() => match command {
-                                Command::Event(event) => self.exchange.handle(Input::Event(event), self.clock.now()),
-                                Command::Accept(links) => {
-            self.exchange.note_links_offered();
-            for incoming in links { self.accept(incoming); }
+                _ = inputs.recv_many(&mut batch, INPUTS_MAX) => {
+                    let now = self.clock.now();
+                    for input in batch.drain(..) {
+                        self.exchange.handle(input, now);
+                    }
+                }
+                Some(command) = commands.recv() => self.handle_command(command),
+                () = &mut timer => {
+                    // A timer may fire a rounding error early.
+                    let now = self.clock.now();
+                    self.exchange.tick(if wake_at - now < 1e-3 { now.max(wake_at) } else { now });
+                    wake_at = Seconds::NAN;
+                }
             }
-                            },
-                            () = &mut timer => {
-                                // A timer may fire a rounding error early.
-                                let now = self.clock.now();
-                                self.exchange.tick(if wake_at - now < 1e-3 { now.max(wake_at) } else { now });
-                                wake_at = Seconds::NAN;
-                            }
-                        }
             let now = self.clock.now();
             while let Some(output) = self.exchange.poll_output(now) {
                 self.perform(output, now);
@@ -166,6 +160,18 @@ impl Driver {
             if wake_at != self.exchange.next_wake() {
                 wake_at = self.exchange.next_wake();
                 timer.as_mut().reset(self.clock.instant(wake_at));
+            }
+        }
+    }
+
+    fn handle_command(&mut self, command: Command) {
+        match command {
+            Command::Event(event) => self.exchange.handle(Input::Event(event), self.clock.now()),
+            Command::Accept(links) => {
+                self.exchange.note_links_offered();
+                for incoming in links {
+                    self.accept(incoming);
+                }
             }
         }
     }
@@ -242,7 +248,7 @@ impl Driver {
                 true => Dialler::Origin { proof },
                 false => Dialler::Leecher { key: signer.public(), proof, spare },
             };
-            Some((channel, Some((Open { broadcast, share, token, crosses_zones, dialler }, connections))))
+            Some((channel, Some(Open { broadcast, share, token, crosses_zones, dialler })))
         };
         let side = if is_origin { Side::Source } else { Side::Leecher };
         self.links.insert(id, Link::spawn(self.link_setup(id, side, token, crosses_zones), connect));
@@ -258,6 +264,7 @@ impl Driver {
             limits: self.host.limits.clone(),
             meter: self.host.connections.meters.for_link(crosses_zones),
             inputs: self.inputs.clone(),
+            connections: self.host.connections.clone(),
         }
     }
 }

@@ -6,18 +6,23 @@ use std::{
     convert::Infallible,
     sync::{
         Arc, Mutex,
-        atomic::{AtomicUsize, Ordering::Relaxed},
+        atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed},
     },
     time::Duration,
 };
 
+use bytes::Bytes;
 use strew_protocol::{
     frame,
-    link::{Dialler, Open},
+    link::{BlockHeader, Dialler, Open},
     lock,
 };
 use strew_transport::{frames::FrameError, quic, session::canonical};
-use tokio::{sync::mpsc, task::JoinSet, time};
+use tokio::{
+    sync::{self, mpsc},
+    task::JoinSet,
+    time,
+};
 use tracing::debug;
 
 use super::{
@@ -30,11 +35,26 @@ const REVIEW_INTERVAL: Duration = Duration::from_millis(100);
 /// Blocks that share a link are all late, so each lane must carry this many in an interval.
 const BLOCKS_PER_LANE: usize = 10;
 
-#[derive(Default)]
 pub struct Lanes {
-    /// Each with the id of its own stream.
-    open: Mutex<Vec<(quic::Connection, u64)>>,
+    over_quic: Mutex<Vec<Arc<QuicLane>>>,
     blocks: AtomicUsize,
+    /// Once there is a lane over TCP, all further blocks take one. Whichever is free takes the next.
+    pub has_tcp: AtomicBool,
+    tcp_queue: mpsc::Sender<(BlockHeader, Bytes)>,
+    tcp_next: sync::Mutex<mpsc::Receiver<(BlockHeader, Bytes)>>,
+}
+
+pub struct QuicLane {
+    pub connection: quic::Connection,
+    /// That of the lane's own stream.
+    pub stream_id: u64,
+    /// Each block on its way holds a clone.
+    load: Arc<()>,
+}
+
+struct CountedBytes {
+    bytes: Bytes,
+    _load: Arc<()>,
 }
 
 /// Routes a connection's blocks to a link for as long as it lives.
@@ -55,44 +75,97 @@ impl Drop for Route {
 }
 
 impl Lanes {
+    pub fn new() -> Self {
+        let (tcp_queue, tcp_next) = mpsc::channel(1);
+        Self {
+            over_quic: Mutex::default(),
+            blocks: AtomicUsize::new(0),
+            has_tcp: AtomicBool::new(false),
+            tcp_queue,
+            tcp_next: tcp_next.into(),
+        }
+    }
+
     pub fn add(&self, route: &Route) {
-        lock(&self.open).push((route.0.quic.clone(), route.1));
+        let lane = QuicLane { connection: route.0.quic.clone(), stream_id: route.1, load: Arc::default() };
+        lock(&self.over_quic).push(lane.into());
     }
 
-    /// Counts a block, and gives the lane whose turn it is.
-    pub fn next(&self) -> Option<(quic::Connection, u64)> {
-        let open = lock(&self.open);
-        open.get(self.blocks.fetch_add(1, Relaxed).checked_rem(open.len())?).cloned()
+    /// Lanes are not equally fast, since some share a socket at the other end.
+    pub fn emptiest(&self) -> Option<Arc<QuicLane>> {
+        lock(&self.over_quic).iter().min_by_key(|lane| Arc::strong_count(&lane.load)).cloned()
     }
 
-    pub fn count_arrival(&self) {
+    pub async fn queue_for_tcp(&self, header: BlockHeader, bytes: Bytes) {
+        self.tcp_queue.send((header, bytes)).await.expect("both ends of the queue are here");
+    }
+
+    pub async fn next_for_tcp(&self) -> (BlockHeader, Bytes) {
+        self.tcp_next.lock().await.recv().await.expect("both ends of the queue are here")
+    }
+
+    /// Lets twice this many blocks be on their way to us, since QUIC gives credit back only now and then.
+    pub fn make_room_for(&self, blocks: usize, block_bytes: usize) {
+        let window = quic::ReceiveWindow {
+            bytes: u32::try_from(2 * blocks * block_bytes).unwrap_or(u32::MAX),
+            streams: 2 * blocks as u32,
+        };
+        for lane in lock(&self.over_quic).iter() {
+            lane.connection.widen_receive_window(window);
+        }
+    }
+
+    pub fn count_block(&self) {
         self.blocks.fetch_add(1, Relaxed);
+    }
+
+    /// Returns once the link carries enough for this many lanes.
+    pub async fn wait_until_fast(&self, lanes: usize) {
+        loop {
+            let before = self.blocks.load(Relaxed);
+            time::sleep(REVIEW_INTERVAL).await;
+            if self.blocks.load(Relaxed) - before >= lanes * BLOCKS_PER_LANE {
+                return;
+            }
+        }
+    }
+}
+
+impl QuicLane {
+    /// QUIC drops the bytes when the last of them is acknowledged.
+    pub fn count_until_acknowledged(&self, bytes: Bytes) -> Bytes {
+        Bytes::from_owner(CountedBytes { bytes, _load: self.load.clone() })
+    }
+}
+
+impl AsRef<[u8]> for CountedBytes {
+    fn as_ref(&self) -> &[u8] {
+        &self.bytes
     }
 }
 
 /// Opens lanes as the link's rate grows. Returns when one breaks, since its blocks are lost. One that cannot be
 /// opened has had no blocks, so the link goes on with those that it has.
 pub async fn widen(io: &Arc<LinkIo>, connections: &Connections, first: &quic::Connection, open: Open) {
-    let (mut lanes, mut counted) = (JoinSet::new(), 0);
-    let mut lanes_max = connections.lanes_max().min(LANES_MAX);
+    let mut lanes = JoinSet::new();
+    let mut lanes_max = connections.lanes_max();
     let open = Open { dialler: Dialler::Lane, ..open };
     loop {
         let number = lanes.len() + 1;
+        let next = async {
+            io.lanes.wait_until_fast(number + 1).await;
+            if io.lanes.has_tcp.load(Relaxed) {
+                return None;
+            }
+            connections.open((canonical(first.remote_address()), number)).await
+        };
         tokio::select! {
             Some(_) = lanes.join_next() => return,
-            () = time::sleep(REVIEW_INTERVAL), if number < lanes_max => {}
-            else => std::future::pending().await,
-        }
-        let blocks = io.lanes.blocks.load(Relaxed);
-        if blocks - std::mem::replace(&mut counted, blocks) >= (number + 1) * BLOCKS_PER_LANE {
-            let channel = tokio::select! {
-                Some(_) = lanes.join_next() => return,
-                channel = connections.open((canonical(first.remote_address()), number)) => channel,
-            };
-            match channel {
+            channel = next, if number < lanes_max => match channel {
                 Some(channel) => drop(lanes.spawn(keep(io.clone(), channel, Some(open.clone())))),
                 None => lanes_max = number,
-            }
+            },
+            else => std::future::pending().await,
         }
     }
 }

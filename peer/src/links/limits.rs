@@ -29,8 +29,9 @@ impl Limits {
 }
 
 impl Limit {
-    pub fn is_set(&self) -> bool {
-        !self.0.is_empty()
+    /// Under a limit, a block moves in parts.
+    pub fn part_bytes(&self) -> usize {
+        if self.0.is_empty() { usize::MAX } else { 64 << 10 }
     }
 
     /// The narrowest comes first, so that the node's rate is booked only for bytes that are due.

@@ -7,9 +7,12 @@ use prometheus::{Histogram, HistogramOpts, IntCounter, IntCounterVec, Opts, core
 use strew_protocol::lock;
 use strew_transport::quic;
 
+use super::tcp::ROUND_TRIP_MAX;
+
 pub struct Meters {
     bytes: IntCounterVec,
     rejected: IntCounter,
+    pub(crate) over_tcp: IntCounter,
     pub(crate) fetch_seconds: Histogram,
     quic: Mutex<(HashMap<usize, quic::Connection>, Quic)>,
 }
@@ -20,6 +23,7 @@ pub(crate) struct Meter {
     pub sent: IntCounter,
     pub received: IntCounter,
     pub rejected: IntCounter,
+    pub over_tcp: IntCounter,
 }
 
 /// Of the connections to other peers.
@@ -41,6 +45,7 @@ impl Default for Meters {
             prometheus::Result::Ok(Self {
                 bytes: IntCounterVec::new(bytes, &["direction", "zone"])?,
                 rejected: IntCounter::new("strew_blocks_rejected_total", "Blocks that failed verification.")?,
+                over_tcp: IntCounter::new("strew_tcp_bytes_total", "Block bytes sent or received over TCP.")?,
                 fetch_seconds: Histogram::with_opts(
                     seconds.buckets(prometheus::exponential_buckets(0.0625, 4.0, 9)?),
                 )?,
@@ -56,7 +61,12 @@ impl Meters {
         let bytes = |direction| {
             self.bytes.with_label_values(&[direction, if crosses_zones { "other" } else { "same" }])
         };
-        Meter { sent: bytes("sent"), received: bytes("received"), rejected: self.rejected.clone() }
+        Meter {
+            sent: bytes("sent"),
+            received: bytes("received"),
+            rejected: self.rejected.clone(),
+            over_tcp: self.over_tcp.clone(),
+        }
     }
 
     /// Sent, and received.
@@ -75,6 +85,11 @@ impl Meters {
         past.add(connection);
     }
 
+    /// Blocks have gone over QUIC alone, and on some link that is short enough for TCP.
+    pub(crate) fn could_use_tcp(&self) -> bool {
+        self.over_tcp.get() == 0 && lock(&self.quic).0.values().any(|open| open.min_rtt() <= ROUND_TRIP_MAX)
+    }
+
     pub fn quic(&self) -> Quic {
         let (open, past) = &*lock(&self.quic);
         let mut all =
@@ -83,8 +98,13 @@ impl Meters {
         all
     }
 
-    pub fn collectors(&self) -> [Box<dyn Collector>; 3] {
-        [Box::new(self.bytes.clone()), Box::new(self.rejected.clone()), Box::new(self.fetch_seconds.clone())]
+    pub fn collectors(&self) -> [Box<dyn Collector>; 4] {
+        [
+            Box::new(self.bytes.clone()),
+            Box::new(self.rejected.clone()),
+            Box::new(self.over_tcp.clone()),
+            Box::new(self.fetch_seconds.clone()),
+        ]
     }
 }
 

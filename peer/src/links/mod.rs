@@ -1,5 +1,6 @@
-//! Carries transfers over QUIC: connections, their links and lanes, and the rate limits.
+//! Carries transfers over QUIC and TCP: connections, their links and lanes, and the rate limits.
 
+mod blocks;
 mod connections;
 mod driver;
 mod lanes;
@@ -7,6 +8,7 @@ mod limits;
 mod link;
 mod meters;
 mod reuse;
+mod tcp;
 
 use std::{io, panic, sync::Arc};
 
@@ -15,9 +17,11 @@ use tokio::runtime;
 pub use self::{
     connections::{Connections, Incoming},
     driver::{Handle, Host, Start},
+    lanes::LANES_MAX,
     limits::Limits,
     meters::Meters,
     reuse::OpenReuse,
+    tcp::Tcp,
 };
 use crate::content::Content;
 

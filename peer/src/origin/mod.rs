@@ -36,12 +36,16 @@ use crate::{
     blocks::Allowance,
     content::{self, Content, Notice},
     ingest::{Sender, SenderAction, SenderError},
-    links::{Connections, Handle, Host, Limits, Start},
+    links::{Connections, Handle, Host, LANES_MAX, Limits, Start, Tcp},
 };
 
 const TICK: Duration = Duration::from_millis(100);
 /// Without the tracker's answer, the origin's lease ends the broadcast.
 const UNREGISTER_TIMEOUT: Duration = Duration::from_secs(1);
+/// To all the targets that offer them.
+const TCP_LANES_MAX: usize = 64;
+/// A thread of a pipeline that is the limit still waits now and then.
+const BUSY_SHARE_MIN: f64 = 0.5;
 
 pub struct Config {
     pub key: Key,
@@ -83,7 +87,10 @@ pub async fn send(
         input: Arc::new(input),
         host: Host {
             signer: Arc::new(Signer::from_seed(&signing::random())),
-            connections: Connections::new(endpoint.clone()),
+            connections: Connections::new(
+                endpoint.clone(),
+                Some(Tcp::dialling(endpoint.clone(), TCP_LANES_MAX)),
+            ),
             limits: Limits::default(),
         },
         clock,
@@ -99,11 +106,21 @@ pub async fn send(
         () = stop => Ok(()),
     };
     origin.measure();
+    origin.sender.state.would_gain_by_tcp = origin.host.connections.meters.could_use_tcp()
+        && busy_share(origin.sender.state.seconds) > BUSY_SHARE_MIN;
     if origin.transfer.is_some() {
         let _ = time::timeout(UNREGISTER_TIMEOUT, origin.unregister()).await;
     }
     endpoint.close().await;
     result.map(|()| origin.sender.state)
+}
+
+/// How busy the threads that one link can use have been. A send of less than a second says too little.
+fn busy_share(seconds: f64) -> f64 {
+    let metrics = runtime::Handle::current().metrics();
+    let busy: Duration =
+        (0..metrics.num_workers()).map(|worker| metrics.worker_total_busy_duration(worker)).sum();
+    busy.as_secs_f64() / seconds.max(1.0) / metrics.num_workers().min(LANES_MAX) as f64
 }
 
 impl From<SenderError> for Invalid {

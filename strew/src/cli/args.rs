@@ -200,6 +200,9 @@ pub struct Peer {
     /// The memory for all transfers together; those that find too little wait their turn
     #[arg(long, value_name = "SIZE", default_value = "512M", value_parser = units::parse_size)]
     pub max_memory: u64,
+    /// Also carry blocks over TLS on TCP, on the same port number, with peers that offer it
+    #[arg(long)]
+    pub tcp: bool,
     /// The most files and sockets to have open [default: the system's limit]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u64).range(64..))]
     pub max_open_files: Option<u64>,

@@ -1,4 +1,4 @@
-//! TLS_AES_128_GCM_SHA256, with packets sealed and opened by ring.
+//! TLS_AES_128_GCM_SHA256, with packets and records sealed and opened by ring.
 //!
 //! ring uses vector AES on CPUs with AVX2, and aws-lc only on those with AVX-512. The handshake and
 //! header protection stay with aws-lc. Enabling rustls's own ring provider instead would make its
@@ -8,11 +8,16 @@ use std::sync::LazyLock;
 
 use ring::aead::{AES_128_GCM, Aad, LessSafeKey, Nonce, UnboundKey};
 use rustls::{
-    CipherSuite, Error, SupportedCipherSuite, Tls13CipherSuite,
+    CipherSuite, ConnectionTrafficSecrets, ContentType, Error, ProtocolVersion, SupportedCipherSuite,
+    Tls13CipherSuite,
     crypto::{
         CipherSuiteCommon,
         aws_lc_rs::cipher_suite::TLS13_AES_128_GCM_SHA256,
-        cipher::{self, AeadKey, Iv},
+        cipher::{
+            self, AeadKey, InboundOpaqueMessage, InboundPlainMessage, Iv, MessageDecrypter, MessageEncrypter,
+            OutboundOpaqueMessage, OutboundPlainMessage, PrefixedPayload, Tls13AeadAlgorithm,
+            UnsupportedOperationError,
+        },
     },
     quic,
 };
@@ -20,6 +25,7 @@ use rustls::{
 static SUITE: LazyLock<Tls13CipherSuite> = LazyLock::new(|| Tls13CipherSuite {
     common: CipherSuiteCommon { suite: CipherSuite::TLS13_AES_128_GCM_SHA256, ..stock().common },
     quic: Some(&Algorithm),
+    aead_alg: &Algorithm,
     ..*stock()
 });
 
@@ -33,15 +39,14 @@ fn stock() -> &'static Tls13CipherSuite {
 
 struct Algorithm;
 
-struct PacketKey {
+struct TrafficKey {
     key: LessSafeKey,
     iv: Iv,
 }
 
 impl quic::Algorithm for Algorithm {
     fn packet_key(&self, key: AeadKey, iv: Iv) -> Box<dyn quic::PacketKey> {
-        let key = UnboundKey::new(&AES_128_GCM, key.as_ref()).expect("rustls derives `aead_key_len` bytes");
-        Box::new(PacketKey { key: LessSafeKey::new(key), iv })
+        TrafficKey::new(key, iv)
     }
 
     fn header_protection_key(&self, key: AeadKey) -> Box<dyn quic::HeaderProtectionKey> {
@@ -53,14 +58,38 @@ impl quic::Algorithm for Algorithm {
     }
 }
 
-impl PacketKey {
-    /// QUIC never uses a packet number twice under one key.
-    fn nonce(&self, packet_number: u64) -> Nonce {
-        Nonce::assume_unique_for_key(cipher::Nonce::new(&self.iv, packet_number).0)
+impl Tls13AeadAlgorithm for Algorithm {
+    fn encrypter(&self, key: AeadKey, iv: Iv) -> Box<dyn MessageEncrypter> {
+        TrafficKey::new(key, iv)
+    }
+
+    fn decrypter(&self, key: AeadKey, iv: Iv) -> Box<dyn MessageDecrypter> {
+        TrafficKey::new(key, iv)
+    }
+
+    fn key_len(&self) -> usize {
+        AES_128_GCM.key_len()
+    }
+
+    fn extract_keys(&self, _: AeadKey, _: Iv) -> Result<ConnectionTrafficSecrets, UnsupportedOperationError> {
+        Err(UnsupportedOperationError)
     }
 }
 
-impl quic::PacketKey for PacketKey {
+impl TrafficKey {
+    fn new(key: AeadKey, iv: Iv) -> Box<Self> {
+        let key =
+            UnboundKey::new(&AES_128_GCM, key.as_ref()).expect("rustls derives a key of the stated length");
+        Box::new(Self { key: LessSafeKey::new(key), iv })
+    }
+
+    /// No number of a packet or a record is used twice under one key.
+    fn nonce(&self, number: u64) -> Nonce {
+        Nonce::assume_unique_for_key(cipher::Nonce::new(&self.iv, number).0)
+    }
+}
+
+impl quic::PacketKey for TrafficKey {
     fn encrypt_in_place(&self, number: u64, header: &[u8], payload: &mut [u8]) -> Result<quic::Tag, Error> {
         let sealed = self.key.seal_in_place_separate_tag(self.nonce(number), Aad::from(header), payload);
         sealed.map(|tag| tag.as_ref().into()).or(Err(Error::EncryptError))
@@ -87,6 +116,38 @@ impl quic::PacketKey for PacketKey {
 
     fn integrity_limit(&self) -> u64 {
         1 << 52
+    }
+}
+
+/// A record is as in RFC 8446, section 5.2: the content, its type, and the tag.
+impl MessageEncrypter for TrafficKey {
+    fn encrypt(&mut self, plain: OutboundPlainMessage, number: u64) -> Result<OutboundOpaqueMessage, Error> {
+        let len = self.encrypted_payload_len(plain.payload.len());
+        let mut record = PrefixedPayload::with_capacity(len);
+        record.extend_from_chunks(&plain.payload);
+        record.extend_from_slice(&[plain.typ.into()]);
+        let header = Aad::from(cipher::make_tls13_aad(len));
+        let sealed = self.key.seal_in_place_separate_tag(self.nonce(number), header, record.as_mut());
+        record.extend_from_slice(sealed.or(Err(Error::EncryptError))?.as_ref());
+        Ok(OutboundOpaqueMessage::new(ContentType::ApplicationData, ProtocolVersion::TLSv1_2, record))
+    }
+
+    fn encrypted_payload_len(&self, content_len: usize) -> usize {
+        content_len + size_of::<u8>() + AES_128_GCM.tag_len()
+    }
+}
+
+impl MessageDecrypter for TrafficKey {
+    fn decrypt<'a>(
+        &mut self,
+        mut record: InboundOpaqueMessage<'a>,
+        number: u64,
+    ) -> Result<InboundPlainMessage<'a>, Error> {
+        let header = Aad::from(cipher::make_tls13_aad(record.payload.len()));
+        let opened = self.key.open_in_place(self.nonce(number), header, &mut record.payload);
+        let len = opened.or(Err(Error::DecryptError))?.len();
+        record.payload.truncate(len);
+        record.into_tls13_unpadded_message()
     }
 }
 

@@ -3,6 +3,7 @@
 mod cipher;
 mod gate;
 mod probe;
+mod tcp;
 mod trust;
 
 use std::{
@@ -25,6 +26,7 @@ use tracing::{debug, warn};
 use self::{gate::Gate, trust::Identity};
 pub use self::{
     gate::Seat,
+    tcp::{SecureStream, has_same_key},
     trust::{DISTRUSTED, Revoked},
 };
 use crate::{
@@ -36,12 +38,11 @@ use crate::{
 /// A connection that is silent for this long is dead.
 pub const IDLE_TIMEOUT: Duration = Duration::from_secs(8);
 pub const KEEP_ALIVE: Duration = Duration::from_secs(2);
-/// The most links, and the most blocks on their way, on one connection.
+/// The most links, on one connection.
 const LINKS_MAX: u32 = 256;
-const BLOCK_STREAMS_MAX: u32 = 256;
 /// One acknowledgement covers this much. It must stay below the least congestion window.
 const ACK_BYTES: u32 = 68 << 10;
-const SOCKETS_MAX: usize = 16;
+const SOCKETS_MAX: usize = 32;
 /// Every packet carries one.
 const CONNECTION_ID_BYTES: usize = 4;
 /// Connections that others may have open to a tracker: every node, and as many commands.
@@ -256,10 +257,11 @@ fn transport(service: Service, remote: SocketAddr) -> TransportConfig {
         .reordering_threshold(3u8.into());
     config
         .max_concurrent_bidi_streams(LINKS_MAX.into())
-        .max_concurrent_uni_streams(BLOCK_STREAMS_MAX.into())
+        .max_concurrent_uni_streams(quic::FIRST_RECEIVE_WINDOW.streams.into())
         .stream_receive_window((4u32 << 20).into())
-        .receive_window((64u32 << 20).into())
-        .send_window(64 << 20)
+        .receive_window(quic::FIRST_RECEIVE_WINDOW.bytes.into())
+        // The transfers' windows bound what is written.
+        .send_window(u32::MAX.into())
         // A whole block can be passed on; several halves cannot.
         .send_fairness(false)
         .congestion_controller_factory(Arc::new(CongestionControl))

@@ -33,6 +33,8 @@ const RELOAD_INTERVAL: Duration = Duration::from_secs(2);
 const WARNING_INTERVAL: Duration = Duration::from_secs(86_400);
 /// Timers do not follow a clock that is set.
 const CLOCK_INTERVAL: Duration = Duration::from_secs(60);
+/// It names the version of what the stream carries.
+const TCP_ALPN: &[u8] = b"strew-blocks-1";
 
 pub type Revoked = Arc<BTreeSet<KeyId>>;
 
@@ -41,6 +43,8 @@ pub(super) struct Identity {
     pub to_tracker: ClientConfig,
     pub to_peer: ClientConfig,
     pub server: Option<(Service, ServerConfig)>,
+    pub to_tcp: Arc<rustls::ClientConfig>,
+    pub from_tcp: Arc<rustls::ServerConfig>,
 }
 
 impl Identity {
@@ -50,6 +54,8 @@ impl Identity {
                 to_tracker: client_config(&key, Service::Tracker)?,
                 to_peer: client_config(&key, Service::Peer)?,
                 server: service.zip(service.map(|service| server_config(&key, service)).transpose()?),
+                to_tcp: tls_client(&key, TCP_ALPN)?.into(),
+                from_tcp: tls_server(&key, TCP_ALPN)?.into(),
                 key,
             })
         };
@@ -147,26 +153,35 @@ impl Endpoint {
 type TlsError = Box<dyn std::error::Error>;
 
 fn client_config(key: &Key, service: Service) -> Result<ClientConfig, TlsError> {
+    Ok(ClientConfig::new(Arc::new(QuicClientConfig::try_from(tls_client(key, &service.alpn())?)?)))
+}
+
+fn server_config(key: &Key, service: Service) -> Result<ServerConfig, TlsError> {
+    let mut config =
+        ServerConfig::with_crypto(Arc::new(QuicServerConfig::try_from(tls_server(key, &service.alpn())?)?));
+    config.max_incoming(HANDSHAKES_MAX).incoming_buffer_size(64 << 10);
+    Ok(config)
+}
+
+fn tls_client(key: &Key, alpn: &[u8]) -> Result<rustls::ClientConfig, TlsError> {
     let mut tls = rustls::ClientConfig::builder_with_provider(crypto())
         .with_protocol_versions(&[&rustls::version::TLS13])?
         .with_root_certificates(key.roots.clone())
         .with_client_auth_cert(vec![key.certificate.clone()], key.private.clone_key())?;
-    tls.alpn_protocols = vec![service.alpn()];
+    tls.alpn_protocols = vec![alpn.into()];
     tls.resumption = rustls::client::Resumption::disabled();
-    Ok(ClientConfig::new(Arc::new(QuicClientConfig::try_from(tls)?)))
+    Ok(tls)
 }
 
-fn server_config(key: &Key, service: Service) -> Result<ServerConfig, TlsError> {
+fn tls_server(key: &Key, alpn: &[u8]) -> Result<rustls::ServerConfig, TlsError> {
     let verifier = WebPkiClientVerifier::builder_with_provider(key.roots.clone(), crypto()).build()?;
     let mut tls = rustls::ServerConfig::builder_with_provider(crypto())
         .with_protocol_versions(&[&rustls::version::TLS13])?
         .with_client_cert_verifier(verifier)
         .with_single_cert(vec![key.certificate.clone()], key.private.clone_key())?;
-    tls.alpn_protocols = vec![service.alpn()];
+    tls.alpn_protocols = vec![alpn.into()];
     tls.send_tls13_tickets = 0;
-    let mut config = ServerConfig::with_crypto(Arc::new(QuicServerConfig::try_from(tls)?));
-    config.max_incoming(HANDSHAKES_MAX).incoming_buffer_size(64 << 10);
-    Ok(config)
+    Ok(tls)
 }
 
 fn crypto() -> Arc<CryptoProvider> {

@@ -18,6 +18,16 @@ use tokio::sync::Notify;
 
 use super::{RecvStream, SendStream};
 
+/// What a connection between peers starts with.
+pub const FIRST_RECEIVE_WINDOW: ReceiveWindow = ReceiveWindow { bytes: 64 << 20, streams: 256 };
+
+/// How much the other end may have on its way, and in how many one-way streams.
+#[derive(Clone, Copy, PartialEq)]
+pub struct ReceiveWindow {
+    pub bytes: u32,
+    pub streams: u32,
+}
+
 /// The connection is closed when its last clone and its last stream have gone.
 #[derive(Clone)]
 pub struct Connection(Arc<Owner>);
@@ -42,6 +52,7 @@ pub(super) struct State {
     pub readers: HashMap<StreamId, Waker>,
     pub writers: HashMap<StreamId, Waker>,
     is_connected: bool,
+    receive_window: ReceiveWindow,
 }
 
 /// The locked state. Dropping it wakes whoever a change concerns, and the sending task.
@@ -58,6 +69,7 @@ impl Shared {
             readers: HashMap::new(),
             writers: HashMap::new(),
             is_connected: false,
+            receive_window: FIRST_RECEIVE_WINDOW,
         };
         Arc::new(Self { state: state.into(), has_work: Notify::new(), changed: Notify::new() })
     }
@@ -207,11 +219,17 @@ impl Connection {
         self.state().error.clone()
     }
 
-    /// Lets the other end have this much on its way to us, in this many one-way streams.
-    pub fn set_receive_window(&self, bytes: u32, streams: u32) {
+    /// It never narrows, since other links may share the connection.
+    pub fn widen_receive_window(&self, wanted: ReceiveWindow) {
         let mut state = self.shared().change();
-        state.quic.set_receive_window(bytes.into());
-        state.quic.set_max_concurrent_streams(Dir::Uni, VarInt::from(streams));
+        let bytes = state.receive_window.bytes.max(wanted.bytes);
+        let streams = state.receive_window.streams.max(wanted.streams);
+        if std::mem::replace(&mut state.receive_window, ReceiveWindow { bytes, streams })
+            != state.receive_window
+        {
+            state.quic.set_receive_window(bytes.into());
+            state.quic.set_max_concurrent_streams(Dir::Uni, VarInt::from(streams));
+        }
     }
 
     pub fn remote_address(&self) -> SocketAddr {

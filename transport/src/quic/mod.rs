@@ -15,11 +15,12 @@ pub use quinn_proto::{ConnectError, ConnectionError};
 
 pub(crate) use self::{
     congestion::CongestionControl,
+    connection::FIRST_RECEIVE_WINDOW,
     socket::Socket,
     udp::{BUFFER_BYTES_MAX, PACKET_BYTES_MAX, Udp, packet_bytes_towards},
 };
 pub use self::{
-    connection::{Connecting, Connection},
+    connection::{Connecting, Connection, ReceiveWindow},
     socket::Incoming,
     streams::{RecvStream, SendStream},
 };

@@ -138,11 +138,14 @@ impl Source {
     /// On a long link, asking for a page would keep each of its blocks in the spool for another round trip.
     pub(super) fn push_pages(&mut self, shared: &mut Shared) {
         let plan = &shared.plan;
-        let entry_bytes = plan.size.zip(plan.entries).map_or(u64::MAX, |(size, entries)| size / entries.max(1));
+        let entry_bytes =
+            plan.size.zip(plan.entries).map_or(u64::MAX, |(size, entries)| size / entries.max(1));
         if self.origin.is_none() || entry_bytes.min(plan.block_size.bytes() as u64) < PUSHED_ENTRY_BYTES_MIN {
             return;
         }
-        for (&id, link) in self.links.iter_mut().filter(|(_, link)| link.latency.round_trip >= LONG_ROUND_TRIP) {
+        for (&id, link) in
+            self.links.iter_mut().filter(|(_, link)| link.latency.round_trip >= LONG_ROUND_TRIP)
+        {
             let count = shared.pages() - link.pages_pushed;
             if link.is_open && (1..=PAGES_ASKED_MAX).contains(&count) {
                 shared.act(Action::SendPages { link: id, first: link.pages_pushed, count });

@@ -108,6 +108,7 @@ fn open_peer(args: &args::Peer) -> Result<(strew_peer::daemon::Daemon, Name)> {
         data_dir: args.data_dir.clone(),
         max_upload: args.max_upload,
         max_download: args.max_download,
+        tcp: args.tcp,
         quota: args.quota,
         max_memory: args.max_memory,
         max_open_files: args.max_open_files,

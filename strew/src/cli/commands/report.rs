@@ -174,6 +174,12 @@ impl Report {
             .map(|(name, target)| format!("{name} ({})", units::time(target.seconds)));
         lines.push(format!("  slowest  {}", slowest.collect::<Vec<_>>().join(", ")));
         lines.push(format!("  limit    {}", limit::verdict(state, &self.plan, last)));
+        if state.would_gain_by_tcp {
+            lines.push(
+                "  tip      the sender's CPU was busy with QUIC; `strew peer --tcp` on the nodes costs less"
+                    .into(),
+            );
+        }
         lines
     }
 }
