@@ -19,7 +19,7 @@ use strew_transport::{
     session::canonical,
 };
 use tokio::{
-    io::{AsyncReadExt, AsyncWriteExt},
+    io::AsyncReadExt,
     net::TcpListener,
     sync::{OwnedSemaphorePermit, Semaphore, mpsc},
     task::JoinSet,
@@ -161,7 +161,7 @@ impl Tcp {
         let permit = self.permits.clone().try_acquire_owned().ok().filter(|_| !self.has_failed(beside))?;
         let handshake = async {
             let mut stream = self.endpoint.dial_tcp(beside).await?;
-            stream.write_u64_le(ticket).await?;
+            stream.write_all(&ticket.to_le_bytes()).await?;
             stream.flush().await?;
             stream.read_u8().await?;
             io::Result::Ok(stream)
@@ -207,7 +207,7 @@ impl Offer {
                     if lanes.len() < LANES_MAX && has_same_key(&lane.stream, beside) {
                         let io = io.clone();
                         lanes.spawn(async move {
-                            lane.stream.write_u8(0).await?;
+                            lane.stream.write_all(&[0]).await?;
                             lane.stream.flush().await?;
                             lane.carry(io).await
                         });
@@ -246,7 +246,6 @@ impl Lane {
         for part in bytes.chunks(io.limits.upload.part_bytes()) {
             io.limits.upload.pass(part.len()).await;
             self.stream.write_all(part).await?;
-            self.stream.flush().await?;
         }
         self.stream.flush().await?;
         Ok(bytes.len())

@@ -4,6 +4,7 @@ mod cipher;
 mod gate;
 mod probe;
 mod tcp;
+mod tls;
 mod trust;
 
 use std::{
@@ -26,7 +27,8 @@ use tracing::{debug, warn};
 use self::{gate::Gate, trust::Identity};
 pub use self::{
     gate::Seat,
-    tcp::{SecureStream, has_same_key},
+    tcp::has_same_key,
+    tls::SecureStream,
     trust::{DISTRUSTED, Revoked},
 };
 use crate::{

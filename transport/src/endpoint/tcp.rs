@@ -5,23 +5,15 @@
 
 use std::{io, net::SocketAddr};
 
-use rustls::pki_types::ServerName;
+use rustls::{client::UnbufferedClientConnection, pki_types::ServerName, server::UnbufferedServerConnection};
 use socket2::{Domain, SockRef, Type};
 use strew_protocol::keys::Role;
-use tokio::{
-    io::BufReader,
-    net::{TcpListener, TcpStream},
-};
-use tokio_rustls::{TlsAcceptor, TlsConnector, TlsStream};
+use tokio::net::{TcpListener, TcpSocket, TcpStream};
 
-use super::{Endpoint, IDLE_TIMEOUT};
+use super::{Endpoint, IDLE_TIMEOUT, SecureStream, tls::Tls};
 use crate::{quic::Connection, session::canonical};
 
-/// rustls alone would make a system call for each 4 KiB that it reads.
-const BUFFER_BYTES: usize = 128 << 10;
 const BACKLOG: i32 = 1024;
-
-pub type SecureStream = TlsStream<BufReader<TcpStream>>;
 
 impl Endpoint {
     /// On the address and port number of its UDP socket.
@@ -40,20 +32,15 @@ impl Endpoint {
     /// To the peer at the other end of `beside`.
     pub async fn dial_tcp(&self, beside: &Connection) -> io::Result<SecureStream> {
         let address = canonical(beside.remote_address());
-        let socket = if address.is_ipv4() {
-            tokio::net::TcpSocket::new_v4()
-        } else {
-            tokio::net::TcpSocket::new_v6()
-        }?;
+        let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
         // `--host` chooses the network that blocks travel on.
         if !self.address().ip().is_unspecified() {
             socket.bind(SocketAddr::new(self.address().ip(), 0))?;
         }
         let tcp = prepare(socket.connect(address).await?)?;
-        let connector = TlsConnector::from(self.identity.borrow().to_tcp.clone());
         let name = ServerName::try_from(Role::Peer.server_name()).expect("a role has a valid name");
-        let stream =
-            connector.connect_with(name, tcp, |tls| tls.set_buffer_limit(Some(BUFFER_BYTES))).await?.into();
+        let tls = UnbufferedClientConnection::new(self.identity.borrow().to_tcp.clone(), name);
+        let stream = SecureStream::handshake(tcp, Tls::Client(tls.map_err(io::Error::other)?)).await?;
         match has_same_key(&stream, beside) {
             true => Ok(stream),
             false => Err(io::Error::other("another key answers on TCP")),
@@ -62,20 +49,19 @@ impl Endpoint {
 
     /// The client has a key of this cluster. It must still pass [`has_same_key`].
     pub async fn accept_tcp(&self, tcp: TcpStream) -> io::Result<SecureStream> {
-        let acceptor = TlsAcceptor::from(self.identity.borrow().from_tcp.clone());
-        let accepting = acceptor.accept_with(prepare(tcp)?, |tls| tls.set_buffer_limit(Some(BUFFER_BYTES)));
-        Ok(accepting.await?.into())
+        let tls = UnbufferedServerConnection::new(self.identity.borrow().from_tcp.clone());
+        SecureStream::handshake(prepare(tcp)?, Tls::Server(tls.map_err(io::Error::other)?)).await
     }
 }
 
 pub fn has_same_key(stream: &SecureStream, beside: &Connection) -> bool {
-    let theirs = stream.get_ref().1.peer_certificates().and_then(<[_]>::first);
+    let theirs = stream.state().peer_certificates().and_then(<[_]>::first);
     theirs.is_some() && theirs == beside.certificate().as_ref()
 }
 
-fn prepare(tcp: TcpStream) -> io::Result<BufReader<TcpStream>> {
+fn prepare(tcp: TcpStream) -> io::Result<TcpStream> {
     tcp.set_nodelay(true)?;
     // A path that drops TCP must be noticed before the leecher gives the link up.
     SockRef::from(&tcp).set_tcp_user_timeout(Some(IDLE_TIMEOUT / 2))?;
-    Ok(BufReader::with_capacity(BUFFER_BYTES, tcp))
+    Ok(tcp)
 }
