@@ -26,7 +26,9 @@ def serve(net: Network, host: int, folder: Path) -> str:
         "daemon off; user root; worker_processes auto; pid nginx.pid; error_log stderr; events {}\n"
         f"http {{ access_log off; sendfile on; server {{ listen {net.address(host)}:80; root {folder}; }} }}"
     )
-    net.spawn(host, "nginx", "-p", net.home(host), "-c", config)
+    rate = net.scenario.connection_rate
+    nginx = [sys.executable, HERE / "paced_nginx.py", net.address(host), rate] if rate else ["nginx"]
+    net.spawn(host, *nginx, "-p", net.home(host), "-c", config)
     time.sleep(0.5)
     return f"http://{net.address(host)}"
 
@@ -84,7 +86,7 @@ def start_leader(net: Network, command: str) -> tuple[str, Path, str]:
     return binary, keys, f"{net.address(0)}:7440"
 
 
-def strew(net: Network, payload: Path) -> Iterator[list[subprocess.Popen] | None]:
+def strew(net: Network, payload: Path, peer_flags: str = "") -> Iterator[list[subprocess.Popen] | None]:
     """The product. STREW names the binary; STREW_SEND and STREW_PEER add flags."""
     binary, keys, address = start_leader(net, "tracker")
 
@@ -94,7 +96,7 @@ def strew(net: Network, payload: Path) -> Iterator[list[subprocess.Popen] | None
 
     def start_peer(host: int) -> None:
         own = ["--name", f"h{host}", "--data-dir", "data", "--dest-root", "out"]
-        flags = f"{scenario.peer_flags} {os.environ.get('STREW_PEER', '')}".split()
+        flags = f"{scenario.peer_flags} {peer_flags} {os.environ.get('STREW_PEER', '')}".split()
         net.spawn(host, binary, "peer", *joining(host, "peer"), *own, *flags, env=environment)
 
     def send(path: Path | str) -> subprocess.Popen:
@@ -127,6 +129,11 @@ def strew(net: Network, payload: Path) -> Iterator[list[subprocess.Popen] | None
     folder = serve(net, net.hosts[-1], payload.parent) if scenario.from_url else payload.parent
     yield None
     yield [send(f"{folder}/{name}") for name in scenario.names]
+
+
+def tcp(net: Network, payload: Path) -> Iterator[list[subprocess.Popen] | None]:
+    """The product, with `peer --tcp`."""
+    return strew(net, payload, "--tcp")
 
 
 def submit(net: Network, payload: Path, is_second: bool = False) -> Iterator[list[subprocess.Popen] | None]:
@@ -225,5 +232,5 @@ def spark_handle(net: Network, payload: Path) -> Iterator[None]:
     yield from spark(net, payload, "spark_handle")
 
 
-WAYS = (strew, watched, ssh, handle, submit, resubmit, spark, spark_handle, libtorrent, pipe, http)
+WAYS = (strew, tcp, watched, ssh, handle, submit, resubmit, spark, spark_handle, libtorrent, pipe, http)
 CONTENDERS = {way.__name__: way for way in WAYS}

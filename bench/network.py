@@ -126,6 +126,9 @@ class Network:
             own = ["link set lo up", f"addr add {self.address(i)}/16 dev eth0", "link set eth0 up"]
             batch("ip", self.namespace(i), own)
             batch("tc", self.namespace(i), shape("eth0", host.up))
+            if self.scenario.is_long:
+                for name in ("rmem", "wmem"):
+                    self.spawn(i, "sh", "-c", f"echo 4096 131072 {256 << 20} >/proc/sys/net/ipv4/tcp_{name}").wait()
             if not self.scenario.offload:
                 features = ["tx", "off", "gso", "off", "tx-udp-segmentation", "off"]
                 self.spawn(i, "ethtool", "-K", "eth0", *features).wait()
@@ -136,6 +139,7 @@ class Network:
         if not delay and not loss:
             return []
         relay = [sys.executable, Path(__file__).with_name("relay.py"), f"near{host}", f"far{host}", delay, loss]
+        relay += ["batches"] if self.scenario.is_long else []
         process = subprocess.Popen(["ip", "netns", "exec", self.switch, *map(str, relay)], stdout=subprocess.PIPE)
         self.relays.append(process)
         if not (process.stdout and process.stdout.readline()):

@@ -30,6 +30,7 @@ class Scenario:
     delay: float = 0  # seconds each way
     path_mtu: int | None = None  # the hosts are not told
     offload: bool = True
+    is_long: bool = False  # the relay passes whole batches, and TCP's buffers are as large as it needs
     text: bool = False  # a log in place of random bytes
     # Only strew knows of the rest.
     labelled: bool = True  # each host names its rack as its zone
@@ -38,6 +39,7 @@ class Scenario:
     files: int = 1  # `size` is split among this many sends at once
     background: int = 0  # the size of an untimed send that is already running
     from_url: bool = False  # the last host is no peer, and serves the file over HTTP
+    connection_rate: int = 0  # the bytes per second that it gives each connection
     send_flags: str = ""
     peer_flags: str = ""
     limit: float | None = None  # the Mbit/s of payload that those flags allow
@@ -84,6 +86,7 @@ FLAT = alike(16, 50)
 RACKS = tuple(replace(host, rack=i % 4) for i, host in enumerate(FLAT))
 PAIR = alike(1, 50)
 RAW = alike(1, None)
+LONG = Scenario("1 receiver, 1.6 Gbit/s with 100 ms each way", 4096 * MIB, alike(1, 1600), delay=0.1, is_long=True)
 
 SCENARIOS = {
     "pair": Scenario("1 receiver, 50 Mbit/s", 32 * MIB, PAIR),
@@ -124,6 +127,8 @@ SCENARIOS = {
     "raw-4": Scenario("4 receivers, unshaped: the CPU is the limit", 512 * MIB, alike(4, None)),
     "lossy": Scenario("as pair, 0.5% of the packets are lost", 32 * MIB, PAIR, loss=0.005),
     "distant": Scenario("as pair, with 20 ms of delay each way", 32 * MIB, PAIR, delay=0.02),
+    "long": LONG,
+    "long-lossy": replace(LONG, about="as long, 0.1% of the packets are lost", loss=0.001),
     "mtu-1280": Scenario("as pair, the path drops packets above 1,280 bytes", 32 * MIB, PAIR, path_mtu=1280),
     "no-offload": Scenario("as pair, without segmentation or checksum offload", 32 * MIB, PAIR, offload=False),
     "small-buffers": Scenario("as raw-1, UDP buffers capped at 208 KiB", 1024 * MIB, RAW, small_buffers=True),
@@ -135,6 +140,13 @@ SCENARIOS = {
     "text": Scenario("as flat, but a text log", 64 * MIB, FLAT, text=True),
     "url": Scenario(
         "as flat, from nginx on one more host", 64 * MIB, (*FLAT, Host(50, 50, judged=False)), from_url=True
+    ),
+    "capped-url": Scenario(
+        "1 receiver, unshaped, from nginx, which gives each connection 10 MB/s",
+        1024 * MIB,
+        (*RAW, Host(None, None, judged=False)),
+        from_url=True,
+        connection_rate=10_000_000,
     ),
     "max-rate": Scenario(
         "4 receivers, unshaped, --max-rate 80Mbit", 64 * MIB, alike(4, None), send_flags="--max-rate 80Mbit", limit=80

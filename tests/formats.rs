@@ -43,7 +43,7 @@ fn messages_2() -> Vec<(String, Vec<u8>)> {
         encoded("answer", [strew_deploy::messages::Answer::Unavailable("why".into())]),
         encoded("program", [strew_peer::local::Ask::Read]),
         encoded("daemon", samples::chunks()),
-        encoded("source", [SourceFrame::TcpOffer { ticket: 300 }]),
+        encoded("source", [SourceFrame::TcpOffer { ticket: 300 }, SourceFrame::Resent { percent: 60 }]),
         encoded("leecher", [LeecherFrame::TcpOffer { ticket: 300 }]),
     ]
     .concat()

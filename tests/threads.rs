@@ -47,7 +47,7 @@ fn threads_and_sockets_follow_the_setting() {
         sockets.filter(|socket| targets.contains(socket)).collect::<std::collections::BTreeSet<_>>().len()
     };
     // With several threads for QUIC, each has one socket to listen on and one to dial from.
-    assert_eq!([sockets_with(2, 1), sockets_with(6, 2), sockets_with(64, 3)], [1, 6, 32]);
+    assert_eq!([sockets_with(2, 1), sockets_with(6, 2), sockets_with(64, 3)], [1, 6, 64]);
 
     for bad in ["0", "many", "1025"] {
         let ended = cluster.start(cluster.command("peers").env("STREW_THREADS", bad)).wait();

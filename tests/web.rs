@@ -39,7 +39,7 @@ fn request(method: &str, url: &str, headers: &[(&str, &str)]) -> (u16, String) {
     (response.status().as_u16(), response.text().unwrap())
 }
 
-fn get(url: &str) -> (u16, String) {
+pub fn get(url: &str) -> (u16, String) {
     request("GET", url, &[])
 }
 
@@ -259,7 +259,7 @@ fn a_tab_from_outside_attaches_and_detaches() {
     assert!(!get(&format!("{ui}peers")).1.contains(">Hello<"));
 }
 
-fn sample(metrics: &str, series: &str) -> f64 {
+pub fn sample(metrics: &str, series: &str) -> f64 {
     let found = metrics.lines().find_map(|line| line.strip_prefix(series)?.strip_prefix(' ')?.parse().ok());
     found.unwrap_or_else(|| panic!("no {series} in {metrics}"))
 }

@@ -77,6 +77,10 @@ pub enum SourceFrame {
     TcpOffer {
         ticket: u64,
     },
+    /// From version 2 on: this share of the source's blocks loses a packet on the way.
+    Resent {
+        percent: u8,
+    },
 }
 
 /// What travels from a leecher on the link's own stream.

@@ -90,3 +90,35 @@ impl Pager {
         false
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use strew_protocol::{
+        hash::BlockHash,
+        spec::{BroadcastId, Plan, Spec, Strategy},
+    };
+
+    use super::*;
+    use crate::ingest::Spool;
+
+    #[test]
+    fn no_block_waits_for_the_timer_while_the_spool_keeps_up() {
+        let signer = Signer::from_seed(&[1; 32]);
+        let plan = Plan::new(Strategy::Swarm, Some(1 << 40));
+        let mut manifest = Manifest::new(Spec { broadcast: BroadcastId(1), origin: signer.public(), plan });
+        let mut spool = Spool::new(Spool::blocks(plan.block_size));
+        let mut pager = Pager::new(Kind::File { mode: 0 });
+        let mut read = 0;
+        for released in 0..1000 {
+            while spool.reserve() {
+                let piece = Some(Piece::Part(BlockHash::plain(b"")));
+                pager.add(Hashed { block: read, piece, end: None, bytes: plan.block_size.bytes() });
+                read += 1;
+            }
+            pager.blocks_max = spool.page_blocks_max();
+            while pager.sign_page(&mut manifest, &signer, false).unwrap() {}
+            assert!(manifest.blocks() >= released + spool.capacity() / 2, "after {released}");
+            spool.release();
+        }
+    }
+}

@@ -39,7 +39,7 @@ impl LinkIo {
                 Loading::Working(task) => task.await.ok()?,
             };
             let Upload { bytes, compressed, has_holes } = match upload {
-                Ok(upload) if !upload.has_holes || self.takes_holes.load(Relaxed) => upload,
+                Ok(upload) if !upload.has_holes || self.has_version_2.load(Relaxed) => upload,
                 Ok(_) | Err(ReadError::Gone) => {
                     self.send_event(Event::Withdrawn(self.id, block)).await;
                     continue;

@@ -4,7 +4,7 @@ use std::{
     future::pending,
     sync::{
         Arc, Mutex,
-        atomic::{AtomicBool, Ordering::Relaxed},
+        atomic::{AtomicBool, AtomicU8, Ordering::Relaxed},
     },
 };
 
@@ -14,7 +14,7 @@ use strew_protocol::{
     lock,
     spec::Block,
 };
-use strew_transport::frames::FrameError;
+use strew_transport::{frames::FrameError, quic};
 use tokio::{
     runtime,
     sync::{SetOnce, mpsc},
@@ -28,6 +28,7 @@ use super::{
     lanes::{self, LANES_MAX, Lanes, Route},
     limits::Limits,
     meters::Meter,
+    round_trip,
 };
 use crate::{
     content::{Content, Input, Picks},
@@ -40,6 +41,8 @@ const OUTBOX: usize = 1 << 17;
 const MESSAGE_PRIORITY: i32 = 1;
 /// QUIC's windows follow the requests in steps of this many.
 const WINDOW_STEP: usize = 8;
+/// The round trip is looked up after this many messages, and more often at first.
+const ROUND_TRIP_MESSAGES: u64 = 32;
 
 /// The driver's end of a link. Dropping it closes the link.
 pub struct Link {
@@ -81,12 +84,14 @@ pub struct LinkIo {
     pub side: Side,
     pub content: Arc<Content>,
     pub disk: runtime::Handle,
-    /// The other end has wire version 2, and so makes use of a pack with holes.
-    pub takes_holes: AtomicBool,
+    /// The other end has wire version 2. Among other things, it then makes use of a pack with holes.
+    pub has_version_2: AtomicBool,
     pub limits: Limits,
     pub meter: Meter,
     pub inputs: mpsc::Sender<Input>,
     pub lanes: Lanes,
+    /// The share of the blocks that lose a packet, as the source sees it.
+    resent_percent: AtomicU8,
     /// From the other end's offer of lanes over TCP.
     pub tcp_ticket: SetOnce<u64>,
     /// At a leecher, the only blocks that may arrive, which bounds the memory that a source can make
@@ -105,11 +110,12 @@ impl Link {
             side,
             content,
             disk,
-            takes_holes: AtomicBool::new(false),
+            has_version_2: AtomicBool::new(false),
             limits,
             meter,
             inputs,
             lanes: Lanes::new(),
+            resent_percent: AtomicU8::new(0),
             tcp_ticket: SetOnce::new(),
             requests: Mutex::default(),
         });
@@ -232,6 +238,7 @@ impl LinkIo {
                 if next.is_none() {
                     break;
                 }
+                self.put_resent(&connection.quic, &mut bytes);
                 while let Some(message) = next {
                     self.encode(message, &mut bytes);
                     next = (bytes.len() < 16 << 10).then(|| outgoing.try_recv().ok()).flatten();
@@ -241,11 +248,10 @@ impl LinkIo {
         let read = async {
             let mut round_trip = f64::INFINITY;
             for count in 0_u64.. {
-                // The least round trip soon settles, so it is looked up ever less often.
-                if count.is_power_of_two() || count % 256 == 0 {
-                    let least = connection.quic.min_rtt().as_secs_f64();
-                    if std::mem::replace(&mut round_trip, least) != least {
-                        self.send_event(Event::RoundTrip(self.id, least)).await;
+                if count.is_power_of_two() || count % ROUND_TRIP_MESSAGES == 0 {
+                    let now = round_trip::effective(&connection.quic, self.resent_percent.load(Relaxed));
+                    if std::mem::replace(&mut round_trip, now) != now {
+                        self.send_event(Event::RoundTrip(self.id, now)).await;
                     }
                 }
                 let input = match self.side {
@@ -253,7 +259,7 @@ impl LinkIo {
                     Side::Leecher => self.handle_source_frame(reader.next().await?),
                 };
                 if count == 0 && reader.version() >= Some(2) {
-                    self.takes_holes.store(true, Relaxed);
+                    self.has_version_2.store(true, Relaxed);
                     self.send_event(Event::TakesManyOffers(self.id)).await;
                 }
                 if let Some(input) = input {
@@ -267,6 +273,15 @@ impl LinkIo {
             () = write => FrameError::Closed,
             _ = self.upload(uploads) => FrameError::Closed,
             Err::<(), _>(error) = read => error,
+        }
+    }
+
+    fn put_resent(&self, connection: &quic::Connection, bytes: &mut Vec<u8>) {
+        if self.side == Side::Source && self.has_version_2.load(Relaxed) {
+            let percent = round_trip::resent_percent(connection, self.content.spec.plan.block_size.bytes());
+            if self.resent_percent.swap(percent, Relaxed) != percent {
+                frame::put(bytes, &SourceFrame::Resent { percent });
+            }
         }
     }
 
@@ -312,6 +327,10 @@ impl LinkIo {
                     self.settle_request(block);
                 }
                 Some(Input::Event(Event::FromSource(self.id, message)))
+            }
+            SourceFrame::Resent { percent } => {
+                self.resent_percent.store(percent, Relaxed);
+                None
             }
             SourceFrame::TcpOffer { ticket } => {
                 let _ = self.tcp_ticket.set(ticket);

@@ -8,6 +8,7 @@ mod limits;
 mod link;
 mod meters;
 mod reuse;
+mod round_trip;
 mod tcp;
 
 use std::{io, panic, sync::Arc};

@@ -59,7 +59,7 @@ pub enum Event {
     /// A link that we dialled is ready.
     Opened(LinkId),
     Closed(LinkId),
-    /// The least round trip on the link so far.
+    /// The least round trip on the link so far, and what sending lost packets again adds to a block's.
     RoundTrip(LinkId, Seconds),
     /// The link's other end has wire version 2, and so takes any number of offers.
     TakesManyOffers(LinkId),

@@ -36,7 +36,7 @@ pub struct Start {
 #[derive(Debug, Clone, Copy, Default)]
 pub struct LinkLatency {
     pub mean: Option<Seconds>,
-    /// The least round trip that the transport has seen.
+    /// As the transport tells it.
     pub round_trip: Seconds,
 }
 

@@ -23,7 +23,11 @@ use rustls::{
 };
 
 static SUITE: LazyLock<Tls13CipherSuite> = LazyLock::new(|| Tls13CipherSuite {
-    common: CipherSuiteCommon { suite: CipherSuite::TLS13_AES_128_GCM_SHA256, ..stock().common },
+    common: CipherSuiteCommon {
+        suite: CipherSuite::TLS13_AES_128_GCM_SHA256,
+        confidentiality_limit: if cfg!(test) { 100 } else { stock().common.confidentiality_limit },
+        ..stock().common
+    },
     quic: Some(&Algorithm),
     aead_alg: &Algorithm,
     ..*stock()

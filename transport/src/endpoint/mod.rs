@@ -4,6 +4,8 @@ mod cipher;
 mod gate;
 mod probe;
 mod tcp;
+#[cfg(test)]
+mod tests;
 mod tls;
 mod trust;
 

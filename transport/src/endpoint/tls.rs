@@ -1,6 +1,6 @@
 //! A TLS stream on rustls's unbuffered interface.
 //!
-//! Its buffered one reads 4 KiB at a time into a buffer that it resizes for each record, and took a sixth more CPU.
+//! Its buffered one reads 4 KiB at a time into a buffer that it resizes for each record, and took 20 to 30% more CPU.
 
 use std::{
     future::poll_fn,

@@ -178,11 +178,12 @@ impl Floor {
         let round = std::mem::replace(&mut self.round, Round::new(now));
         let product = round.acked * min_rtt.div_duration_f64(now - round.start).min(1.0);
         if round.lost > ROUND_LOSS_MAX * round.acked + ROUND_LOSS_BYTES {
-            self.product = DECAY * product.max(DECAY * self.product);
+            self.product = product.max(DECAY * self.product);
             self.gain = LATER_GAIN;
             self.calm_rounds = CALM_ROUNDS;
         } else {
-            self.product = product.max(if round.was_idle { self.product } else { DECAY * self.product });
+            let could_confirm = !round.was_idle && self.calm_rounds == 0;
+            self.product = product.max(if could_confirm { DECAY * self.product } else { self.product });
             self.calm_rounds = self.calm_rounds.saturating_sub(1);
         }
     }
@@ -209,5 +210,62 @@ impl Pacer {
 
     pub fn count(&mut self, bytes: usize) {
         self.tokens -= bytes as f64;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const RTT: Duration = Duration::from_millis(40);
+    const PRODUCT: f64 = 50e6;
+
+    /// Sends the floor in each round trip. Returns the shares of the path's rate that is used and of the bytes that
+    /// are lost, after the start.
+    fn run(queue: f64, random_loss: f64) -> (f64, f64) {
+        let mut now = Instant::now();
+        let mut floor = Floor::new(now);
+        let (mut sent_in_all, mut acked_in_all, mut seconds) = (0.0, 0.0, 0.0);
+        for round in 0..300 {
+            let sent = floor.bytes().max(FLOOR_BYTES) as f64;
+            let acked = sent.min(PRODUCT + queue) * (1.0 - random_loss);
+            let rtt = RTT.mul_f64((acked / PRODUCT).max(1.0));
+            floor.count_sent(sent as u64);
+            if acked < sent {
+                floor.count_lost((sent - acked).ceil() as u64, false);
+            }
+            floor.count_acked(acked as u64, now + Duration::from_micros(1), false, RTT, now + rtt);
+            now += rtt;
+            if round >= 30 {
+                sent_in_all += sent;
+                acked_in_all += acked;
+                seconds += rtt.as_secs_f64();
+            }
+        }
+        (acked_in_all / seconds / (PRODUCT / RTT.as_secs_f64()), 1.0 - acked_in_all / sent_in_all)
+    }
+
+    #[test]
+    fn the_floor_fills_a_path_that_loses_by_chance_and_does_not_flood_a_short_queue() {
+        for (queue, random_loss) in [(2.0 * PRODUCT, 0.001), (0.3 * PRODUCT, 0.01), (0.02 * PRODUCT, 0.0)] {
+            let (used, lost) = run(queue, random_loss);
+            assert!(used > 0.85 && lost < random_loss + 0.015, "{queue} {random_loss}: {used} {lost}");
+        }
+        assert!(run(PRODUCT, 0.1).0 < 0.01);
+    }
+
+    #[test]
+    fn the_pacer_lets_a_burst_out_and_then_a_window_in_each_round_trip() {
+        let start = Instant::now();
+        let mut pacer = Pacer::new(start);
+        let mut now = start;
+        let mut sent_at_once = 0;
+        for _ in 0..1000 {
+            now = pacer.wait_until(50_000_000, RTT, now).unwrap_or(now);
+            pacer.count(50_000);
+            sent_at_once += usize::from(now == start);
+        }
+        assert_eq!(sent_at_once, 6);
+        assert!((RTT * 3 / 4..RTT).contains(&(now - start)), "{:?}", now - start);
     }
 }

@@ -282,6 +282,15 @@ mod tests {
     use super::*;
     use crate::transfer::{Event, Transfer};
 
+    fn contact(node: u64) -> Contact {
+        Contact {
+            node: NodeId(node),
+            address: ([127, 0, 0, 1], 1).into(),
+            share: Share::ALL,
+            crosses_zones: false,
+        }
+    }
+
     fn take_offers(transfer: &mut Transfer) -> Vec<(LinkId, Block)> {
         let offer = |action| match action {
             Action::ToLeecher(link, ToLeecher::Offer { block, .. }) => Some((link, block)),
@@ -293,12 +302,6 @@ mod tests {
     #[test]
     fn a_block_that_was_offered_twice_holds_up_no_others_when_one_link_goes() {
         let (holder, lost) = (LinkId(1), LinkId(2));
-        let contact = |node| Contact {
-            node: NodeId(node),
-            address: ([127, 0, 0, 1], 1).into(),
-            share: Share::ALL,
-            crosses_zones: false,
-        };
         let plan = Plan { spooled: true, ..Plan::new(Strategy::Swarm, None) };
         let mut transfer = Transfer::origin(plan, 0.0);
         transfer.handle(Event::Leechers { leechers: vec![contact(1), contact(2)], copies: 2 }, 0.0);
@@ -314,5 +317,32 @@ mod tests {
         transfer.handle(Event::Closed(lost), 1.0);
         transfer.handle(Event::Page { blocks: 2, sealed: false }, 1.0);
         assert_eq!(take_offers(&mut transfer), [(holder, 1)]);
+    }
+
+    /// It drops an origin that has more than 32 offers of 2 MiB waiting for their hashes.
+    #[test]
+    fn a_leecher_of_0_1_0_gets_no_more_offers_than_it_takes() {
+        for (takes_many, expected) in [(false, 32..33), (true, 100..1000)] {
+            let link = LinkId(1);
+            let mut transfer = Transfer::origin(Plan::new(Strategy::Swarm, Some(1 << 40)), 0.0);
+            transfer.handle(Event::Leechers { leechers: vec![contact(1)], copies: 1 }, 0.0);
+            transfer.handle(Event::Opened(link), 0.0);
+            transfer.handle(Event::RoundTrip(link, 0.05), 0.0);
+            transfer.handle(Event::WindowLimit(200), 0.0);
+            if takes_many {
+                transfer.handle(Event::TakesManyOffers(link), 0.0);
+            }
+            transfer.handle(Event::Page { blocks: 10_000, sealed: false }, 0.0);
+            let mut offers = take_offers(&mut transfer);
+            for round in 1..12 {
+                for (_, block) in offers {
+                    for message in [ToSource::Request(block), ToSource::Got(block)] {
+                        transfer.handle(Event::FromLeecher(link, message), 0.1 * f64::from(round));
+                    }
+                }
+                offers = take_offers(&mut transfer);
+            }
+            assert!(expected.contains(&offers.len()), "{}", offers.len());
+        }
     }
 }
