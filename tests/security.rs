@@ -14,9 +14,10 @@ use strew_transport::{
     endpoint::{Endpoint, Listen, Service},
     frames::FrameReader,
     keys::{Authority, Key},
+    quic::Connecting,
     session::{Session, SessionError},
 };
-use tokio::runtime::Runtime;
+use tokio::{io::AsyncReadExt, runtime::Runtime};
 
 use crate::{
     cluster::{BLOCK, Cluster, wait_until},
@@ -80,10 +81,10 @@ fn no_message_is_taken_without_a_valid_key() {
     let expired = ours.issue(Role::Admin, None, Duration::ZERO).unwrap();
 
     Runtime::new().unwrap().block_on(async {
-        let is_answered = async |connecting: quinn::Connecting, first: Vec<u8>| {
+        let is_answered = async |connecting: Connecting, first: Vec<u8>| {
             let (mut writer, mut reader) = connecting.await.ok()?.open_bi().await.ok()?;
             writer.write_all(&first).await.ok()?;
-            reader.read_chunk(1, true).await.ok()?
+            reader.read_u8().await.ok()
         };
         let mut all = frame::greeting();
         samples::reports(Default::default()).iter().for_each(|(report, _)| frame::put(&mut all, report));
@@ -111,7 +112,12 @@ fn no_message_is_taken_without_a_valid_key() {
             let keyless = quinn::Endpoint::client("127.0.0.1:0".parse().unwrap()).unwrap();
             let connecting =
                 keyless.connect_with(quinn::ClientConfig::new(Arc::new(tls)), address, role.server_name());
-            assert!(is_answered(connecting.unwrap(), all.clone()).await.is_none());
+            let answer = async {
+                let (mut writer, mut reader) = connecting.unwrap().await.ok()?.open_bi().await.ok()?;
+                writer.write_all(&all).await.ok()?;
+                reader.read_u8().await.ok()
+            };
+            assert!(answer.await.is_none());
         }
     });
     for daemon in ["tracker", "n1"].map(|name| cluster.daemon(name)) {

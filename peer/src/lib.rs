@@ -11,7 +11,7 @@
 //! | [`content`] | One content's bytes: verifying, writing, reading and reusing them |
 //! | [`local`] | The socket on which programs reach the daemon |
 //! | [`node`] | All that a peer decides about its copies, dests and programs. No I/O |
-//! | `links` | Transfers over QUIC |
+//! | `links` | Transfers over QUIC and TCP |
 //! | [`origin`], [`daemon`] | tokio: they turn the actions of a sender and of a node into I/O |
 
 pub mod blocks;

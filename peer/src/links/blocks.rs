@@ -8,7 +8,10 @@ use std::{
 
 use bytes::Bytes;
 use strew_protocol::{link::BlockHeader, spec::Block};
-use strew_transport::quic::SendStream;
+use strew_transport::{
+    endpoint::SecureStream,
+    quic::{RecvStream, SendStream},
+};
 use tokio::{
     io::{AsyncRead, AsyncReadExt},
     sync::mpsc,
@@ -26,6 +29,24 @@ use crate::{
 pub enum Loading {
     Done(Upload),
     Working(JoinHandle<Result<Upload, ReadError>>),
+}
+
+/// What a block arrives on.
+pub trait BlockStream: AsyncRead + Unpin {
+    /// Reads the block's last bytes.
+    async fn read_last(&mut self, room: &mut [u8]) -> io::Result<()>;
+}
+
+impl BlockStream for RecvStream {
+    async fn read_last(&mut self, room: &mut [u8]) -> io::Result<()> {
+        self.read_rest(room).await
+    }
+}
+
+impl BlockStream for SecureStream {
+    async fn read_last(&mut self, room: &mut [u8]) -> io::Result<()> {
+        self.read_exact(room).await.map(drop)
+    }
 }
 
 impl LinkIo {
@@ -89,7 +110,7 @@ impl LinkIo {
     pub async fn receive(
         self: &Arc<Self>,
         BlockHeader { block, compressed_bytes, .. }: BlockHeader,
-        stream: &mut (impl AsyncRead + Unpin),
+        stream: &mut impl BlockStream,
     ) -> io::Result<usize> {
         let asked = self.settle_request(block);
         let expected = asked.as_ref().and_then(|picks| self.content.expected(block, picks.as_ref()));
@@ -100,9 +121,14 @@ impl LinkIo {
         };
         let mut buffer = self.content.pool.take();
         let len = if compressed_bytes > 0 { compressed_bytes as usize } else { expected.len };
-        for part in buffer.as_mut()[..len].chunks_mut(self.limits.download.part_bytes()) {
+        let mut parts = buffer.as_mut()[..len].chunks_mut(self.limits.download.part_bytes());
+        while let Some(part) = parts.next() {
             // An upload that is cut off looks like a short stream, and is no sign of bad bytes.
-            stream.read_exact(part).await?;
+            if parts.len() == 0 {
+                stream.read_last(part).await?;
+            } else {
+                stream.read_exact(part).await?;
+            }
             // The next request waits for this block, and so for the limit.
             self.limits.download.pass(part.len()).await;
         }

@@ -182,7 +182,7 @@ pub struct Peer {
     /// The address to listen on [default: all, IPv4 and IPv6]
     #[arg(long, value_parser = parse_ip)]
     pub host: Option<IpAddr>,
-    /// The UDP port; 0 for any
+    /// The UDP port, and with --tcp the TCP port; 0 for any
     #[arg(short, long, default_value_t = 7441)]
     pub port: u16,
     /// Where other peers reach this one [default: the address that reaches the tracker]

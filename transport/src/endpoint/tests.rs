@@ -87,6 +87,47 @@ async fn a_stream_arrives_whole_in_packets_of_a_whole_jumbo_frame() {
     assert!(found == bytes);
 }
 
+/// Stands for `server`, and loses every twentieth packet on the way to it.
+async fn lossy_path(server: SocketAddr) -> SocketAddr {
+    let socket = tokio::net::UdpSocket::bind("127.0.0.1:0").await.unwrap();
+    let address = socket.local_addr().unwrap();
+    tokio::spawn(async move {
+        let mut packet = [0; 1400];
+        let mut client = server;
+        for count in 1.. {
+            let (len, from) = socket.recv_from(&mut packet).await.unwrap();
+            if from == server {
+                socket.send_to(&packet[..len], client).await.unwrap();
+            } else if count % 20 != 0 {
+                client = from;
+                socket.send_to(&packet[..len], server).await.unwrap();
+            }
+        }
+    });
+    address
+}
+
+#[tokio::test]
+async fn the_rest_of_a_stream_is_put_together_after_losses_and_must_fit_its_room() {
+    let [client, server] = peers();
+    let dialling = client.dial(lossy_path(server.address()).await, Service::Peer).unwrap().into_future();
+    let accepting = async { server.handshake(server.accept().await.unwrap()).await.unwrap().0 };
+    let (dialled, accepted) = tokio::join!(dialling, accepting);
+    let dialled = dialled.unwrap();
+    let bytes = numbered(500_000);
+    let read = async |room_bytes: usize| {
+        dialled.open_uni().await?.write_all(&bytes).await?;
+        let mut stream = accepted.accept_uni().await?;
+        let mut found = vec![0; room_bytes];
+        stream.read_exact(&mut found[..10]).await?;
+        stream.read_rest(&mut found[10..]).await?;
+        io::Result::Ok(found)
+    };
+    assert!(read(bytes.len()).await.unwrap() == bytes);
+    assert_eq!(read(bytes.len() + 1).await.unwrap_err().kind(), io::ErrorKind::UnexpectedEof);
+    assert!(read(bytes.len() - 1).await.unwrap_err().to_string().contains("too long"));
+}
+
 #[tokio::test]
 async fn a_reset_and_a_dropped_connection_end_whoever_waits() {
     let [client, server] = peers();

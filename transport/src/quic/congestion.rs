@@ -17,7 +17,7 @@ use quinn_proto::{
 /// The window starts here, since a link in a swarm is idle too often to grow from ten packets. It
 /// stays above this under light loss, since fewer packets would wait for a delayed acknowledgement.
 const FLOOR_BYTES: u64 = 72 << 10;
-/// Above this share of lost bytes, Cubic alone decides.
+/// Above this share of lost bytes, the floor is no more than what the path has just carried.
 const LOSS_MAX: f64 = 0.05;
 /// The share is taken over about this many bytes.
 const LOSS_SPAN_BYTES: f64 = 2e6;
@@ -145,16 +145,20 @@ impl Floor {
     }
 
     fn bytes(&self) -> u64 {
-        if self.lost > LOSS_MAX * self.sent {
-            return 0;
+        if self.is_loss_heavy() {
+            return self.product as u64;
         }
         let gain = if self.calm_rounds > 0 { 1.0 } else { self.gain };
         FLOOR_BYTES.max((gain * self.product) as u64)
     }
 
+    fn is_loss_heavy(&self) -> bool {
+        self.lost > LOSS_MAX * self.sent
+    }
+
     fn count_sent(&mut self, bytes: u64) {
         self.sent += bytes as f64;
-        if self.sent > LOSS_SPAN_BYTES.max(4.0 * self.product) {
+        if self.sent > LOSS_SPAN_BYTES {
             self.sent /= 2.0;
             self.lost /= 2.0;
         }
@@ -177,13 +181,17 @@ impl Floor {
         }
         let round = std::mem::replace(&mut self.round, Round::new(now));
         let product = round.acked * min_rtt.div_duration_f64(now - round.start).min(1.0);
-        if round.lost > ROUND_LOSS_MAX * round.acked + ROUND_LOSS_BYTES {
-            self.product = product.max(DECAY * self.product);
+        let has_overflowed = round.lost > ROUND_LOSS_MAX * round.acked + ROUND_LOSS_BYTES;
+        // A single overflow may be a receiver that has paused, which says nothing of the path.
+        let is_too_large = match has_overflowed {
+            true => self.calm_rounds == CALM_ROUNDS,
+            false => self.calm_rounds == 0 && !round.was_idle,
+        };
+        self.product = product.max(if is_too_large { DECAY * self.product } else { self.product });
+        if has_overflowed {
             self.gain = LATER_GAIN;
             self.calm_rounds = CALM_ROUNDS;
         } else {
-            let could_confirm = !round.was_idle && self.calm_rounds == 0;
-            self.product = product.max(if could_confirm { DECAY * self.product } else { self.product });
             self.calm_rounds = self.calm_rounds.saturating_sub(1);
         }
     }
@@ -252,6 +260,24 @@ mod tests {
             assert!(used > 0.85 && lost < random_loss + 0.015, "{queue} {random_loss}: {used} {lost}");
         }
         assert!(run(PRODUCT, 0.1).0 < 0.01);
+    }
+
+    #[test]
+    fn one_burst_of_losses_leaves_the_floor_and_lasting_ones_lower_it() {
+        let mut now = Instant::now();
+        let mut floor = Floor::new(now);
+        let mut round = |acked: u64, lost: u64| {
+            floor.count_sent(acked + lost);
+            if lost > 0 {
+                floor.count_lost(lost, false);
+            }
+            floor.count_acked(acked, now + Duration::from_micros(1), false, RTT, now + RTT);
+            now += RTT;
+            floor.bytes()
+        };
+        assert_eq!(round(40_000_000, 0), 80_000_000);
+        assert_eq!(round(20_000_000, 20_000_000), 40_000_000);
+        assert_eq!(round(20_000_000, 20_000_000), 36_000_000);
     }
 
     #[test]

@@ -14,6 +14,9 @@ use tokio::io::{AsyncRead, ReadBuf};
 
 use super::Connection;
 
+/// Pieces that arrive out of order must have this size on average, since QUIC keeps a list of the gaps between them.
+const PIECE_BYTES_MIN: usize = 256;
+
 /// Dropping it finishes the stream, so one that is given up must be reset.
 pub struct SendStream {
     connection: Connection,
@@ -24,6 +27,7 @@ pub struct SendStream {
 pub struct RecvStream {
     connection: Connection,
     id: StreamId,
+    read_bytes: u64,
     has_ended: bool,
 }
 
@@ -104,14 +108,68 @@ impl Drop for SendStream {
 
 impl RecvStream {
     pub(super) fn new(connection: Connection, id: StreamId) -> Self {
-        Self { connection, id, has_ended: false }
+        Self { connection, id, read_bytes: 0, has_ended: false }
+    }
+
+    /// Fills `room` with the stream's last bytes. Those behind a lost packet go to their place at once, and do not
+    /// take memory twice while they wait for it. Nothing can be read afterwards.
+    pub async fn read_rest(&mut self, room: &mut [u8]) -> io::Result<()> {
+        let start = self.read_bytes;
+        let mut missing_bytes = room.len();
+        let mut pieces_left = room.len() / PIECE_BYTES_MIN + PIECE_BYTES_MIN;
+        let mut is_ordered = true;
+        let mut has_waited = false;
+        poll_fn(|cx| {
+            let shared = self.connection.shared();
+            let state = &mut *lock(&shared.state);
+            while missing_bytes > 0 {
+                let missing_before = missing_bytes;
+                let mut stream = state.quic.recv_stream(self.id);
+                let mut chunks = stream.read(is_ordered).map_err(io::Error::other)?;
+                let last = loop {
+                    let chunk = match chunks.next(usize::MAX) {
+                        Ok(Some(chunk)) => chunk,
+                        other => break other,
+                    };
+                    let place = chunk.offset.checked_sub(start).and_then(|at| room.get_mut(at as usize..));
+                    let place = place.and_then(|place| place.get_mut(..chunk.bytes.len()));
+                    let (Some(place), 1..) = (place, pieces_left) else {
+                        return Poll::Ready(Err(io::Error::other("a stream is too long, or in tiny pieces")));
+                    };
+                    place.copy_from_slice(&chunk.bytes);
+                    missing_bytes = missing_bytes.saturating_sub(place.len());
+                    pieces_left -= usize::from(!is_ordered);
+                };
+                if chunks.finalize().should_transmit() {
+                    shared.has_work.notify_one();
+                }
+                self.has_ended = last.is_ok();
+                match (last, &state.error) {
+                    _ if missing_bytes == 0 => {}
+                    (Ok(_), _) => return Poll::Ready(Err(io::ErrorKind::UnexpectedEof.into())),
+                    (Err(reset @ ReadError::Reset(_)), _) => {
+                        return Poll::Ready(Err(io::Error::other(reset)));
+                    }
+                    (Err(ReadError::Blocked), Some(error)) => return Poll::Ready(Err(lost(error))),
+                    // Bytes have come, but not the next ones. Reading in any order costs more, so it starts only now.
+                    _ if is_ordered && has_waited && missing_bytes == missing_before => is_ordered = false,
+                    _ => {
+                        has_waited = true;
+                        state.readers.insert(self.id, cx.waker().clone());
+                        return Poll::Pending;
+                    }
+                }
+            }
+            Poll::Ready(Ok(()))
+        })
+        .await
     }
 }
 
 impl AsyncRead for RecvStream {
     /// What has arrived can be read even after the connection has ended.
     fn poll_read(self: Pin<&mut Self>, cx: &mut Context, room: &mut ReadBuf) -> Poll<io::Result<()>> {
-        let Self { connection, id, has_ended } = self.get_mut();
+        let Self { connection, id, read_bytes, has_ended } = self.get_mut();
         if *has_ended || room.remaining() == 0 {
             return Poll::Ready(Ok(()));
         }
@@ -127,6 +185,7 @@ impl AsyncRead for RecvStream {
                 Err(why) => error = Some(why),
             }
         }
+        *read_bytes += (room_before - room.remaining()) as u64;
         if chunks.finalize().should_transmit() {
             connection.shared().has_work.notify_one();
         }

@@ -44,7 +44,7 @@ pub struct Settings {
     /// What one plain copy between two hosts gets, as in 10Gbit or 300MB/s
     #[arg(long)]
     rate: Option<One<Rate>>,
-    /// One way, between any two hosts [default: 0.1ms]
+    /// One way, between two hosts [default: 0.1ms]
     #[arg(long, value_name = "TIME")]
     latency: Option<One<Time>>,
     /// Each host's disk speed [default: no limit]
