@@ -2,6 +2,8 @@
 
 use std::net::TcpListener;
 
+use rustix::process::Signal;
+
 use crate::{
     cluster::{BLOCK, Build, Cluster, Process, free_ports, has_released, noise, wait_until},
     network::Network,
@@ -116,7 +118,7 @@ fn revoking_the_senders_key_ends_its_lanes() {
     pipe.feed_until("it uses TCP", |_| tcp_bytes(&cluster, "n1") > 0.0);
     assert!(has_lane());
     // A thief would not obey the tracker.
-    pipe.send.signal(nix::sys::signal::Signal::SIGSTOP);
+    pipe.send.signal(Signal::STOP);
     cluster.run("key revoke stolen.pem").ok();
     wait_until("the lane is closed", || !has_lane());
 }
