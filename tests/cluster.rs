@@ -383,7 +383,8 @@ impl Process {
     }
 
     pub fn feed(&mut self, bytes: &[u8]) {
-        self.child.stdin.as_mut().unwrap().write_all(bytes).unwrap();
+        let written = self.child.stdin.as_mut().unwrap().write_all(bytes);
+        assert!(written.is_ok(), "the command takes no more input: {}", self.log());
     }
 
     pub fn signal(&self, signal: Signal) {

@@ -136,6 +136,22 @@ fn a_signed_link_that_expires_between_ranges_is_asked_for_again() {
 }
 
 #[test]
+fn ranges_that_keep_failing_are_given_up() {
+    let probes = Arc::new(AtomicUsize::new(0));
+    let counted = probes.clone();
+    let url = serve(true, move |request| match &request.range {
+        Some(range) if range.end < SIZE => reply(403, "", b""),
+        Some(range) if range.len() == 1 => {
+            counted.fetch_add(1, SeqCst);
+            object(request, TAG, &OBJECT)
+        }
+        _ => object(request, TAG, &OBJECT),
+    });
+    sends_the_object(&Cluster::new(1), &url);
+    assert_eq!(probes.load(SeqCst), 1);
+}
+
+#[test]
 fn one_connection_does_where_ranges_would_not_work_or_could_mix_two_objects() {
     let cluster = Cluster::new(1);
     let works_once = serve(false, |request| match request.range {
@@ -146,7 +162,11 @@ fn one_connection_does_where_ranges_would_not_work_or_could_mix_two_objects() {
     let has_weak_tag = serve(false, |request| {
         object(request, "etag: W/\"1\"\r\n", if request.range.is_some() { &OTHER } else { &OBJECT })
     });
-    for url in [works_once, ignores_ranges, has_weak_tag] {
+    let expires = serve(false, |request| match &request.range {
+        Some(range) if range.len() > 1 => reply(403, "", b""),
+        _ => object(request, TAG, &OBJECT),
+    });
+    for url in [works_once, ignores_ranges, has_weak_tag, expires + "?signature=0123456789abcdef"] {
         sends_the_object(&cluster, &url);
     }
 }

@@ -77,7 +77,7 @@ fn a_port_that_another_program_has_leaves_quic() {
     let mut cluster = Cluster::new(0);
     let [port] = free_ports();
     let _other = TcpListener::bind(("127.0.0.1", port)).unwrap();
-    cluster.start_peer("n1", &format!("--tcp --port {port}"));
+    cluster.start_node("n1", &Cluster::peer_line("n1").replace("--port 0", &format!("--tcp --port {port}")));
     cluster.await_peers(1);
     let bytes = cluster.file("data", 17 << 20);
     cluster.run("send data --to all").ok();
@@ -96,7 +96,7 @@ fn a_firewall_that_drops_tcp_at_once_or_midway_leaves_quic() {
         let chain = format!("chain input {{ type filter hook input priority 0; {rule}; }}");
         network.run("n1", &format!("echo 'table inet cut {{ {chain}; }}' | nft -f -"));
         cluster.await_peers(1);
-        let mut pipe = Pipe::start(&cluster, "");
+        let mut pipe = Pipe::start(&cluster, "--stall-timeout 60s");
         pipe.feed_until("TCP is given up", |send| send.log().contains("so blocks go over QUIC"));
         pipe.arrives_on(&cluster, &["n1"]);
     }

@@ -3,7 +3,10 @@
 //! It starts as one plain reply. A large object goes on in ranges once the server has shown that it gives them. Whatever
 //! goes wrong with those counts as a reply that was cut short.
 
-use std::sync::Arc;
+use std::{
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
 use bytes::Bytes;
 use reqwest::{
@@ -26,6 +29,10 @@ use super::{
 const RESTARTS_MAX: u32 = 5;
 /// Less is not worth more connections, and what the first one has on its way would be sent twice.
 const RANGED_BYTES_MIN: u64 = 16 << 20;
+/// Ranges that fail sooner would fail again, and are not tried again.
+const RANGED_TIME_MIN: Duration = Duration::from_secs(30);
+/// A value this long in a URL's query may be a signature.
+const SIGNATURE_BYTES_MIN: usize = 16;
 
 /// One object, from its first reply to its end.
 pub struct Transfer {
@@ -51,7 +58,8 @@ pub struct Transfer {
 enum Body {
     /// The reply itself. Meanwhile a task may be finding out whether ranges are served.
     Whole(JoinSet<Option<Arc<Ranges>>>),
-    Ranged(Downloads),
+    /// With the time at which they began.
+    Ranged(Downloads, Instant),
 }
 
 pub async fn open(text: &str, is_size_known: bool) -> Result<Opened, Invalid> {
@@ -105,7 +113,8 @@ impl Transfer {
     pub async fn run(mut self, sink: &Sink, mut see: impl FnMut(&Bytes)) -> Result<(), Invalid> {
         let mut backoff = Backoff::default();
         let mut restarts = 0;
-        let mut body = self.whole_body();
+        let mut may_range = !self.may_expire();
+        let mut body = self.whole_body(may_range);
         loop {
             let why = match self.next_bytes(&mut body, sink).await {
                 Ok(Some(bytes)) => {
@@ -128,9 +137,11 @@ impl Transfer {
             if restarts == RESTARTS_MAX {
                 return Err(cut);
             }
+            may_range &= !matches!(body, Body::Ranged(_, since) if since.elapsed() < RANGED_TIME_MIN);
             drop(body);
             self.resume(&cut, &mut backoff).await?;
-            body = self.whole_body();
+            may_range &= self.position > 0 || self.done == 0;
+            body = self.whole_body(may_range);
             // Restarts are counted and not timed, since reading the same bytes again may take hours.
             if self.position == 0 && self.done > 0 {
                 restarts += 1;
@@ -139,13 +150,19 @@ impl Transfer {
         }
     }
 
-    fn whole_body(&self) -> Body {
+    /// Only a reply that is already open outlasts a signed link, and nobody can be asked for a new one.
+    fn may_expire(&self) -> bool {
+        !self.is_pinned && self.url.query_pairs().any(|(_, value)| value.len() >= SIGNATURE_BYTES_MIN)
+    }
+
+    fn whole_body(&self, may_range: bool) -> Body {
         let Reply { response, secrets } = &self.reply;
         let validator = validator(response).filter(|_| !self.is_pinned);
         let has_ranges = response.status() == StatusCode::PARTIAL_CONTENT
             || client::text(response, header::ACCEPT_RANGES) == Some("bytes");
         let mut probe = JoinSet::new();
         if let Some(size) = self.size.filter(|size| size.saturating_sub(self.done) >= RANGED_BYTES_MIN)
+            && may_range
             && has_ranges
             && (self.is_pinned || validator.is_some())
         {
@@ -164,14 +181,14 @@ impl Transfer {
     async fn next_bytes(&mut self, body: &mut Body, sink: &Sink) -> Result<Option<Bytes>, Invalid> {
         loop {
             let probe = match body {
-                Body::Ranged(downloads) => return downloads.next().await,
+                Body::Ranged(downloads, _) => return downloads.next().await,
                 Body::Whole(probe) => probe,
             };
             tokio::select! {
                 biased;
                 Some(Ok(Some(ranges))) = probe.join_next(), if self.position == self.done => {
                     self.reply.response = without_body(&self.reply.response);
-                    *body = Body::Ranged(ranges.read_from(self.done, &sink.pace));
+                    *body = Body::Ranged(ranges.read_from(self.done, &sink.pace), Instant::now());
                 }
                 chunk = self.reply.response.chunk() => return chunk.map_err(|error| client::broken(error).why()),
             }

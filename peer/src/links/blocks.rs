@@ -7,7 +7,10 @@ use std::{
 };
 
 use bytes::Bytes;
-use strew_protocol::{link::BlockHeader, spec::Block};
+use strew_protocol::{
+    link::{BlockHeader, REQUESTS_MAX},
+    spec::Block,
+};
 use strew_transport::{
     endpoint::SecureStream,
     quic::{RecvStream, SendStream},
@@ -161,10 +164,8 @@ impl LinkIo {
 struct SentStreams(VecDeque<SendStream>);
 
 impl SentStreams {
-    const KEPT: usize = 16;
-
     fn add(&mut self, stream: SendStream) -> &mut SendStream {
-        if self.0.len() == Self::KEPT {
+        if self.0.len() == REQUESTS_MAX {
             self.0.pop_front();
         }
         self.0.push_back(stream);

@@ -37,7 +37,7 @@ const CONTENT_BYTES_MIN: u64 = 16 << 20;
 /// Linux gives a TCP connection 4 MiB by default, which is too little for a longer link.
 pub const ROUND_TRIP_MAX: Duration = Duration::from_millis(5);
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(3);
-/// A link that closes ends its lanes too. So a lane has failed only if its link outlives it by this long.
+/// A link that closes, or a process that dies, ends its lanes too. So TCP has failed only if QUIC outlives it by this long.
 const CLOSING_TIME: Duration = Duration::from_secs(1);
 /// After a failure, links to that host keep to QUIC for this long.
 const RETRY_TIME: Duration = Duration::from_secs(600);
@@ -179,7 +179,9 @@ impl Tcp {
     }
 
     async fn give_up(&self, beside: &quic::Connection, error: &io::Error) {
-        time::sleep(CLOSING_TIME).await;
+        if !beside.answers_within(CLOSING_TIME).await {
+            return;
+        }
         self.failures.retain(|_, at| at.elapsed() < RETRY_TIME);
         let host = host_of(beside);
         if self.failures.insert(host, Instant::now()).is_none() {
@@ -241,7 +243,12 @@ impl Lane {
     }
 
     async fn send_block(&mut self, io: &LinkIo) -> io::Result<usize> {
-        let (header, bytes) = io.lanes.next_for_tcp().await;
+        let (header, bytes) = tokio::select! {
+            biased;
+            block = io.lanes.next_for_tcp() => block,
+            // A whole window may be in the socket's buffer when it fails, and then no next block comes.
+            read = self.stream.read_u8() => return read.and(Err(io::Error::other("a leecher has sent bytes"))),
+        };
         self.stream.write_all(&header.to_bytes()).await?;
         for part in bytes.chunks(io.limits.upload.part_bytes()) {
             io.limits.upload.pass(part.len()).await;

@@ -21,6 +21,7 @@ pub struct RateEstimator {
     latency: Option<Seconds>,
     /// What the node's memory allows.
     window_limit: usize,
+    first_window: usize,
 }
 
 /// When a block set out.
@@ -52,6 +53,7 @@ impl RateEstimator {
             bdp_blocks: 0.0,
             latency: None,
             window_limit: first_window(block_size),
+            first_window: first_window(block_size),
         }
     }
 
@@ -92,6 +94,11 @@ impl RateEstimator {
 
     pub fn window_limit(&self) -> usize {
         self.window_limit
+    }
+
+    /// With the blocks that are overdue, and no longer count for the window.
+    pub fn blocks_max(&self) -> usize {
+        self.window_limit + self.window_limit.min(self.first_window)
     }
 
     pub fn rate(&self) -> f64 {

@@ -123,6 +123,13 @@ async fn the_rest_of_a_stream_is_put_together_after_losses_and_must_fit_its_room
         stream.read_rest(&mut found[10..]).await?;
         io::Result::Ok(found)
     };
+    let mut writer = dialled.open_uni().await.unwrap();
+    writer.write_all(&bytes).await.unwrap();
+    let mut stream = accepted.accept_uni().await.unwrap();
+    stream.read_rest(&mut vec![0; bytes.len()]).await.unwrap();
+    writer.finish();
+    assert_eq!(stream.read(&mut [0]).await.unwrap(), 0);
+
     assert!(read(bytes.len()).await.unwrap() == bytes);
     assert_eq!(read(bytes.len() + 1).await.unwrap_err().kind(), io::ErrorKind::UnexpectedEof);
     assert!(read(bytes.len() - 1).await.unwrap_err().to_string().contains("too long"));

@@ -215,6 +215,14 @@ impl Connection {
         error
     }
 
+    /// Whether the other end is heard from within this time.
+    pub async fn answers_within(&self, time: Duration) -> bool {
+        let heard_before = self.stats().udp_rx.datagrams;
+        self.shared().change().quic.ping();
+        tokio::time::sleep(time).await;
+        self.stats().udp_rx.datagrams > heard_before
+    }
+
     pub fn close_reason(&self) -> Option<ConnectionError> {
         self.state().error.clone()
     }

@@ -92,7 +92,9 @@ impl Sender {
             return Step::Paced(until);
         }
         batch.clear();
-        let packets = udp.batch_packets(state.quic.current_mtu());
+        let packet_bytes = state.quic.current_mtu();
+        // The window is checked only between batches, so a narrow one needs small ones.
+        let packets = udp.batch_packets(packet_bytes).min((window / u64::from(packet_bytes)).max(2) as usize);
         let Some(transmit) = state.quic.poll_transmit(now, packets, batch) else {
             return Step::Idle(state.quic.poll_timeout());
         };

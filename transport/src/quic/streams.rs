@@ -28,6 +28,8 @@ pub struct RecvStream {
     connection: Connection,
     id: StreamId,
     read_bytes: u64,
+    /// quinn-proto loses track of a stream that is read in order after it was not.
+    is_ordered: bool,
     has_ended: bool,
 }
 
@@ -108,16 +110,15 @@ impl Drop for SendStream {
 
 impl RecvStream {
     pub(super) fn new(connection: Connection, id: StreamId) -> Self {
-        Self { connection, id, read_bytes: 0, has_ended: false }
+        Self { connection, id, read_bytes: 0, is_ordered: true, has_ended: false }
     }
 
     /// Fills `room` with the stream's last bytes. Those behind a lost packet go to their place at once, and do not
-    /// take memory twice while they wait for it. Nothing can be read afterwards.
+    /// take memory twice while they wait for it. Only the stream's end can be read afterwards.
     pub async fn read_rest(&mut self, room: &mut [u8]) -> io::Result<()> {
         let start = self.read_bytes;
         let mut missing_bytes = room.len();
         let mut pieces_left = room.len() / PIECE_BYTES_MIN + PIECE_BYTES_MIN;
-        let mut is_ordered = true;
         let mut has_waited = false;
         poll_fn(|cx| {
             let shared = self.connection.shared();
@@ -125,7 +126,7 @@ impl RecvStream {
             while missing_bytes > 0 {
                 let missing_before = missing_bytes;
                 let mut stream = state.quic.recv_stream(self.id);
-                let mut chunks = stream.read(is_ordered).map_err(io::Error::other)?;
+                let mut chunks = stream.read(self.is_ordered).map_err(io::Error::other)?;
                 let last = loop {
                     let chunk = match chunks.next(usize::MAX) {
                         Ok(Some(chunk)) => chunk,
@@ -138,7 +139,7 @@ impl RecvStream {
                     };
                     place.copy_from_slice(&chunk.bytes);
                     missing_bytes = missing_bytes.saturating_sub(place.len());
-                    pieces_left -= usize::from(!is_ordered);
+                    pieces_left -= usize::from(!self.is_ordered);
                 };
                 if chunks.finalize().should_transmit() {
                     shared.has_work.notify_one();
@@ -152,7 +153,9 @@ impl RecvStream {
                     }
                     (Err(ReadError::Blocked), Some(error)) => return Poll::Ready(Err(lost(error))),
                     // Bytes have come, but not the next ones. Reading in any order costs more, so it starts only now.
-                    _ if is_ordered && has_waited && missing_bytes == missing_before => is_ordered = false,
+                    _ if self.is_ordered && has_waited && missing_bytes == missing_before => {
+                        self.is_ordered = false
+                    }
                     _ => {
                         has_waited = true;
                         state.readers.insert(self.id, cx.waker().clone());
@@ -169,13 +172,13 @@ impl RecvStream {
 impl AsyncRead for RecvStream {
     /// What has arrived can be read even after the connection has ended.
     fn poll_read(self: Pin<&mut Self>, cx: &mut Context, room: &mut ReadBuf) -> Poll<io::Result<()>> {
-        let Self { connection, id, read_bytes, has_ended } = self.get_mut();
+        let Self { connection, id, read_bytes, is_ordered, has_ended } = self.get_mut();
         if *has_ended || room.remaining() == 0 {
             return Poll::Ready(Ok(()));
         }
         let state = &mut *lock(&connection.shared().state);
         let mut stream = state.quic.recv_stream(*id);
-        let mut chunks = stream.read(true).map_err(io::Error::other)?;
+        let mut chunks = stream.read(*is_ordered).map_err(io::Error::other)?;
         let room_before = room.remaining();
         let mut error = None;
         while room.remaining() > 0 && !*has_ended && error.is_none() {

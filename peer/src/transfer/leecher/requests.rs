@@ -64,8 +64,8 @@ impl Leecher {
     /// Nobody else can get these blocks before we do, so only the limit of memory holds them back.
     fn accept_offers(&mut self, shared: &mut Shared) {
         let Some(index) = self.links.iter().position(|link| !link.offers.is_empty()) else { return };
-        let limit = self.estimator.window_limit().max(first_window(shared.plan.block_size));
-        let room = (2 * limit).saturating_sub(self.links[index].requests.len());
+        let limit = self.estimator.blocks_max().max(2 * first_window(shared.plan.block_size));
+        let room = limit.saturating_sub(self.links[index].requests.len());
         let ready: Vec<_> = self.links[index]
             .offers
             .extract_if(.., |block| *block < shared.known() && !self.sought.contains(*block))

@@ -325,7 +325,7 @@ impl Source {
             let jobs = self.links.get_mut(&id).into_iter().flat_map(|link| &mut link.jobs);
             jobs.filter(|job| job.block == block).for_each(|job| job.has_slot = false);
         }
-        self.job_count < 2 * self.estimator.window_limit()
+        self.job_count < self.estimator.blocks_max()
     }
 
     fn start_job(&mut self, shared: &mut Shared, id: LinkId, block: Block, is_sent: bool) {
