@@ -238,7 +238,7 @@ async fn serve_zeros(endpoint: Endpoint, manifest: Vec<u8>) -> Option<()> {
     writer.write_all(&frames).await.ok()?;
     loop {
         if let LeecherFrame::Message(ToSource::Request(block)) = reader.next().await.ok()? {
-            let header = BlockHeader { link: writer.id().into(), block, compressed_bytes: 0 }.to_bytes();
+            let header = BlockHeader { link: writer.id(), block, compressed_bytes: 0 }.to_bytes();
             connection.open_uni().await.ok()?.write_all(&[header, vec![0; BLOCK]].concat()).await.ok()?;
         }
     }

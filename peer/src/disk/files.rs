@@ -40,7 +40,7 @@ pub struct ContentFiles {
     /// Held during a sync. The system reports a failed write only once, so it stays here.
     sync_error: Mutex<Option<String>>,
     busy: Mutex<BusyTime>,
-    large_writes: LargeWrites,
+    large_writes: Box<LargeWrites>,
 }
 
 /// The time for which any change has been under way.
@@ -84,7 +84,7 @@ impl ContentFiles {
             is_writable: RwLock::new(true),
             sync_error: Mutex::default(),
             busy: Mutex::default(),
-            large_writes: LargeWrites::default(),
+            large_writes: Box::default(),
         })
     }
 
