@@ -29,7 +29,7 @@ pub mod internal {
 
     pub use crate::{
         get::{fetch, follow, parse_wanted},
-        node::{Node, find_daemon},
+        node::{Node, find_daemon, use_own_copy},
         raw::{Handle, Upload},
         scratch::Scratch,
         target::Target,

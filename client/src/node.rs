@@ -11,9 +11,10 @@ use std::{
 
 use strew_peer::{
     daemon::{self, Daemon, Mode},
-    local::Socket,
+    local::{Ask, Reply, Socket},
+    origin::Input,
 };
-use strew_protocol::{Invalid, lock};
+use strew_protocol::{Invalid, dest::Dest, lock};
 use strew_transport::{keys::Key, session::PATIENCE};
 use tokio::{
     sync::{oneshot, watch},
@@ -25,6 +26,9 @@ use crate::{
     own_folder::{PREFIX, clear_orphans},
     scratch::Scratch,
 };
+
+/// A send does not need the daemon on its node, and so waits little for it.
+const PEEK_TIMEOUT: Duration = Duration::from_secs(1);
 
 pub struct Node {
     pub(crate) config: Config,
@@ -57,6 +61,18 @@ pub async fn find_daemon(key: Option<&Path>, data_dir: Option<&Path>) -> Result<
             found => found,
         },
         None => Socket::find(None, cluster).await,
+    }
+}
+
+/// Makes the version at this dest on the sender's own node the input's base, if there is one that can be read.
+pub async fn use_own_copy(input: &mut Input, key: Option<&Path>, data_dir: Option<&Path>, dest: &Dest) {
+    let peek = async {
+        let mut socket = find_daemon(key, data_dir).await.ok().filter(Socket::has_version_2)?;
+        socket.send(&Ask::Peek(dest.clone())).await.ok()?;
+        if let Reply::Done(held) = socket.reply().await { Some(held.path) } else { None }
+    };
+    if let Ok(Some(path)) = time::timeout(PEEK_TIMEOUT, peek).await {
+        let _ = input.set_base(&path);
     }
 }
 

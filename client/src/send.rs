@@ -6,7 +6,10 @@ use std::{
     time::Duration,
 };
 
-use strew_peer::origin::{self, Input, State};
+use strew_peer::{
+    ingest::Filter,
+    origin::{self, Input, State, WalkOptions},
+};
 use strew_protocol::{
     control::{Change, TargetState},
     dest::{self, Dest},
@@ -16,7 +19,8 @@ use strew_protocol::{
 use tokio::sync::oneshot;
 
 use crate::{
-    Client, Error, ErrorKind, Pending, Progress, Show, blocking, catch_panic, node::Node,
+    Client, Error, ErrorKind, Pending, Progress, Show, blocking, catch_panic,
+    node::{Node, use_own_copy},
     variables::parse_selector,
 };
 
@@ -141,10 +145,14 @@ impl SendPath {
         let excludes =
             excludes.iter().map(|glob| glob.parse()).collect::<Result<Vec<_>, _>>().map_err(Error::usage)?;
         let path = source.clone();
-        let input = blocking(move || Input::open(&path, &excludes)).await?.map_err(Error::failed)?;
+        let filter = Filter::new(&[], &excludes).map_err(Error::usage)?;
+        let options = WalkOptions { filter, ..WalkOptions::default() };
+        let mut input = blocking(move || Input::open(&path, &options)).await?.map_err(Error::failed)?;
         if input.tree().is_none() && dest::is_written_as_folder(dest.as_ref()) {
             change.dest = inside(&dest, &source)?;
         }
+        use_own_copy(&mut input, node.config.key.as_deref(), node.config.data_dir.as_deref(), &change.dest)
+            .await;
         let plan = input.plan(Strategy::Swarm);
         let tell = |state: &State| {
             show(Progress {

@@ -18,7 +18,11 @@ use rustix::{
     fs::{Access, CWD, RenameFlags, renameat_with},
     io::Errno,
 };
-use strew_peer::{local::About, origin};
+use strew_peer::{
+    ingest::Filter,
+    local::About,
+    origin::{self, WalkOptions},
+};
 use strew_protocol::{
     dest,
     manifest::{Kind, Seal},
@@ -173,22 +177,47 @@ impl Target {
     }
 
     fn put(&mut self, source: &Path, path: &Path, about: &About, lock: Option<PathLock>) -> io::Result<()> {
-        if is_tree(about) && self.is_folder && *path == self.given && self.is_vacant(path) {
-            // It may be a mount point, or lie in a folder that is not ours.
-            fs::set_permissions(source, Permissions::from_mode(0o700))?;
-            for entry in fs::read_dir(source)?.collect::<io::Result<Vec<_>>>()? {
-                with_write_access(&entry.path(), || fs::rename(entry.path(), path.join(entry.file_name())))?;
-            }
-            // Both may lie inside the folder, which its mode may make read-only.
-            self.scratch.clear();
-            drop(lock);
-            let _ = fs::set_permissions(path, Permissions::from_mode(about.seal.kind.mode()));
-            return File::open(path)?.sync_all();
+        let is_into_folder = is_tree(about) && self.is_folder && *path == self.given;
+        if is_into_folder && self.is_vacant(path) {
+            return self.fill(source, path, about, lock);
         }
+        let mut source = source.to_owned();
+        match self.replace(&mut source, path, about) {
+            // A folder cannot move if it is from a container's image, is a mount point, or lies in another's folder.
+            Err(error) if is_into_folder && self.force && !path.is_symlink() && is_immovable(&error) => {
+                rustix::fs::access(path, Access::WRITE_OK)
+                    .or_else(|_| fs::set_permissions(path, Permissions::from_mode(0o700)))?;
+                for entry in fs::read_dir(path)?.collect::<io::Result<Vec<_>>>()? {
+                    if !entry.file_name().as_bytes().starts_with(PREFIX.as_bytes()) {
+                        strew_peer::delete(&entry.path())?;
+                    }
+                }
+                self.fill(&source, path, about, lock)
+            }
+            replaced => replaced,
+        }
+    }
+
+    /// Moves a tree's entries into an empty folder, which may be a mount point, or lie in a folder that is not ours.
+    fn fill(&mut self, source: &Path, path: &Path, about: &About, lock: Option<PathLock>) -> io::Result<()> {
+        fs::set_permissions(source, Permissions::from_mode(0o700))?;
+        for entry in fs::read_dir(source)?.collect::<io::Result<Vec<_>>>()? {
+            with_write_access(&entry.path(), || fs::rename(entry.path(), path.join(entry.file_name())))?;
+        }
+        // Both may lie inside the folder, which its mode may make read-only.
+        self.scratch.clear();
+        drop(lock);
+        let _ = fs::set_permissions(path, Permissions::from_mode(about.seal.kind.mode()));
+        File::open(path)?.sync_all()
+    }
+
+    /// Puts the content at the path in one step. If that fails, `source` says where it lies now.
+    fn replace(&mut self, source: &mut PathBuf, path: &Path, about: &About) -> io::Result<()> {
         // What is replaced must not hold the scratch folder.
         let beside = Scratch::new(&folder_of(path), PREFIX)?;
         let (new, old) = (beside.path().join("new"), beside.path().join("old"));
-        with_write_access(source, || fs::rename(source, &new))?;
+        with_write_access(source, || fs::rename(&source, &new))?;
+        source.clone_from(&new);
         self.scratch = beside;
         let is_swap = self.force && (is_tree(about) || path.is_dir()) && path.symlink_metadata().is_ok();
         with_write_access(&new, || {
@@ -245,7 +274,8 @@ fn is_content(path: &Path, found: &fs::Metadata, seal: Seal) -> Result<bool> {
         Kind::Tree { .. } => path.is_dir(),
         Kind::File { .. } => found.is_file() && found.len() == seal.size,
     };
-    Ok(is_alike && origin::id_of(path, &[format!("/{PREFIX}*").parse()?])? == seal.id)
+    let filter = Filter::new(&[], &[format!("/{PREFIX}*").parse()?])?;
+    Ok(is_alike && origin::id_of(path, &WalkOptions { filter, ..WalkOptions::default() })? == seal.id)
 }
 
 /// Only a writable folder can move.
@@ -257,6 +287,11 @@ fn with_write_access(path: &Path, rename: impl FnOnce() -> io::Result<()>) -> io
     fs::set_permissions(path, Permissions::from_mode(0o700))?;
     let folder = File::open(path)?;
     rename().and(folder.set_permissions(found.permissions()))
+}
+
+fn is_immovable(error: &io::Error) -> bool {
+    let errors = [Errno::XDEV, Errno::BUSY, Errno::ACCESS, Errno::PERM, Errno::ROFS];
+    Errno::from_io_error(error).is_some_and(|errno| errors.contains(&errno))
 }
 
 fn is_tree(about: &About) -> bool {

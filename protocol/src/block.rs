@@ -8,6 +8,7 @@ use crate::{
     hash::BlockHash,
     listing::{Entry, Item},
     spec::Block,
+    times::UnixNanos,
 };
 
 /// It is copied out of the manifest, so that hashing holds no lock on that.
@@ -16,6 +17,8 @@ pub struct Expected {
     pub block: Block,
     pub len: usize,
     pub shape: Shape,
+    /// Of a pack's entries, if they are known.
+    pub times: Option<Arc<[UnixNanos]>>,
 }
 
 #[derive(Debug, Clone)]
@@ -42,8 +45,22 @@ pub fn spans(entries: &[Entry]) -> impl Iterator<Item = (&Entry, Range<usize>)> 
 }
 
 impl Expected {
-    pub(crate) fn pack(block: Block, entries: Arc<[Entry]>) -> Self {
-        Self { block, len: entries.iter().map(Entry::packed_bytes).sum(), shape: Shape::Pack(entries) }
+    pub(crate) fn pack(block: Block, entries: Arc<[Entry]>, times: Option<Arc<[UnixNanos]>>) -> Self {
+        Self { block, len: entries.iter().map(Entry::packed_bytes).sum(), shape: Shape::Pack(entries), times }
+    }
+
+    /// A pack's entries. A part has none.
+    pub fn entries(&self) -> &[Entry] {
+        if let Shape::Pack(entries) = &self.shape { entries } else { &[] }
+    }
+
+    /// The positions of the entries that fit, rising.
+    pub fn positions(&self, fits: impl Fn(&Entry) -> bool) -> impl Iterator<Item = u16> {
+        (0..=u16::MAX).zip(self.entries()).filter(move |(_, entry)| fits(entry)).map(|(position, _)| position)
+    }
+
+    pub fn time(&self, position: usize) -> Option<UnixNanos> {
+        self.times.as_ref().map(|times| times[position])
     }
 
     /// Only these entries of a pack, by their rising positions.
@@ -51,7 +68,9 @@ impl Expected {
         let Shape::Pack(entries) = &self.shape else { return None };
         let picked = picks.iter().map(|&pick| entries.get(usize::from(pick)).cloned());
         let picked = picks.is_sorted_by(|a, b| a < b).then(|| picked.collect::<Option<_>>())??;
-        Some(Self::pack(self.block, picked))
+        let times =
+            self.times.as_ref().map(|times| picks.iter().map(|&pick| times[usize::from(pick)]).collect());
+        Some(Self::pack(self.block, picked, times))
     }
 
     pub fn verify(self, bytes: Bytes) -> Option<Verified> {

@@ -21,6 +21,7 @@ pub mod signing;
 pub mod small_file;
 pub mod spec;
 pub mod threads;
+pub mod times;
 pub mod units;
 
 /// A point on one process's clock, or a span of it. State machines get it as an argument.

@@ -4,6 +4,8 @@
 //! encodes by position, so what is new is a new last variant, which is sent only where the stream's agreed
 //! version has it.
 
+use std::ops::Range;
+
 use bytes::Buf;
 use serde::{Deserialize, Serialize};
 
@@ -11,6 +13,7 @@ use crate::{
     manifest::SignedPage,
     signing::{PublicKey, Signature},
     spec::{Block, BroadcastId, Share},
+    times::SignedTimes,
 };
 
 /// Fits a full page, or a message with `RUNS_MAX` runs.
@@ -19,6 +22,14 @@ pub const RUNS_MAX: usize = 4096;
 /// The most unanswered requests on one link.
 pub const REQUESTS_MAX: usize = 1024;
 pub const PAGES_ASKED_MAX: u32 = 32;
+/// The most bases that one request names.
+pub const BASES_MAX: usize = 4;
+/// How often a leecher may ask again for a block that it has been sent: after its outline, and after a delta that failed.
+pub const FOLLOW_UPS_MAX: u8 = 2;
+
+/// Stands for a file from which a block could be derived. It covers only samples, so that it is cheap, and may be wrong.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct BaseMark(pub [u8; 4]);
 
 /// The first message, from whichever end dialled.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -63,6 +74,8 @@ pub enum ToLeecher {
     Offer { pages: u32, block: Block },
     /// Ends a request without its block. With `gone`, the source no longer has it.
     Refused { block: Block, gone: bool },
+    /// From version 2 on: the source has sent all the times that it has.
+    TimesEnd,
 }
 
 /// What travels from a source on the link's own stream.
@@ -81,6 +94,17 @@ pub enum SourceFrame {
     Resent {
         percent: u8,
     },
+    /// From version 2 on, it takes the place of `Page` where the source has the times.
+    TimedPage {
+        index: u32,
+        page: SignedPage,
+        times: SignedTimes,
+    },
+    /// Answers `WantTimes`.
+    Times {
+        index: u32,
+        times: SignedTimes,
+    },
 }
 
 /// What travels from a leecher on the link's own stream.
@@ -95,6 +119,17 @@ pub enum LeecherFrame {
     /// As [`SourceFrame::TcpOffer`].
     TcpOffer {
         ticket: u64,
+    },
+    /// From version 2 on: a request that a difference from one of these bases may answer, or the block's outline.
+    RequestDelta {
+        block: Block,
+        bases: Vec<BaseMark>,
+        takes_outline: bool,
+    },
+    /// From version 2 on: a request for only these bytes of a block, in rising order.
+    RequestRanges {
+        block: Block,
+        ranges: Vec<Range<u32>>,
     },
 }
 
@@ -112,6 +147,18 @@ pub enum ToSource {
     Got(Block),
     /// Tells the origin that another peer has got this block from us.
     Passed(Block),
+    /// From version 2 on: asks for the times of the pages from this one on, which have come without.
+    WantTimes {
+        first: u32,
+    },
+    /// From version 2 on: tells the origin what a block would have taken as a difference. It is only shown.
+    Saving(Saving),
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
+pub struct Saving {
+    pub sent_bytes: u64,
+    pub difference_bytes: u64,
 }
 
 /// Starts a block's stream.
@@ -120,7 +167,7 @@ pub struct BlockHeader {
     /// The QUIC id of the stream that opened the link, or the lane, on this connection. It is 0 over TCP.
     pub link: u64,
     pub block: Block,
-    /// The length of the zstd frame that follows, or 0 if the block follows as it is.
+    /// The length of the encoding that follows, or 0 if the block follows as it is.
     pub compressed_bytes: u32,
 }
 

@@ -58,6 +58,10 @@ impl Entry {
         as_path(&self.path)
     }
 
+    pub fn is_folder(&self) -> bool {
+        matches!(self.item, Item::Folder { .. })
+    }
+
     /// Its part of a shared block.
     pub fn packed_bytes(&self) -> usize {
         if let Item::Small { size, .. } = self.item { size as usize } else { 0 }

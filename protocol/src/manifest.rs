@@ -1,6 +1,6 @@
 //! The listing and the block hashes of one content. They arrive in signed pages while blocks flow.
 
-use std::sync::Arc;
+use std::{ops::Range, sync::Arc};
 
 use serde::{Deserialize, Serialize};
 
@@ -13,6 +13,7 @@ use crate::{
     listing::{Entry, Item, Listing},
     signing::{Signature, Signer},
     spec::{BLOCKS_MAX, Block, Spec},
+    times::Times,
 };
 
 /// A page must fit a link's frame, and should hold up nothing behind it on a slow link.
@@ -32,6 +33,7 @@ pub struct Manifest {
     /// The sizes of the files listed so far.
     listed_size: u64,
     is_refused: bool,
+    pub(crate) times: Times,
 }
 
 /// Describes one block.
@@ -105,6 +107,7 @@ impl Manifest {
             parts_due: 0,
             listed_size: 0,
             is_refused: false,
+            times: Times::default(),
         }
     }
 
@@ -161,10 +164,15 @@ impl Manifest {
     }
 
     pub fn page(&self, index: u32) -> Option<SignedPage> {
-        let (index, &(end, signature)) = (index as usize, self.pages.get(index as usize)?);
-        let start = index.checked_sub(1).map_or(0, |before| self.pages[before].0);
-        let seal = self.seal.filter(|_| index + 1 == self.pages.len());
+        let Range { start, end } = self.page_blocks(index)?;
+        let signature = self.pages[index as usize].1;
+        let seal = self.seal.filter(|_| index as usize + 1 == self.pages.len());
         Some(SignedPage { pieces: self.pieces[start as usize..end as usize].to_vec(), seal, signature })
+    }
+
+    pub(crate) fn page_blocks(&self, index: u32) -> Option<Range<Block>> {
+        let end = self.pages.get(index as usize)?.0;
+        Some(index.checked_sub(1).map_or(0, |before| self.pages[before as usize].0)..end)
     }
 
     /// A tree's entries, in order.
@@ -182,7 +190,9 @@ impl Manifest {
     /// `None` until the block's page has arrived.
     pub fn expected(&self, block: Block) -> Option<Expected> {
         let hash = match self.pieces.get(block as usize)? {
-            Piece::Pack(entries) => return Some(Expected::pack(block, entries.clone())),
+            Piece::Pack(entries) => {
+                return Some(Expected::pack(block, entries.clone(), self.pack_times(block).cloned()));
+            }
             Piece::Part(hash) => *hash,
         };
         let pack = self.owners[..self.owners.partition_point(|&(pack, _)| pack < block)].last();
@@ -196,7 +206,7 @@ impl Manifest {
         let block_size = self.spec.plan.block_size;
         let (offset, block_bytes) = (block_size.offset(block - first), block_size.bytes() as u64);
         let shape = Shape::Part { owner, offset, hash, is_whole_file: size <= block_bytes };
-        Some(Expected { block, len: (size - offset).min(block_bytes) as usize, shape })
+        Some(Expected { block, len: (size - offset).min(block_bytes) as usize, shape, times: None })
     }
 
     fn signed_text(&self, pieces: &[Piece], seal: Option<Seal>) -> [u8; 32] {

@@ -77,7 +77,7 @@ pub async fn open(text: &str, is_size_known: bool) -> Result<Opened, Invalid> {
         );
     }
     let download = Download::new(size, async |sink| transfer.run(&sink, |_| {}).await);
-    Ok(Opened { name, downloads: Box::new([download].into_iter()), size, tree: None })
+    Ok(Opened { name, downloads: Box::new([download].into_iter()), size, tree: None, pinned: None })
 }
 
 impl Transfer {

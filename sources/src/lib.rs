@@ -4,14 +4,17 @@ mod client;
 mod downloads;
 mod http;
 mod hub;
+mod hub_address;
 mod ranges;
 mod retry;
 mod s3;
 mod stream;
 
+use std::sync::Arc;
+
 use strew_peer::{
-    ingest::{Exclude, Tree},
-    origin::Input,
+    ingest::{Filter, Tree},
+    origin::{Input, KnownFiles},
 };
 use strew_protocol::{Invalid, invalid};
 use tokio::task::JoinSet;
@@ -28,12 +31,21 @@ const QUOTED_CHARS_MAX: usize = 500;
 /// A source that names a scheme.
 pub struct Url(String);
 
+/// What a source on the Hub has turned out to be.
+pub struct Pinned {
+    pub commit: String,
+    /// Of the path, or else of the repository.
+    pub last_name: String,
+    pub known_files: Arc<KnownFiles>,
+}
+
 /// What is at a URL, and how to get it.
 struct Opened {
     name: String,
     downloads: Waiting,
     size: Option<u64>,
     tree: Option<Tree>,
+    pinned: Option<Pinned>,
 }
 
 /// One file of a remote tree.
@@ -66,18 +78,26 @@ impl Url {
     }
 
     /// Finds out what is there. `is_size_known` says that the caller will check the size.
-    pub async fn open(&self, excludes: &[Exclude], is_size_known: bool) -> Result<Input, Invalid> {
+    pub async fn open(
+        &self,
+        filter: &Filter,
+        is_size_known: bool,
+    ) -> Result<(Input, Option<Pinned>), Invalid> {
         let threads = Threads::start()?;
         let url = Self(self.0.clone());
-        let excludes = excludes.to_vec();
+        let filter = filter.clone();
         let mut task = JoinSet::new();
-        task.spawn_on(async move { url.find(&excludes, is_size_known).await }, threads.runtime().handle());
+        task.spawn_on(async move { url.find(&filter, is_size_known).await }, threads.runtime().handle());
         let opened = task.join_all().await.pop().expect("one task has one result");
-        let Opened { name, downloads, size, tree } = opened?;
-        Ok(Input::stream(name, Stream::new(downloads, threads), size, tree))
+        let Opened { name, downloads, size, tree, pinned } = opened?;
+        let mut input = Input::stream(name, Stream::new(downloads, threads), size, tree);
+        if let Some(pinned) = &pinned {
+            input.set_known_files(pinned.known_files.clone());
+        }
+        Ok((input, pinned))
     }
 
-    async fn find(&self, excludes: &[Exclude], is_size_known: bool) -> Result<Opened, Invalid> {
+    async fn find(&self, filter: &Filter, is_size_known: bool) -> Result<Opened, Invalid> {
         match self.0.split_once("://").unwrap_or_default() {
             ("http" | "https", _) => http::open(&self.0, is_size_known).await,
             ("s3" | "hf", rest) if has_password(rest) => {
@@ -85,8 +105,8 @@ impl Url {
                     "such a URL takes no user and password; set AWS_ACCESS_KEY_ID and its secret, or HF_TOKEN"
                 )
             }
-            ("s3", rest) => s3::open(rest, excludes).await.map_err(|why| self.failed(&why)),
-            ("hf", rest) => hub::open(rest, excludes).await.map_err(|why| self.failed(&why)),
+            ("s3", rest) => s3::open(rest, filter).await.map_err(|why| self.failed(&why)),
+            ("hf", rest) => hub::open(rest, filter).await.map_err(|why| self.failed(&why)),
             (scheme, _) => invalid!("strew reads http://, https://, s3:// and hf://, and not {scheme}://"),
         }
     }
@@ -102,11 +122,9 @@ fn has_password(rest: &str) -> bool {
 }
 
 /// The tree of these objects, and those of them that have bytes in it, in its order.
-fn select<T>(mut objects: Vec<Object<T>>, excludes: &[Exclude]) -> Result<(Tree, Vec<Object<T>>), Invalid> {
-    let tree = Tree::of_objects(objects.iter().map(|object| (object.path.as_str(), object.size)), excludes)?;
-    let is_listed =
-        |path: &str| tree.entries.binary_search_by(|entry| (*entry.path).cmp(path.as_bytes())).is_ok();
-    objects.retain(|object| object.size > Some(0) && is_listed(&object.path));
+fn select<T>(mut objects: Vec<Object<T>>, filter: &Filter) -> Result<(Tree, Vec<Object<T>>), Invalid> {
+    let tree = Tree::of_objects(objects.iter().map(|object| (object.path.as_str(), object.size)), filter)?;
+    objects.retain(|object| object.size > Some(0) && tree.find(object.path.as_bytes()).is_some());
     objects.sort_unstable_by(|a, b| a.path.cmp(&b.path));
     Ok((tree, objects))
 }

@@ -4,7 +4,6 @@
 use std::{
     collections::VecDeque,
     io,
-    ops::Range,
     sync::{Arc, Mutex, atomic::Ordering::Relaxed},
 };
 
@@ -12,12 +11,14 @@ use strew_protocol::{
     Invalid, Seconds,
     control::{Complaint, Measurement, Summary},
     gauges::BlockMap,
+    link::{Saving, ToSource},
     lock,
     manifest::{Manifest, PageError, SignedPage},
     spec::{BLOCKS_MAX, Block, NodeId, Share},
+    times::SignedTimes,
 };
 
-use super::Content;
+use super::{Content, Deferral, Request, Selection, deferred::Deferred};
 use crate::{
     ingest::Spool,
     transfer::{Action, Event, LinkId, Transfer},
@@ -35,6 +36,7 @@ pub struct Exchange {
     /// What the owner was last told.
     had_leechers: Option<bool>,
     progress_at: Seconds,
+    deferred: Deferred,
     outputs: VecDeque<Output>,
 }
 
@@ -57,8 +59,24 @@ pub enum Input {
         link: LinkId,
         index: u32,
         page: Box<SignedPage>,
+        times: Option<Box<SignedTimes>>,
     },
-    /// A pack has been served with holes.
+    /// For a page that has come without.
+    Times {
+        link: LinkId,
+        index: u32,
+        times: Box<SignedTimes>,
+    },
+    /// What has come over this link does not give the block yet.
+    AskAgain(LinkId, Block, Request),
+    /// These blocks are not on this node.
+    Looked {
+        missing: Vec<Block>,
+        deferred: Vec<(Block, Deferral)>,
+    },
+    /// For a tree's leecher.
+    Select(Selection),
+    /// A pack has been served with blanks.
     ServedInPart,
     DiskFailed(io::Error),
 }
@@ -66,8 +84,10 @@ pub enum Input {
 pub enum Output {
     /// It is about a link.
     Link(Action),
-    /// Each of these blocks must be answered with `Event::Reused` or `Event::Missing`.
-    LookFor(Range<Block>),
+    /// To the transfer, it is still the same request.
+    AskAgain(LinkId, Block, Request),
+    /// A [`Reuse`](super::Reuse) must answer for each of these blocks.
+    LookFor(Vec<Block>),
     Notice(Notice),
 }
 
@@ -79,6 +99,12 @@ pub enum Notice {
     /// Every block is written, though not yet synced.
     Complete {
         summary: Summary,
+        manifest: Arc<Mutex<Manifest>>,
+    },
+    /// The files of this selection are written, and others are not.
+    Selected {
+        generation: u64,
+        held_bytes: u64,
         manifest: Arc<Mutex<Manifest>>,
     },
     WriteFailed(String),
@@ -113,6 +139,7 @@ impl Exchange {
             is_repair: false,
             had_leechers: Some(false),
             progress_at: now + PROGRESS_INTERVAL,
+            deferred: Deferred::default(),
             outputs: VecDeque::new(),
         }
     }
@@ -126,13 +153,40 @@ impl Exchange {
                         let recent_blocks = self.content.allowance.with_window(blocks).recent_blocks;
                         lock(&self.content.memory).blocks.widen(recent_blocks);
                     }
+                    Event::FromLeecher(_, ToSource::Saving(saving)) if self.role == Role::Origin => {
+                        self.content.add_saving(saving);
+                    }
+                    Event::Stored(_, block) | Event::Reused(block) => self.note_gain(block, now),
+                    Event::StoredSome(_, block) => self.look_for(vec![block]),
                     _ => {}
                 }
                 self.transfer.handle(event, now);
             }
-            Input::Page { link, index, page } => self.accept_page(link, index, *page, now),
+            Input::Page { link, index, page, times } => self.accept_page(link, index, *page, times, now),
+            Input::Times { link, index, times } => self.accept_times(link, index, &times, now),
+            Input::AskAgain(link, block, _) if self.transfer.held().contains(block) => {
+                self.transfer.handle(Event::Stored(link, block), now);
+            }
+            Input::AskAgain(link, block, request) => {
+                self.outputs.push_back(Output::AskAgain(link, block, request))
+            }
+            Input::Looked { missing, deferred } => {
+                self.transfer.handle(Event::Missing(missing), now);
+                self.defer(deferred, now);
+            }
+            Input::Select(selection) => {
+                let blocks = self.deferred.handle_selection(selection.generation);
+                lock(&self.content.selected).selection = selection;
+                self.look_for(blocks);
+            }
             Input::ServedInPart => self.note_damage(),
             Input::DiskFailed(error) => self.notify(Notice::WriteFailed(error.to_string())),
+        }
+        if let Some(generation) =
+            self.transfer.missing_blocks().and_then(|missing| self.deferred.finish(missing))
+        {
+            let held_bytes = self.content.held_bytes.load(Relaxed);
+            self.notify(Notice::Selected { generation, held_bytes, manifest: self.content.manifest.clone() });
         }
     }
 
@@ -202,7 +256,14 @@ impl Exchange {
         self.outputs.pop_front()
     }
 
-    fn accept_page(&mut self, link: LinkId, index: u32, page: SignedPage, now: Seconds) {
+    fn accept_page(
+        &mut self,
+        link: LinkId,
+        index: u32,
+        page: SignedPage,
+        times: Option<Box<SignedTimes>>,
+        now: Seconds,
+    ) {
         self.is_repair |= link == LinkId::NONE;
         let mut manifest = self.content.manifest();
         if index as usize != manifest.page_ends().len() {
@@ -215,13 +276,54 @@ impl Exchange {
         drop(manifest);
         match accepted {
             Ok(()) => {
+                match times {
+                    Some(times) => self.accept_times(link, index, &times, now),
+                    None if self.content.spec.plan.is_tree() => {
+                        self.transfer.handle(Event::LacksTimes(index), now)
+                    }
+                    None => {}
+                }
                 if let Role::Leecher { reuses: true, .. } = self.role {
-                    self.outputs.push_back(Output::LookFor(first..blocks));
+                    self.look_for((first..blocks).collect());
                 }
                 self.transfer.handle(Event::Page { blocks, sealed }, now);
             }
             Err(PageError::Refused(why)) => self.notify(Notice::Refused(why)),
             Err(PageError::Forged) => self.transfer.handle(Event::Corrupt(link), now),
+        }
+    }
+
+    fn accept_times(&mut self, link: LinkId, index: u32, times: &SignedTimes, now: Seconds) {
+        if !self.content.manifest().accept_times(index, times) {
+            self.transfer.handle(Event::LacksTimes(index), now);
+            self.transfer.handle(Event::Corrupt(link), now);
+        }
+    }
+
+    fn look_for(&mut self, blocks: Vec<Block>) {
+        if !blocks.is_empty() {
+            self.outputs.push_back(Output::LookFor(blocks));
+        }
+    }
+
+    fn defer(&mut self, mut blocks: Vec<(Block, Deferral)>, now: Seconds) {
+        let held = self.transfer.held();
+        let outdated =
+            blocks.extract_if(.., |&mut (block, deferral)| !self.deferred.add(block, deferral, held));
+        let outdated = outdated.map(|(block, _)| block).filter(|&block| !held.contains(block)).collect();
+        self.look_for(outdated);
+        if !blocks.is_empty() {
+            self.transfer.handle(Event::Deferred(blocks.into_iter().map(|(block, _)| block).collect()), now);
+        }
+    }
+
+    /// A sample goes ahead of the block's `Got`, after which the origin may end.
+    fn note_gain(&mut self, block: Block, now: Seconds) {
+        let repeats = self.deferred.handle_gain(block);
+        self.look_for(repeats);
+        let saving = std::mem::take(&mut *lock(&self.content.saving));
+        if saving != Saving::default() {
+            self.transfer.handle(Event::Saving(saving), now);
         }
     }
 

@@ -2,9 +2,16 @@
 //!
 //! Calls that say so block, and are for a disk's own threads. Nothing here knows of sockets or of tokio.
 
+mod bases;
+mod deferred;
 mod exchange;
+mod making_deltas;
 mod reading;
+mod repeats;
+mod requests;
 mod reuse;
+mod selection;
+mod using_deltas;
 mod writing;
 
 use std::{
@@ -17,7 +24,10 @@ use std::{
 
 use bytes::Bytes;
 use strew_protocol::{
+    block::Expected,
     control::Summary,
+    link::Saving,
+    listing::{Entry, Item},
     lock,
     manifest::Manifest,
     spec::{Block, Spec},
@@ -25,17 +35,25 @@ use strew_protocol::{
 };
 
 pub use self::{
+    bases::Base,
+    deferred::Deferral,
     exchange::{Exchange, Input, Notice, Output, Role},
     reading::{ReadError, Upload},
+    requests::{Form, Request},
     reuse::{Reuse, ReuseSource},
+    selection::Selection,
     writing::Arrival,
 };
+use self::{bases::Bases, selection::Selected};
 use crate::{
-    blocks::{Allowance, Compression, Pool, RecentBlocks},
+    blocks::{Allowance, Backoff, Compression, Pool, RecentBlocks, RecentDeltas},
     disk::ContentFiles,
     ingest::Spool,
     transfer::BlockSet,
 };
+
+/// Recent deltas may take one part for this many that recent blocks do.
+const DELTAS_PART: usize = 4;
 
 /// Positions of entries in a pack, rising.
 pub type Picks = Vec<u16>;
@@ -57,6 +75,11 @@ pub struct Content {
     memory: Mutex<Memory>,
     spool_drained: Condvar,
     compression: Mutex<Compression>,
+    bases: Bases,
+    outline_backoff: Mutex<Backoff>,
+    /// At a leecher, what it has yet to tell the origin. At the origin, all that it has been told.
+    saving: Mutex<Saving>,
+    selected: Mutex<Selected>,
     written: Mutex<Written>,
     /// A block's writer holds the one for its number. More writers would only wait in the kernel.
     writers: Box<[Mutex<()>]>,
@@ -64,6 +87,7 @@ pub struct Content {
 
 struct Memory {
     blocks: RecentBlocks,
+    deltas: RecentDeltas,
     spool: Spool,
     is_closed: bool,
 }
@@ -82,6 +106,7 @@ impl Content {
         let spec = manifest.spec().clone();
         let memory = Memory {
             blocks: RecentBlocks::new(allowance.recent_blocks),
+            deltas: RecentDeltas::new(allowance.recent_blocks * spec.plan.block_size.bytes() / DELTAS_PART),
             spool: Spool::new(Spool::blocks(spec.plan.block_size)),
             is_closed: false,
         };
@@ -99,6 +124,10 @@ impl Content {
             memory: Mutex::new(memory),
             spool_drained: Condvar::new(),
             compression: Mutex::new(Compression::new(spec.plan.compress)),
+            bases: Bases::default(),
+            outline_backoff: Mutex::default(),
+            saving: Mutex::default(),
+            selected: Mutex::default(),
             written: Mutex::default(),
             writers: (0..threads::count()).map(|_| Mutex::default()).collect(),
             spec,
@@ -109,14 +138,39 @@ impl Content {
         lock(&self.manifest)
     }
 
+    /// The versions from which deltas are made. A leecher's come with its [`Reuse`].
+    pub fn set_bases(&self, bases: Vec<Base>) {
+        self.bases.set(bases);
+    }
+
+    pub fn saving(&self) -> Saving {
+        *lock(&self.saving)
+    }
+
+    fn add_saving(&self, Saving { sent_bytes, difference_bytes }: Saving) {
+        let mut saving = lock(&self.saving);
+        saving.sent_bytes = saving.sent_bytes.saturating_add(sent_bytes);
+        saving.difference_bytes = saving.difference_bytes.saturating_add(difference_bytes);
+    }
+
+    /// Of the file that this is a part of.
+    fn file_size(&self, part: &Expected) -> Option<u64> {
+        match part.owner() {
+            Some(&Entry { item: Item::Large { size, .. }, .. }) => Some(size),
+            _ => self.spec.plan.size,
+        }
+    }
+
     /// The entries of a pack that are missing, if the others are here.
-    pub fn gaps(&self, block: Block) -> Option<Picks> {
+    fn gaps(&self, block: Block) -> Option<Picks> {
         lock(&self.written).gaps.get(&block).cloned()
     }
 
     /// From now on, the blocks that were in memory are read and verified again.
     pub fn forget_recent(&self) {
-        lock(&self.memory).blocks.clear();
+        let mut memory = lock(&self.memory);
+        memory.blocks.clear();
+        memory.deltas.clear();
     }
 
     /// Waits until the spool has room for one more block. Returns false once the content is closed.

@@ -1,17 +1,16 @@
 //! Fills new content from what the node already holds, so that only changes cross the network.
 //!
-//! The manifests of other copies say where to look. Whatever is read there is verified like a fetched block. Every call
+//! The manifests of other copies say where to look, and so does the content's own. Whatever is read there is verified like a fetched block. Every call
 //! here blocks.
 
 use std::{
     collections::HashMap,
     io,
-    ops::Range,
     sync::{Arc, Mutex},
 };
 
 use strew_protocol::{
-    block::{Expected, Shape},
+    block::{Expected, Shape, Verified},
     hash::{BlockHash, Id},
     listing::{Entry, Item},
     lock,
@@ -19,14 +18,16 @@ use strew_protocol::{
     spec::{Block, Plan, Spec},
 };
 
-use super::{Content, Input};
+use super::{Base, Content, Deferral, Input, repeats::Firsts, requests::REPEATS_PART_MIN};
 use crate::{
-    disk::{ContentFiles, CopyName, PerPlace, Place, Store, StoredCopy},
+    disk::{ContentFiles, CopyName, Original, PerPlace, Place, Store, StoredCopy},
     transfer::{Event, LinkId},
 };
 
 /// A file that may have moved is compared with this many others of its size.
 const TWINS_MAX: usize = 256;
+/// A smaller file is written faster than it is reflinked.
+const REFLINK_BYTES_MIN: usize = 16 << 10;
 
 pub enum ReuseSource {
     /// In a copy of the same dest, paths mean the same.
@@ -53,7 +54,7 @@ pub struct Reuse {
     by_size: HashMap<u64, Vec<Spot>>,
     /// For each new file that was tried by its size, the one that matched.
     twins: Mutex<HashMap<Box<[u8]>, Option<Spot>>>,
-    size: Option<u64>,
+    firsts: Mutex<Firsts>,
 }
 
 impl Reuse {
@@ -63,13 +64,15 @@ impl Reuse {
     }
 
     /// Earlier sources are preferred. One that cannot be opened is of no use, and no more than that.
-    pub fn open(sources: Vec<ReuseSource>, stores: &PerPlace<Arc<Store>>, plan: &Plan) -> Self {
-        let mut reuse = Self { size: plan.size, ..Self::default() };
+    pub fn open(sources: Vec<ReuseSource>, stores: &PerPlace<Arc<Store>>, content: &Content) -> Self {
+        let mut reuse = Self::default();
+        let mut bases = Vec::new();
         for source in sources {
             match source {
                 ReuseSource::Copy { place, name, is_same_dest } => {
                     if let Ok(copy) = stores[place].open_copy(name) {
-                        reuse.add(&copy, is_same_dest, plan);
+                        reuse.add(&copy, is_same_dest, &content.spec.plan);
+                        bases.push(Base { files: copy.files.clone(), is_related: is_same_dest });
                         reuse.copies.push(copy);
                     }
                 }
@@ -77,6 +80,7 @@ impl Reuse {
                 ReuseSource::OldTree(files) => reuse.old_trees.push(files),
             }
         }
+        content.set_bases(bases);
         reuse
     }
 
@@ -84,27 +88,75 @@ impl Reuse {
     pub fn own_pages(&self, spec: &Spec) -> impl Iterator<Item = Input> {
         let own = self.copies.iter().map(|copy| &copy.manifest).find(|manifest| manifest.spec() == spec);
         (0..).map_while(move |index| {
-            Some(Input::Page { link: LinkId::NONE, index, page: own?.page(index)?.into() })
-        })
-    }
-
-    /// The blocks that are worth a [`Self::copy`], and those that are missing.
-    pub fn look_for(&self, content: &Content, blocks: Range<Block>) -> (Vec<Block>, Vec<Block>) {
-        blocks.partition(|&block| {
-            content.expected(block, None).is_some_and(|expected| {
-                self.take_over(content, &expected);
-                self.may_have(&expected) || self.parts_on_disk.iter().any(|part| part.may_have(&expected))
+            Some(Input::Page {
+                link: LinkId::NONE,
+                index,
+                page: own?.page(index)?.into(),
+                times: own?.page_times(index).map(Box::new),
             })
         })
     }
 
+    /// The blocks that are worth a [`Self::copy`], and what the exchange must hear of the others.
+    pub fn look_for(&self, content: &Content, blocks: Vec<Block>) -> (Vec<Block>, Input) {
+        let selection = content.selection();
+        let mut likely = Vec::new();
+        let mut missing = Vec::new();
+        let mut deferred = Vec::new();
+        for expected in blocks.into_iter().filter_map(|block| content.manifest().expected(block)) {
+            let block = expected.block;
+            self.take_over(content, &expected);
+            if !content.select(&selection, &expected) {
+                deferred.push((block, Deferral::Unselected(selection.generation)));
+                continue;
+            }
+            // A first file that nobody has selected would never come.
+            let repeats =
+                if selection.filters.is_none() { self.repeats(content, &expected) } else { Vec::new() };
+            let is_written = |first: Block| lock(&content.written).blocks.contains(first);
+            let coming = Vec::from_iter(repeats.iter().filter(|&&(first, _)| !is_written(first)));
+            let coming_bytes: usize = coming.iter().map(|(_, bytes)| bytes).sum();
+            match coming.iter().map(|&&(first, _)| first).max() {
+                Some(last) if coming_bytes > expected.len / REPEATS_PART_MIN => {
+                    deferred.push((block, Deferral::Repeats(last)))
+                }
+                _ if coming.len() < repeats.len()
+                    || self.may_have(content, &expected)
+                    || self.parts_on_disk.iter().any(|part| part.may_have(&expected)) =>
+                {
+                    likely.push(block);
+                }
+                _ => missing.push(miss(content, &expected)),
+            }
+        }
+        (likely, Input::Looked { missing, deferred })
+    }
+
     /// Returns what the exchange must hear of it.
     pub fn copy(&self, content: &Content, block: Block) -> Input {
-        match self.copy_block(content, block) {
+        let expected = content.manifest().expected(block).expect("a block is looked for after its page");
+        let selection = content.selection();
+        match self.copy_block(content, &expected) {
             Ok(true) => Input::Event(Event::Reused(block)),
-            Ok(false) => Input::Event(Event::Missing(vec![block])),
+            Ok(false) if content.select(&selection, &expected) => {
+                Input::Event(Event::Missing(vec![miss(content, &expected)]))
+            }
+            Ok(false) => Input::Looked {
+                missing: Vec::new(),
+                deferred: vec![(block, Deferral::Unselected(selection.generation))],
+            },
             Err(error) => Input::DiskFailed(error),
         }
+    }
+
+    /// The earlier blocks that have bytes of this one which no other copy has, each with how many.
+    fn repeats(&self, content: &Content, expected: &Expected) -> Vec<(Block, usize)> {
+        let is_elsewhere =
+            matches!(&expected.shape, Shape::Part { hash, .. } if self.parts.contains_key(hash));
+        if !content.spec.plan.is_tree() || is_elsewhere {
+            return Vec::new();
+        }
+        lock(&self.firsts).add(expected, |entry| self.small(entry).is_none())
     }
 
     fn add(&mut self, StoredCopy { manifest, seal, .. }: &StoredCopy, is_same_dest: bool, plan: &Plan) {
@@ -160,10 +212,13 @@ impl Reuse {
     }
 
     /// A block without bytes is always at hand.
-    fn may_have(&self, expected: &Expected) -> bool {
+    fn may_have(&self, content: &Content, expected: &Expected) -> bool {
         match &expected.shape {
             Shape::Part { .. } => {
-                self.likeliest(expected).is_some() || !self.of_same_size(expected).is_empty()
+                let bases = content.bases.known(expected.path()).unwrap_or_default();
+                self.likeliest(expected).is_some()
+                    || !self.of_same_size(content, expected).is_empty()
+                    || bases.iter().any(|base| base.unchanged_shift().is_some_and(|shift| shift != 0))
             }
             Shape::Pack(entries) => {
                 expected.len == 0 || entries.iter().any(|entry| self.small(entry).is_some())
@@ -182,30 +237,25 @@ impl Reuse {
         exact.or_else(|| self.by_path.get(expected.path())).copied()
     }
 
-    fn of_same_size(&self, expected: &Expected) -> &[Spot] {
-        let size = match expected.owner() {
-            Some(&Entry { item: Item::Large { size, .. }, .. }) => Some(size),
-            _ => self.size,
-        };
-        size.and_then(|size| self.by_size.get(&size))
-            .map_or(&[], |spots| &spots[..spots.len().min(TWINS_MAX)])
+    fn of_same_size(&self, content: &Content, expected: &Expected) -> &[Spot] {
+        let spots = content.file_size(expected).and_then(|size| self.by_size.get(&size));
+        spots.map_or(&[], |spots| &spots[..spots.len().min(TWINS_MAX)])
     }
 
-    fn read(&self, (copy, entry): Spot, offset: u64, room: &mut [u8]) -> bool {
+    fn original(&self, (copy, entry): Spot, offset: u64) -> Original<'_> {
         let StoredCopy { manifest, files, .. } = &self.copies[copy as usize];
         let path = match entry.map(|(pack, position)| (&manifest.pieces()[pack as usize], position)) {
             Some((Piece::Pack(entries), position)) => &*entries[usize::from(position)].path,
             _ => &[],
         };
-        files.read_at(path, offset, room).is_ok()
+        Original { start: 0, files, path: path.into(), offset }
     }
 
     /// Returns whether the whole block is now stored.
-    fn copy_block(&self, content: &Content, block: Block) -> io::Result<bool> {
-        let Some(expected) = content.manifest().expected(block) else { return Ok(false) };
-        for part in self.parts_on_disk.iter().filter(|part| part.may_have(&expected)) {
+    fn copy_block(&self, content: &Content, expected: &Expected) -> io::Result<bool> {
+        for part in self.parts_on_disk.iter().filter(|part| part.may_have(expected)) {
             let mut buffer = content.pool.take();
-            let is_read = part.read(&expected, buffer.as_mut()).is_ok();
+            let is_read = part.read(expected, buffer.as_mut()).is_ok();
             if let Some(block) =
                 is_read.then(|| expected.clone().verify(buffer.freeze(expected.len))).flatten()
             {
@@ -213,59 +263,121 @@ impl Reuse {
                 return if is_own {
                     content.keep(&block).map(|()| true)
                 } else {
-                    content.write_reused(&block, Vec::new())
+                    content.write_reused(&block, Vec::new(), &[])
                 };
             }
         }
-        let offset = match &expected.shape {
-            Shape::Part { offset, .. } => *offset,
-            Shape::Pack(entries) => return self.copy_pack(content, &expected, entries),
-        };
-        let attempt = |spot: Spot| {
-            let mut buffer = content.pool.take();
-            let is_read = self.read(spot, offset, &mut buffer.as_mut()[..expected.len]);
-            is_read.then(|| expected.clone().verify(buffer.freeze(expected.len)))?
+        match expected.shape {
+            Shape::Part { offset, .. } => self.copy_part(content, expected, offset),
+            Shape::Pack(_) => self.copy_pack(content, expected),
+        }
+    }
+
+    fn copy_part(&self, content: &Content, expected: &Expected, offset: u64) -> io::Result<bool> {
+        let attempt = |spot: Spot| read_part(content, expected, self.original(spot, offset));
+        let repeated = || {
+            let first = lock(&self.firsts).of_part(expected);
+            let (files, first) = written_block(content, first?)?;
+            read_part(
+                content,
+                expected,
+                Original { start: 0, files, path: first.path().to_vec().into(), offset },
+            )
         };
         let by_size = || {
             let known = lock(&self.twins).get(expected.path()).copied();
             if let Some(twin) = known {
                 return attempt(twin?);
             }
-            let spots = self.of_same_size(&expected);
+            let spots = self.of_same_size(content, expected);
             let found = spots.iter().find_map(|&spot| Some((spot, attempt(spot)?)));
             if !spots.is_empty() {
                 lock(&self.twins).insert(expected.path().into(), found.as_ref().map(|(spot, _)| *spot));
             }
             found.map(|(_, block)| block)
         };
-        match self.likeliest(&expected).and_then(attempt).or_else(by_size) {
-            Some(block) => content.write_reused(&block, Vec::new()),
+        let bases = content.bases.known(expected.path()).unwrap_or_default();
+        let moved = || {
+            bases.iter().find_map(|base| {
+                let (files, path) = base.location();
+                let offset = offset.checked_add_signed(base.unchanged_shift()?)?;
+                read_part(content, expected, Original { start: 0, files, path: path.into(), offset })
+            })
+        };
+        match self.likeliest(expected).and_then(attempt).or_else(repeated).or_else(moved).or_else(by_size) {
+            Some((block, original)) => content.write_reused(&block, Vec::new(), &[original]),
             None => Ok(false),
         }
     }
 
+    /// Where this node has a small file: in another copy, or else in an earlier pack of this content.
+    fn small_original<'a>(&'a self, content: &'a Content, entry: &Entry) -> Option<(Original<'a>, Id)> {
+        if let Some((spot, id)) = self.small(entry) {
+            return Some((self.original(spot, 0), id));
+        }
+        let Item::Small { id, .. } = entry.item else { return None };
+        let first = lock(&self.firsts).of_file(id);
+        let (files, first) = written_block(content, first?)?;
+        let is_equal = |other: &&Entry| matches!(other.item, Item::Small { id: other, .. } if other == id);
+        let path = first.entries().iter().find(is_equal)?.path.to_vec().into();
+        Some((Original { start: 0, files, path, offset: 0 }, id))
+    }
+
     /// The files that are at hand are written, and only the others will be asked for.
-    fn copy_pack(&self, content: &Content, expected: &Expected, entries: &[Entry]) -> io::Result<bool> {
+    fn copy_pack(&self, content: &Content, expected: &Expected) -> io::Result<bool> {
         // An edited copy is rare, so files are hashed one by one only once the pack has failed.
         for is_wary in [false, true] {
             let mut buffer = content.pool.take();
             let mut len = 0;
             let mut found = Vec::new();
             let mut missing = Vec::new();
-            for (position, entry) in (0..=u16::MAX).zip(entries) {
+            let mut originals = Vec::new();
+            for (position, entry) in (0..=u16::MAX).zip(expected.entries()) {
                 let room = &mut buffer.as_mut()[len..len + entry.packed_bytes()];
-                let is_here = room.is_empty()
-                    || self.small(entry).is_some_and(|(spot, id)| {
-                        self.read(spot, 0, room) && (!is_wary || blake3::hash(room) == id.0)
+                if !room.is_empty() {
+                    let original = self.small_original(content, entry).filter(|(original, id)| {
+                        original.read(room) && (!is_wary || blake3::hash(room) == id.0)
                     });
-                len += if is_here { room.len() } else { 0 };
-                if is_here { &mut found } else { &mut missing }.push(position);
+                    let Some((original, _)) = original else {
+                        missing.push(position);
+                        continue;
+                    };
+                    originals.extend(
+                        (room.len() >= REFLINK_BYTES_MIN).then_some(Original { start: len, ..original }),
+                    );
+                }
+                len += room.len();
+                found.push(position);
             }
             let wanted = if missing.is_empty() { Some(expected.clone()) } else { expected.narrow(&found) };
             if let Some(block) = wanted.and_then(|wanted| wanted.verify(buffer.freeze(len))) {
-                return content.write_reused(&block, missing);
+                return content.write_reused(&block, missing, &originals);
             }
         }
         Ok(false)
     }
+}
+
+/// The block will be asked for, and its request names the bases of its file.
+fn miss(content: &Content, expected: &Expected) -> Block {
+    if let Shape::Part { .. } = expected.shape {
+        content.bases.look_up(expected.path(), content.file_size(expected));
+    }
+    expected.block
+}
+
+fn read_part<'a>(
+    content: &Content,
+    expected: &Expected,
+    original: Original<'a>,
+) -> Option<(Verified, Original<'a>)> {
+    let mut buffer = content.pool.take();
+    original.read(&mut buffer.as_mut()[..expected.len]).then_some(())?;
+    Some((expected.clone().verify(buffer.freeze(expected.len))?, original))
+}
+
+/// One of the content's own blocks, with the files that hold it.
+fn written_block(content: &Content, block: Block) -> Option<(&ContentFiles, Expected)> {
+    let is_written = lock(&content.written).blocks.contains(block);
+    Some((content.files.as_deref().filter(|_| is_written)?, content.manifest().expected(block)?))
 }

@@ -262,6 +262,7 @@ impl Daemon {
                 self.values.stop(broadcast);
             }
             Action::ToTransfer(broadcast, event) => self.transfers.running[&broadcast].send_event(event),
+            Action::Select(broadcast, selection) => self.transfers.running[&broadcast].select(selection),
             Action::AcceptLinks(broadcast) => self.transfers.accept_links(broadcast),
             Action::ForgetRecent(broadcast) => self.transfers.running[&broadcast].content.forget_recent(),
             Action::Reply(client, reply) => {

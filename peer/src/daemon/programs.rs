@@ -21,7 +21,8 @@ use tracing::warn;
 use super::{Config, Mode, disks::Disks};
 use crate::{
     blocks::Pool,
-    disk::{CopyError, PerPlace, Place},
+    disk::{CopyError, PerPlace, Place, Subset},
+    ingest::Filter,
     links::on_disk,
     local::{self, Ask, Chunk, Held, Reply, Request, Socket},
 };
@@ -164,7 +165,10 @@ async fn serve(
             match (next, reply) {
                 (None, reply) => client.send(&reply).await?,
                 (Some(Ask::Read), Reply::Done(held)) => {
-                    send_bytes(&mut client, shared, held, is_owner).await?
+                    send_bytes(&mut client, shared, held, Filter::default(), is_owner).await?
+                }
+                (Some(Ask::ReadSome(includes)), Reply::Done(held)) => {
+                    send_bytes(&mut client, shared, held, Filter::new(&includes, &[])?, is_owner).await?
                 }
                 (Some(next), _) => break next,
             }
@@ -173,7 +177,13 @@ async fn serve(
 }
 
 /// A program of another user gets only what the content's modes would let it read.
-async fn send_bytes(client: &mut Socket, shared: &Shared, held: Held, is_owner: bool) -> io::Result<()> {
+async fn send_bytes(
+    client: &mut Socket,
+    shared: &Shared,
+    held: Held,
+    filter: Filter,
+    is_owner: bool,
+) -> io::Result<()> {
     let place = if held.path.starts_with(&shared.cache_folder) { Place::Cache } else { Place::Dest };
     let _turn = shared.readers[place].acquire().await.expect("the semaphore is never closed");
     let disk = &shared.disks[place];
@@ -188,21 +198,26 @@ async fn send_bytes(client: &mut Socket, shared: &Shared, held: Held, is_owner: 
         CopyError::Damaged(why) => Chunk::Damaged(why),
         CopyError::Io(error) => Chunk::Failed(error.to_string()),
     };
-    let copy = match on_disk(disk, move || held.open()).await {
-        Ok(copy) => Arc::new(copy),
+    let open = move || held.open().map(|copy| (Subset::new(&copy.manifest, &filter), Arc::new(copy)));
+    let (subset, copy) = match on_disk(disk, open).await {
+        Ok(opened) => opened,
         Err(error) => return send(failure(error), &[]).await,
     };
     let stream = async {
-        if !is_owner && !copy.is_readable_by_group() {
+        if !is_owner && !copy.is_readable_by_group(&subset) {
             return send(Chunk::Failed("its modes let only the daemon's user read it".into()), &[]).await;
         }
         let spec = copy.manifest.spec();
         let pool = Pool::new(spec.plan.block_size.bytes());
         send(Chunk::Spec(spec.clone().into()), &[]).await?;
-        for page in (0..).map_while(|index| copy.manifest.page(index)) {
+        for (index, page) in (0..).map_while(|index| Some((index, copy.manifest.page(index)?))) {
+            if let Some(times) = copy.manifest.page_times(index) {
+                send(Chunk::Times(times), &[]).await?;
+            }
             send(Chunk::Page(page.into()), &[]).await?;
         }
-        for expected in (0..).map_while(|block| copy.manifest.expected(block)) {
+        for expected in (0..copy.manifest.blocks()).filter_map(|block| subset.expected(&copy.manifest, block))
+        {
             let copy = copy.clone();
             let pool = pool.clone();
             match on_disk(disk, move || copy.read_block(expected, &pool)).await {

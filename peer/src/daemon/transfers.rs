@@ -2,7 +2,6 @@
 
 use std::{
     collections::HashMap,
-    sync::Arc,
     time::{Duration, Instant},
 };
 
@@ -68,18 +67,21 @@ impl Daemon {
         });
         let disk = self.disks.block_threads(place);
         let start = match kind {
-            TransferKind::Serve(copy) => {
-                let content = Content::new(copy.manifest, Some(Arc::new(copy.files)), allowance);
+            TransferKind::Serve { copy, bases } => {
+                let content = Content::new(copy.manifest, Some(copy.files), allowance);
+                content.set_bases(bases);
                 Start { content, role: Role::Holder, reuse: None, disk, notify }
             }
             TransferKind::Fetch { spec, files, reuse } => {
                 let plan = spec.plan;
                 let stores = self.disks.stores.clone();
                 let reuses = Reuse::is_worthwhile(&reuse, &plan);
+                let content = Content::new(Manifest::new(spec), Some(files), allowance);
                 Start {
-                    content: Content::new(Manifest::new(spec), Some(files), allowance),
+                    content: content.clone(),
                     role: Role::Leecher { seed: u64::from_le_bytes(signing::random()), reuses },
-                    reuse: reuses.then(|| Box::new(move || Reuse::open(reuse, &stores, &plan)) as OpenReuse),
+                    reuse: reuses
+                        .then(|| Box::new(move || Reuse::open(reuse, &stores, &content)) as OpenReuse),
                     disk,
                     notify,
                 }

@@ -188,6 +188,12 @@ impl OpenStore<'_> {
         self.open_folders(&Vec::from_iter(dest.split().0))
     }
 
+    /// The folder that the dest will lie in, or else the last one on its way that exists.
+    pub fn open_nearest_folder(&self, dest: &Dest) -> Option<File> {
+        let names = Vec::from_iter(dest.split().0);
+        (0..=names.len()).rev().find_map(|count| self.open_folders(&names[..count]).ok())
+    }
+
     fn open_folders(&self, names: &[&str]) -> io::Result<File> {
         names.iter().try_fold(self.root.open(b".", Access::Folder)?, |folder, name| enter(&*folder, name))
     }
@@ -245,7 +251,7 @@ fn way_to_store(dest: &Dest) -> String {
 
 pub(super) fn make_and_enter(parent: &dyn OpenFile, name: &str) -> io::Result<File> {
     if if_exists(parent.stat(name.as_bytes()))?.is_none() {
-        match parent.make_folder(name.as_bytes(), 0o777) {
+        match parent.make_public_folder(name.as_bytes()) {
             Err(error) if error.kind() != io::ErrorKind::AlreadyExists => return Err(error),
             _ => {}
         }

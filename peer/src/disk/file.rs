@@ -2,7 +2,7 @@
 
 use std::{any::Any, io, ops::Range, path::Path};
 
-use strew_protocol::Seconds;
+use strew_protocol::{Seconds, times::UnixNanos};
 
 pub type File = Box<dyn OpenFile>;
 
@@ -32,6 +32,16 @@ pub trait OpenFile: Any + Send + Sync {
 
     fn make_folder(&self, path: &[u8], mode: u32) -> io::Result<()>;
 
+    /// Everyone may enter and list it, whatever the umask, unless this folder's default ACL says otherwise.
+    fn make_public_folder(&self, path: &[u8]) -> io::Result<()> {
+        self.make_folder(path, 0o755)
+    }
+
+    /// Whether what is made in this folder gets its group, or an ACL, from it.
+    fn passes_on_rights(&self) -> bool {
+        false
+    }
+
     fn make_symlink(&self, path: &[u8], target: &[u8]) -> io::Result<()>;
 
     fn read_symlink(&self, path: &[u8]) -> io::Result<Vec<u8>>;
@@ -58,6 +68,11 @@ pub trait OpenFile: Any + Send + Sync {
         Err(io::ErrorKind::Unsupported.into())
     }
 
+    /// Makes these bytes zeros that take no room. The size stays.
+    fn punch_hole(&self, _range: Range<u64>) -> io::Result<()> {
+        Err(io::ErrorKind::Unsupported.into())
+    }
+
     /// For a file that was empty when it was opened.
     fn append(&self, bytes: &[u8]) -> io::Result<()>;
 
@@ -67,6 +82,19 @@ pub trait OpenFile: Any + Send + Sync {
 
     /// Sets the modification time to now.
     fn touch(&self) -> io::Result<()>;
+
+    /// An empty path stands for the open file itself.
+    fn set_modified(&self, path: &[u8], time: UnixNanos) -> io::Result<()>;
+
+    /// As [`Self::reflink`], for the bytes that start at `source_offset`. `InvalidInput` is about this range alone.
+    fn reflink_range(
+        &self,
+        _range: Range<u64>,
+        _source: &dyn OpenFile,
+        _source_offset: u64,
+    ) -> io::Result<()> {
+        Err(io::ErrorKind::Unsupported.into())
+    }
 
     /// Makes this file share its disk blocks with `source`, where the file system can.
     fn reflink(&self, source: &dyn OpenFile) -> io::Result<()>;
@@ -86,6 +114,8 @@ pub trait OpenFile: Any + Send + Sync {
 pub enum Access {
     /// No symlink is followed anywhere on the path, since users may have put some into a delivered tree.
     Read,
+    /// For a user's input, whose symlinks stand for what they lead to.
+    ReadFollowing,
     /// As `Read`, also if the file's mode shuts its owner out, as that of `/etc/shadow` may.
     ReadOwn,
     Folder,

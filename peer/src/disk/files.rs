@@ -4,9 +4,13 @@
 //! empty for a lone file.
 
 use std::{
+    borrow::Cow,
     collections::BTreeSet,
     io,
-    sync::{Arc, Mutex, PoisonError, RwLock},
+    sync::{
+        Mutex, PoisonError, RwLock,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
 };
 
 use strew_protocol::{
@@ -14,13 +18,12 @@ use strew_protocol::{
     block::{Expected, Shape, Verified, spans},
     listing::{Entry, Item},
     lock,
-    manifest::Seal,
 };
 
 use super::{
-    Access, File, FileKind, OpenFile, Stat, SyncScope,
-    file::if_exists,
+    Access, File, FileKind, OpenFile, Subset, SyncScope,
     large_writes::{LargeWrite, LargeWrites},
+    sparse,
 };
 
 /// Beyond this many files, one sync of the whole file system is cheaper than one for each.
@@ -29,7 +32,7 @@ pub(super) const SINGLE_SYNCS_MAX: usize = 128;
 const LARGE_BYTES_MIN: u64 = 64 << 20;
 
 pub struct ContentFiles {
-    root: File,
+    pub(super) root: File,
     is_tree: bool,
     /// The modes of what a user is sending must not be touched.
     read_access: Access,
@@ -41,6 +44,32 @@ pub struct ContentFiles {
     sync_error: Mutex<Option<String>>,
     busy: Mutex<BusyTime>,
     large_writes: Box<LargeWrites>,
+    /// Some small files have not been given their times as they were written.
+    pub(super) lacks_times: AtomicBool,
+    has_no_reflinks: AtomicBool,
+}
+
+pub struct BlockWrite<'a> {
+    pub block: &'a Verified,
+    pub content_size: Option<u64>,
+    /// Tells how far the disk lags.
+    pub unsynced_bytes: u64,
+    pub originals: &'a [Original<'a>],
+}
+
+/// Where a part, or a file of a pack, has been read from. The two may share their room on the disk.
+pub struct Original<'a> {
+    /// In the block.
+    pub start: usize,
+    pub files: &'a ContentFiles,
+    pub path: Cow<'a, [u8]>,
+    pub offset: u64,
+}
+
+impl Original<'_> {
+    pub fn read(&self, room: &mut [u8]) -> bool {
+        self.files.read_at(&self.path, self.offset, room).is_ok()
+    }
 }
 
 /// The time for which any change has been under way.
@@ -53,8 +82,8 @@ struct BusyTime {
 
 impl ContentFiles {
     /// What a user is sending.
-    pub fn of_input(root: File) -> io::Result<Self> {
-        Self::new(root, Access::Read)
+    pub fn of_input(root: File, follows_links: bool) -> io::Result<Self> {
+        Self::new(root, if follows_links { Access::ReadFollowing } else { Access::Read })
     }
 
     pub fn open(folder: &dyn OpenFile, name: &[u8]) -> io::Result<Self> {
@@ -85,6 +114,8 @@ impl ContentFiles {
             sync_error: Mutex::default(),
             busy: Mutex::default(),
             large_writes: Box::default(),
+            lacks_times: AtomicBool::new(false),
+            has_no_reflinks: AtomicBool::new(false),
         })
     }
 
@@ -150,9 +181,10 @@ impl ContentFiles {
         self.root.stat(path).is_ok_and(|stat| stat.size >= end)
     }
 
-    /// Makes the files of a pack that have no bytes.
-    pub fn write_empty(&self, expected: &Expected) -> io::Result<()> {
+    /// Completes a block whose bytes are in place already: a pack may have files without bytes.
+    pub fn keep(&self, expected: &Expected) -> io::Result<()> {
         let Shape::Pack(entries) = &expected.shape else { return Ok(()) };
+        self.lacks_times.store(true, Relaxed);
         for entry in entries.iter() {
             if let Item::Small { mode, size: 0, .. } = entry.item {
                 self.writer(&entry.path)?.set_mode(mode)?;
@@ -161,15 +193,35 @@ impl ContentFiles {
         Ok(())
     }
 
-    fn entry(&self, path: &[u8]) -> io::Result<File> {
+    pub(super) fn entry(&self, path: &[u8]) -> io::Result<File> {
         self.root.open(path, self.read_access)
     }
 
+    fn with_file<T>(&self, path: &[u8], work: impl FnOnce(&dyn OpenFile) -> io::Result<T>) -> io::Result<T> {
+        if self.is_tree { work(&*self.entry(path)?) } else { work(&*self.root) }
+    }
+
     pub fn read_at(&self, path: &[u8], offset: u64, room: &mut [u8]) -> io::Result<()> {
-        match self.is_tree {
-            true => self.entry(path)?.read_exact_at(room, offset),
-            false => self.root.read_exact_at(room, offset),
-        }
+        self.with_file(path, |file| file.read_exact_at(room, offset))
+    }
+
+    /// This call does not block.
+    pub fn is_tree(&self) -> bool {
+        self.is_tree
+    }
+
+    pub fn has(&self, path: &[u8]) -> bool {
+        self.root.stat(path).is_ok()
+    }
+
+    /// `None` unless it is a plain file that can be read.
+    pub fn file_size(&self, path: &[u8]) -> Option<u64> {
+        let stat = self.with_file(path, |file| file.stat(b"")).ok()?;
+        (stat.kind == FileKind::File).then_some(stat.size)
+    }
+
+    pub fn list(&self, folder: &[u8]) -> io::Result<Vec<Vec<u8>>> {
+        if folder.is_empty() { self.root.list() } else { self.entry(folder)?.list() }
     }
 
     /// Fills `expected.len` bytes, unverified. An error names the file.
@@ -187,45 +239,91 @@ impl ContentFiles {
 
     /// For a caller that syncs only at the end.
     pub fn write(&self, block: &Verified) -> io::Result<()> {
-        self.write_arriving(block, None, u64::MAX)
+        self.write_arriving(&BlockWrite {
+            block,
+            content_size: None,
+            unsynced_bytes: u64::MAX,
+            originals: &[],
+        })
     }
 
-    /// `size` is that of the whole content, and `unsynced_bytes` tells how far the disk lags.
-    pub fn write_arriving(&self, block: &Verified, size: Option<u64>, unsynced_bytes: u64) -> io::Result<()> {
-        let expected = block.expected();
-        match &expected.shape {
-            &Shape::Part { offset, .. } => {
-                let (path, bytes) = (expected.path(), block.bytes());
-                let (opened, size) = match expected.owner() {
-                    Some(&Entry { item: Item::Large { size, .. }, .. }) => {
-                        (Some(self.writer(path)?), Some(size))
-                    }
-                    _ => (None, size),
-                };
-                let file = &**opened.as_ref().unwrap_or(&self.root);
-                match size.filter(|&size| size >= LARGE_BYTES_MIN) {
-                    Some(file_size) => self.large_writes.write(&LargeWrite {
-                        file,
-                        path,
-                        file_size,
-                        offset,
-                        bytes,
-                        unsynced_bytes,
-                    }),
-                    None => file.write_all_at(bytes, offset),
-                }
+    pub fn write_arriving(&self, write: &BlockWrite) -> io::Result<()> {
+        let expected = write.block.expected();
+        let bytes = write.block.bytes();
+        let &Shape::Part { offset, .. } = &expected.shape else { return self.write_pack(write) };
+        let path = expected.path();
+        let (opened, size) = match expected.owner() {
+            Some(&Entry { item: Item::Large { size, .. }, .. }) => (Some(self.writer(path)?), Some(size)),
+            _ => (None, write.content_size),
+        };
+        let file = &**opened.as_ref().unwrap_or(&self.root);
+        if self.write_without_room(file, bytes, offset, write.originals.first())? {
+            return Ok(());
+        }
+        let unsynced_bytes = write.unsynced_bytes;
+        match size.filter(|&size| size >= LARGE_BYTES_MIN) {
+            Some(file_size) => {
+                self.large_writes.write(&LargeWrite { file, path, file_size, offset, bytes, unsynced_bytes })
             }
-            Shape::Pack(entries) => {
-                for (entry, range) in spans(entries) {
-                    if let Item::Small { mode, .. } = entry.item {
-                        let file = self.writer(&entry.path)?;
-                        file.write_all_at(&block.bytes()[range], 0)?;
-                        file.set_mode(mode)?;
-                    }
-                }
-                Ok(())
+            None => file.write_all_at(bytes, offset),
+        }
+    }
+
+    /// Times are set while each file is open, since coming back to them would write a million inodes twice.
+    fn write_pack(&self, BlockWrite { block, originals, .. }: &BlockWrite) -> io::Result<()> {
+        let pack = block.expected();
+        for (position, (entry, range)) in spans(pack.entries()).enumerate() {
+            let Item::Small { mode, .. } = entry.item else { continue };
+            let file = self.writer(&entry.path)?;
+            let original = originals.iter().find(|original| original.start == range.start);
+            let bytes = &block.bytes()[range];
+            if !self.write_without_room(&*file, bytes, 0, original)? {
+                file.write_all_at(bytes, 0)?;
+            }
+            file.set_mode(mode)?;
+            match pack.time(position) {
+                Some(time) => file.set_modified(b"", time)?,
+                None => self.lacks_times.store(true, Relaxed),
             }
         }
+        Ok(())
+    }
+
+    /// Writes bytes as a reflink or with holes. Returns false if neither applies.
+    fn write_without_room(
+        &self,
+        file: &dyn OpenFile,
+        bytes: &[u8],
+        offset: u64,
+        original: Option<&Original>,
+    ) -> io::Result<bool> {
+        if let Some(original) = original
+            && self.reflink_range(file, bytes, offset, original)
+        {
+            return Ok(true);
+        }
+        if !sparse::has_zero_page(bytes) {
+            return Ok(false);
+        }
+        self.large_writes.keep_to_cache();
+        sparse::write(file, bytes, offset).map(|()| true)
+    }
+
+    /// The original may have been edited since `bytes` were read from it, so the result is compared with them.
+    fn reflink_range(&self, file: &dyn OpenFile, bytes: &[u8], offset: u64, original: &Original) -> bool {
+        if bytes.is_empty() || self.has_no_reflinks.load(Relaxed) {
+            return false;
+        }
+        let range = offset..offset + bytes.len() as u64;
+        let linked = original
+            .files
+            .with_file(&original.path, |source| file.reflink_range(range, source, original.offset));
+        if let Err(error) = linked {
+            self.has_no_reflinks.store(error.kind() == io::ErrorKind::Unsupported, Relaxed);
+            return false;
+        }
+        let mut found = vec![0; bytes.len()];
+        file.read_exact_at(&mut found, offset).is_ok() && found == bytes
     }
 
     /// Writes to a lone file whose hashes are being made of these very bytes.
@@ -262,7 +360,7 @@ impl ContentFiles {
         slashes.map(|(len, _)| &path[..len]).try_for_each(|folder| self.make_folder(folder))
     }
 
-    fn make_folder(&self, path: &[u8]) -> io::Result<()> {
+    pub(super) fn make_folder(&self, path: &[u8]) -> io::Result<()> {
         match self.root.make_folder(path, 0o700) {
             Err(error) if error.kind() == io::ErrorKind::AlreadyExists => Ok(()),
             made => made,
@@ -283,8 +381,8 @@ impl ContentFiles {
     }
 
     /// With every block written, makes the rest of the listing, and makes it all durable.
-    pub fn finish(&self, packs: &[Arc<[Entry]>], seal: Seal) -> io::Result<()> {
-        self.sync_with(|| self.arrange(packs, seal, true))
+    pub fn finish(&self, subset: &Subset) -> io::Result<()> {
+        self.sync_with(|| self.arrange(subset, true))
     }
 
     fn sync_with(&self, sync: impl FnOnce() -> io::Result<()>) -> io::Result<()> {
@@ -293,65 +391,6 @@ impl ContentFiles {
             *error = Some(new.to_string());
         }
         error.clone().map_or(Ok(()), |error| Err(io::Error::other(error)))
-    }
-
-    /// Makes the folders and the symlinks, and sets the modes.
-    pub(super) fn arrange(&self, packs: &[Arc<[Entry]>], seal: Seal, syncs: bool) -> io::Result<()> {
-        if !self.is_tree && self.root.stat(b"")?.size > seal.size {
-            self.root.set_len(seal.size)?;
-        }
-        let entries = || packs.iter().flat_map(|entries| entries.iter());
-        for entry in entries().filter(|entry| matches!(entry.item, Item::Folder { .. })) {
-            self.make_folder(&entry.path)?;
-        }
-        for entry in entries() {
-            if let Item::Link { target } = &entry.item {
-                self.root.make_symlink(&entry.path, target)?;
-            }
-        }
-        let mut is_synced = syncs && entries().nth(SINGLE_SYNCS_MAX).is_none();
-        // This goes backwards, since a folder's mode may shut us out of it.
-        for entry in entries().rev() {
-            let file = match entry.item {
-                Item::Folder { mode } | Item::Large { mode, .. } => {
-                    let file = self.entry(&entry.path)?;
-                    file.set_mode(mode)?;
-                    Ok(file)
-                }
-                Item::Small { .. } if is_synced => self.entry(&entry.path),
-                _ => continue,
-            };
-            match file {
-                Ok(file) if is_synced => file.sync(SyncScope::File)?,
-                _ => is_synced = false,
-            }
-        }
-        self.root.set_mode(seal.kind.mode())?;
-        if !syncs {
-            return Ok(());
-        }
-        if !is_synced {
-            self.root.sync(SyncScope::FileSystem)?;
-        }
-        self.root.sync(SyncScope::File)
-    }
-
-    /// How an entry differs from its listing, apart from a file's bytes.
-    pub(super) fn mismatch(&self, Entry { path, item }: &Entry) -> io::Result<Option<&'static str>> {
-        let Some(stat) = if_exists(self.root.stat(path))? else { return Ok(Some("is missing")) };
-        Ok(match *item {
-            Item::Link { ref target } => {
-                let is_same = stat.kind == FileKind::Symlink && self.root.read_symlink(path)? == **target;
-                (!is_same).then_some("is no longer that symlink")
-            }
-            Item::Folder { mode } => compare(&stat, mode, None),
-            Item::Small { mode, size, .. } => compare(&stat, mode, Some(size.into())),
-            Item::Large { mode, size } => compare(&stat, mode, Some(size)),
-        })
-    }
-
-    pub(super) fn root_mismatch(&self, seal: Seal, is_tree: bool) -> io::Result<Option<&'static str>> {
-        Ok(compare(&self.root.stat(b"")?, seal.kind.mode(), (!is_tree).then_some(seal.size)))
     }
 }
 
@@ -368,19 +407,5 @@ impl BusyTime {
         if self.changes == 0 {
             self.total += now - self.since;
         }
-    }
-}
-
-/// A folder has no `size`.
-fn compare(found: &Stat, mode: u32, size: Option<u64>) -> Option<&'static str> {
-    let kind = if size.is_some() { FileKind::File } else { FileKind::Folder };
-    if found.kind != kind {
-        Some("has changed its kind")
-    } else if size.is_some_and(|size| size != found.size) {
-        Some("has another size")
-    } else if found.mode != mode & 0o777 {
-        Some("has other permissions")
-    } else {
-        None
     }
 }

@@ -39,8 +39,10 @@ pub enum Job {
     Clear { dest: Dest, own: Vec<CopyName> },
     /// Deletes a copy or a part. `heir` gets the files that programs have added to it.
     Delete { name: CopyName, files: Weak<ContentFiles>, heir: Option<CopyName> },
-    /// `Opened` answers.
-    Open { name: CopyName },
+    /// Lets programs open a part of which they want only what has arrived.
+    WriteManifest { name: CopyName, files: Arc<ContentFiles>, manifest: Arc<Mutex<Manifest>> },
+    /// `Opened` answers. `bases` are other versions, which leechers may have too.
+    Open { name: CopyName, bases: Vec<CopyName> },
     /// Reads every byte. `Checked` answers if the content is intact.
     Check { name: CopyName, record: Box<Record>, threads: usize },
 }
@@ -101,7 +103,10 @@ pub enum Done {
         manifest_bytes: u64,
         disk_ms: u64,
     },
-    Opened(Box<StoredCopy>),
+    Opened {
+        copy: Box<StoredCopy>,
+        bases: Vec<ContentFiles>,
+    },
     Checked {
         is_record_intact: bool,
     },

@@ -43,7 +43,7 @@ enum Mode {
     #[default]
     Cached,
     Direct,
-    /// The file system cannot do better.
+    /// The file system cannot do better, or there are holes.
     AlwaysCached,
 }
 
@@ -86,6 +86,13 @@ impl LargeWrites {
         }
         // If the disk is at fault, this tells how.
         write.file.write_all_at(write.bytes, write.offset)
+    }
+
+    /// Making room ahead would fill a file's holes, so from now on all writes go through the cache.
+    pub fn keep_to_cache(&self) {
+        if *self.mode.read().unwrap_or_else(PoisonError::into_inner) != Mode::AlwaysCached {
+            *self.mode.write().unwrap_or_else(PoisonError::into_inner) = Mode::AlwaysCached;
+        }
     }
 
     /// Returns whether the cache has become the limit.

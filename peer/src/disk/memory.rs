@@ -9,7 +9,7 @@ use std::{
 
 use rand::{Rng, RngExt};
 use rustix::io::Errno;
-use strew_protocol::{Seconds, lock};
+use strew_protocol::{Seconds, lock, times::UnixNanos};
 
 use super::{
     Access, File, FileKind, OpenFile, Space, Stat, SyncScope, Volume,
@@ -474,6 +474,12 @@ impl OpenFile for MemoryFile {
     fn touch(&self) -> io::Result<()> {
         let mut state = call(&self.state)?;
         state.inodes[self.inode].modified = state.now;
+        Ok(())
+    }
+
+    fn set_modified(&self, path: &[u8], time: UnixNanos) -> io::Result<()> {
+        let inode = self.stat(path)?.inode;
+        lock(&self.state).inodes[inode as usize].modified = time as f64 / 1e9;
         Ok(())
     }
 

@@ -2,7 +2,7 @@
 
 use std::{io, sync::Arc};
 
-use strew_protocol::frame;
+use strew_protocol::{dest::STORE_FOLDER, frame};
 
 use super::{
     Access, ContentFiles, CopyName, Create, DiskError, Done, FileKind, file::join, store::OpenStore,
@@ -40,8 +40,25 @@ impl OpenStore<'_> {
             .map(|old| self.folder.rename(&old.content(), &*self.folder, &name, true))
         {
             Some(Ok(())) => ContentFiles::take_over_file(&*self.folder, &name),
-            _ => ContentFiles::create(&*self.folder, &name, create.label.is_tree),
+            _ => match self.create_beside_dest(create) {
+                Some(files) => Ok(files),
+                None => ContentFiles::create(&*self.folder, &name, create.label.is_tree),
+            },
         }
+    }
+
+    /// Content must get the group and the ACL that it would have if it were written at its dest. Only the kernel can
+    /// give a group that the daemon is not in. So it is made there, empty, and moved to the store at once.
+    fn create_beside_dest(&self, create: &Create) -> Option<ContentFiles> {
+        let folder =
+            self.open_nearest_folder(&create.label.dest).filter(|folder| folder.passes_on_rights())?;
+        let passing_name = format!("{STORE_FOLDER}-{}", create.name).into_bytes();
+        let files = ContentFiles::create(&*folder, &passing_name, create.label.is_tree).ok()?;
+        if folder.rename(&passing_name, &*self.folder, &create.name.content(), true).is_ok() {
+            return Some(files);
+        }
+        let _ = folder.remove_file(&passing_name).or_else(|_| folder.remove_empty_folder(&passing_name));
+        None
     }
 
     fn check_room(&self, create: &Create, bytes_at_hand: impl Fn() -> u64) -> Result<(), DiskError> {

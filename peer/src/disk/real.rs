@@ -6,7 +6,7 @@ use std::{
     ops::Range,
     os::{
         fd::AsRawFd,
-        unix::fs::{FileExt, MetadataExt},
+        unix::fs::{FileExt, MetadataExt, PermissionsExt},
     },
     path::{Path, PathBuf},
     sync::{Arc, LazyLock, PoisonError, RwLock},
@@ -17,12 +17,15 @@ use rustix::{
     fs::{self as sys, AtFlags, FileType, Mode, OFlags, RenameFlags, ResolveFlags, StatVfsMountFlags},
     io::Errno,
 };
-use strew_protocol::{Seconds, data_folder};
+use strew_protocol::{Seconds, data_folder, times::UnixNanos};
 
 use super::{Access, File, FileKind, OpenFile, Space, Stat, SyncScope, Volume, delete, file::downcast};
 
 /// A FIFO that someone has put in a file's place must not hold us.
 const OPEN: OFlags = OFlags::NOFOLLOW.union(OFlags::CLOEXEC).union(OFlags::NONBLOCK).union(OFlags::NOCTTY);
+const PUBLIC_MODE: u32 = 0o755;
+const DEFAULT_ACL: &str = "system.posix_acl_default";
+const NANOS_PER_SECOND: i64 = 1_000_000_000;
 const EXT4_MAGIC: u32 = 0xef53;
 const XFS_MAGIC: u32 = 0x5846_5342;
 
@@ -65,7 +68,10 @@ impl Volume for RealVolume {
     }
 
     fn create(&self) -> io::Result<()> {
-        data_folder::create_folder(&self.path)
+        let missing =
+            Vec::from_iter(self.path.ancestors().take_while(|above| !Path::new(".").join(above).exists()));
+        data_folder::create_folder(&self.path)?;
+        missing.into_iter().try_for_each(|made| make_public(&fs::File::open(made)?))
     }
 
     fn delete(&self, inner_path: &str) -> io::Result<()> {
@@ -86,6 +92,24 @@ pub fn open_parent(path: &Path) -> io::Result<(File, &[u8])> {
 /// Opens a file for reading, and follows no symlink on the way.
 pub fn open_beneath(folder: &fs::File, path: &[u8]) -> io::Result<fs::File> {
     open_with(folder, path, OPEN)
+}
+
+/// Opens a file for reading, wherever its symlinks lead.
+pub fn open_following(folder: &fs::File, path: &[u8]) -> io::Result<fs::File> {
+    Ok(sys::openat(folder, path, OPEN - OFlags::NOFOLLOW, Mode::empty())?.into())
+}
+
+/// Undoes the umask on a new folder. One that has inherited a default ACL was not subject to that.
+fn make_public(folder: &fs::File) -> io::Result<()> {
+    let mode = folder.metadata()?.mode();
+    if mode & PUBLIC_MODE == PUBLIC_MODE || has_default_acl(folder) {
+        return Ok(());
+    }
+    folder.set_permissions(fs::Permissions::from_mode(mode | PUBLIC_MODE))
+}
+
+fn has_default_acl(folder: &fs::File) -> bool {
+    sys::fgetxattr(folder, DEFAULT_ACL, &mut [0_u8; 0][..]).is_ok_and(|len| len > 0)
 }
 
 fn open_with(folder: &fs::File, path: &[u8], flags: OFlags) -> io::Result<fs::File> {
@@ -136,6 +160,7 @@ impl OpenFile for RealFile {
         let open = |flags, mode| sys::openat(self.file(), path, OPEN | flags, Mode::from_raw_mode(mode));
         let file = match access {
             Access::Read => open_beneath(self.file(), path)?,
+            Access::ReadFollowing => open_following(self.file(), path)?,
             Access::ReadOwn => self.open_own(path)?,
             Access::Folder => open(OFlags::DIRECTORY, 0)?.into(),
             Access::Update => open(OFlags::RDWR, 0)?.into(),
@@ -179,6 +204,16 @@ impl OpenFile for RealFile {
 
     fn make_folder(&self, path: &[u8], mode: u32) -> io::Result<()> {
         Ok(sys::mkdirat(self.file(), path, Mode::from_raw_mode(mode))?)
+    }
+
+    fn make_public_folder(&self, path: &[u8]) -> io::Result<()> {
+        self.make_folder(path, 0o777)?;
+        make_public(&open_beneath(self.file(), path)?)
+    }
+
+    fn passes_on_rights(&self) -> bool {
+        let is_setgid = |found: fs::Metadata| Mode::from_raw_mode(found.mode()).contains(Mode::SGID);
+        self.file().metadata().is_ok_and(is_setgid) || has_default_acl(self.file())
     }
 
     fn make_symlink(&self, path: &[u8], target: &[u8]) -> io::Result<()> {
@@ -231,6 +266,11 @@ impl OpenFile for RealFile {
         Ok(sys::fallocate(self.file(), sys::FallocateFlags::empty(), range.start, len)?)
     }
 
+    fn punch_hole(&self, range: Range<u64>) -> io::Result<()> {
+        let flags = sys::FallocateFlags::PUNCH_HOLE | sys::FallocateFlags::KEEP_SIZE;
+        Ok(sys::fallocate(self.file(), flags, range.start, range.end - range.start)?)
+    }
+
     fn append(&self, bytes: &[u8]) -> io::Result<()> {
         self.file().write_all(bytes)
     }
@@ -245,6 +285,40 @@ impl OpenFile for RealFile {
 
     fn touch(&self) -> io::Result<()> {
         self.file().set_modified(SystemTime::now())
+    }
+
+    fn set_modified(&self, path: &[u8], time: UnixNanos) -> io::Result<()> {
+        let times = sys::Timestamps {
+            last_access: sys::Timespec { tv_sec: 0, tv_nsec: sys::UTIME_OMIT },
+            last_modification: sys::Timespec {
+                tv_sec: time.div_euclid(NANOS_PER_SECOND),
+                tv_nsec: time.rem_euclid(NANOS_PER_SECOND) as _,
+            },
+        };
+        let set = match path {
+            [] => sys::futimens(self.file(), &times),
+            _ => sys::utimensat(self.file(), path, &times, AtFlags::SYMLINK_NOFOLLOW),
+        };
+        match set {
+            // Some shares keep times of their own.
+            Err(Errno::PERM | Errno::OPNOTSUPP | Errno::NOSYS | Errno::INVAL) => Ok(()),
+            set => Ok(set?),
+        }
+    }
+
+    #[allow(unsafe_code)]
+    fn reflink_range(&self, range: Range<u64>, source: &dyn OpenFile, source_offset: u64) -> io::Result<()> {
+        let request = libc::file_clone_range {
+            src_fd: downcast::<Self>(source).file().as_raw_fd().into(),
+            src_offset: source_offset,
+            src_length: range.end - range.start,
+            dest_offset: range.start,
+        };
+        // SAFETY: both descriptors are open, and the kernel only reads the struct, which is the one that this call takes.
+        match unsafe { libc::ioctl(self.file().as_raw_fd(), libc::FICLONERANGE, &raw const request) } {
+            0 => Ok(()),
+            _ => Err(io::Error::last_os_error()),
+        }
     }
 
     fn reflink(&self, source: &dyn OpenFile) -> io::Result<()> {

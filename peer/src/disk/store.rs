@@ -15,7 +15,7 @@ use strew_protocol::{
 
 use super::{
     Access, ContentFiles, CopyError, CopyName, DiskError, Done, Epoch, File, Job, Occupant, Record, Stat,
-    StoredCopy, SyncScope, Volume, file::if_exists, stored_copy::write_manifest,
+    StoredCopy, Subset, SyncScope, Volume, file::if_exists, stored_copy::write_manifest,
 };
 
 /// It holds the format's number, and the lock.
@@ -169,7 +169,16 @@ impl OpenStore<'_> {
                 }
                 self.delete(name).map(|()| Done::Nothing)
             }
-            Job::Open { name } => self.open_copy(name).map(|copy| Done::Opened(copy.into())),
+            Job::WriteManifest { name, files, manifest } => {
+                written(files.change(|| write_manifest(&*self.folder, &name.content(), &manifest)).map(drop))
+            }
+            Job::Open { name, bases } => {
+                let open = |base: &CopyName| ContentFiles::open(&*self.folder, &base.content()).ok();
+                Ok(Done::Opened {
+                    copy: self.open_copy(name)?.into(),
+                    bases: bases.iter().filter_map(open).collect(),
+                })
+            }
             Job::Check { name, record, threads } => self.check(name, &record, threads),
         }
     }
@@ -193,17 +202,15 @@ impl OpenStore<'_> {
         manifest: &Mutex<Manifest>,
         rereads: bool,
     ) -> Result<Done, DiskError> {
-        let spec = lock(manifest).spec().clone();
-        let seal = lock(manifest).seal().expect("a whole part has a sealed manifest");
-        let packs = Vec::from_iter(lock(manifest).packs().cloned());
+        let all = Subset::all(&lock(manifest));
         let synced = files.change(|| {
-            files.finish(&packs, seal)?;
-            write_manifest(&*self.folder, &name.content(), &spec, |index| lock(manifest).page(index))
+            files.finish(&all)?;
+            write_manifest(&*self.folder, &name.content(), manifest)
         });
-        let manifest_bytes = synced.map_err(|error| self.failed_with_size(&error, seal.size))?;
+        let manifest_bytes = synced.map_err(|error| self.failed_with_size(&error, all.seal.size))?;
         // Where case is ignored, two paths of a tree could be one file.
         let folds_case = || self.folder.stat(&FORMAT_FILE.to_ascii_uppercase()).is_ok();
-        if rereads || spec.plan.is_tree() && folds_case() {
+        if rereads || files.is_tree() && folds_case() {
             self.open_copy(name)?.check()?;
         }
         Ok(Done::Synced { manifest_bytes, disk_ms: files.busy_ms() })

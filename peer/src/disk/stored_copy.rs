@@ -3,7 +3,10 @@
 use std::{
     io,
     path::Path,
-    sync::atomic::{AtomicU32, Ordering::Relaxed},
+    sync::{
+        Arc, Mutex,
+        atomic::{AtomicU32, Ordering::Relaxed},
+    },
 };
 
 use rustix::io::Errno;
@@ -13,20 +16,23 @@ use strew_protocol::{
     frame,
     link::FRAME_BYTES_MAX,
     listing::{Item, as_path},
-    manifest::{Manifest, Seal, SignedPage},
-    spec::Spec,
+    lock,
+    manifest::{Manifest, Seal},
     threads,
+    times::SignedTimes,
 };
 
-use super::{Access, ContentFiles, OpenFile, SyncScope, real};
-use crate::blocks::Pool;
+use super::{Access, ContentFiles, OpenFile, Subset, SyncScope, real};
+use crate::{blocks::Pool, ingest::Filter};
 
 /// More would only wait for the disk.
 const THREADS_MAX: usize = 8;
+/// Starts the times, which follow the last page. 0.1.0 reads no further than that page.
+const TIMES_HEADER: [u8; 12] = *b"strew times1";
 
 pub struct StoredCopy {
     pub manifest: Manifest,
-    pub files: ContentFiles,
+    pub files: Arc<ContentFiles>,
     pub seal: Seal,
 }
 
@@ -50,7 +56,7 @@ impl StoredCopy {
         let open = || {
             let manifest = read_manifest(&*folder.open(&manifest_name(name), Access::Read)?)?;
             let seal = manifest.seal().ok_or(io::ErrorKind::UnexpectedEof)?;
-            Ok(Self { manifest, files: ContentFiles::open(folder, name)?, seal })
+            Ok(Self { manifest, files: ContentFiles::open(folder, name)?.into(), seal })
         };
         open().map_err(|error| unreadable(&[], error))
     }
@@ -70,11 +76,11 @@ impl StoredCopy {
         for entry in self.manifest.packs().flat_map(|entries| entries.iter()) {
             judge(&entry.path, self.files.mismatch(entry))?;
         }
-        self.for_each_block(threads, |_| Ok(()))
+        self.for_each_block(&Subset::all(&self.manifest), threads, |_| Ok(()))
     }
 
-    /// Whether its modes let users other than its owner read all of it.
-    pub fn is_readable_by_group(&self) -> bool {
+    /// Whether its modes let users other than its owner read all of these entries.
+    pub fn is_readable_by_group(&self, subset: &Subset) -> bool {
         let allows = |mode: u32, rights: u32| mode >> 3 & rights == rights || mode & rights == rights;
         let is_readable = |item: &Item| match *item {
             Item::Folder { mode } => allows(mode, 0o5),
@@ -82,30 +88,32 @@ impl StoredCopy {
             Item::Link { .. } => true,
         };
         allows(self.seal.kind.mode(), if self.manifest.spec().plan.is_tree() { 0o5 } else { 0o4 })
-            && self.manifest.packs().flat_map(|entries| entries.iter()).all(|entry| is_readable(&entry.item))
+            && subset.entries().all(|(entry, _)| is_readable(&entry.item))
     }
 
-    /// Makes a durable copy at a new path, from verified blocks.
-    pub fn copy_to(&self, path: &Path) -> Result<(), CopyError> {
+    /// Makes a durable copy of what the filter includes at a new path, from verified blocks, and gives its seal.
+    pub fn copy_to(&self, path: &Path, filter: &Filter) -> Result<Seal, CopyError> {
+        let subset = &Subset::new(&self.manifest, filter);
         let target = self.create_target(path)?;
-        self.for_each_block(threads::count(), |block| target.write(block))?;
-        Ok(target.finish(&Vec::from_iter(self.manifest.packs().cloned()), self.seal)?)
+        self.for_each_block(subset, threads::count(), |block| target.write(block))?;
+        target.finish(subset)?;
+        Ok(subset.seal)
     }
 
     /// Makes a checked copy that is not synced. Large files are reflinked if they can be.
     pub fn clone_to(&self, path: &Path) -> Result<(), CopyError> {
         let target = self.create_target(path)?;
-        let packs = Vec::from_iter(self.manifest.packs().cloned());
-        let entries = packs.iter().flat_map(|entries| entries.iter());
+        let all = Subset::all(&self.manifest);
+        let entries = all.entries().map(|(entry, _)| entry);
         let large =
             entries.filter(|entry| matches!(entry.item, Item::Large { .. })).map(|entry| &*entry.path);
         let lone_file = (!self.manifest.spec().plan.is_tree()).then_some(&[][..]);
         let is_linked = large.chain(lone_file).all(|path| target.reflink(&self.files, path).is_ok());
-        self.for_each_block(threads::count(), |block| match block.expected().shape {
+        self.for_each_block(&all, threads::count(), |block| match block.expected().shape {
             Shape::Part { .. } if is_linked => Ok(()),
             _ => target.write(block),
         })?;
-        Ok(target.arrange(&packs, self.seal, false)?)
+        Ok(target.arrange(&all, false)?)
     }
 
     fn create_target(&self, path: &Path) -> io::Result<ContentFiles> {
@@ -125,13 +133,16 @@ impl StoredCopy {
 
     fn for_each_block(
         &self,
+        subset: &Subset,
         threads: usize,
         visit: impl Fn(&Verified) -> io::Result<()> + Sync,
     ) -> Result<(), CopyError> {
         let next = AtomicU32::new(0);
         let pool = Pool::new(self.manifest.spec().plan.block_size.bytes());
         let work = || {
-            while let Some(expected) = self.manifest.expected(next.fetch_add(1, Relaxed)) {
+            let blocks = std::iter::repeat_with(|| next.fetch_add(1, Relaxed));
+            let blocks = blocks.take_while(|&block| block < self.manifest.blocks());
+            for expected in blocks.filter_map(|block| subset.expected(&self.manifest, block)) {
                 visit(&self.read_block(expected, &pool)?)?;
             }
             Ok(())
@@ -184,23 +195,33 @@ fn manifest_name(content_name: &[u8]) -> Vec<u8> {
     [content_name, b".manifest"].concat()
 }
 
-/// Writes the spec and then each page, as frames, and returns the file's size. `page` is asked for one at a time, so it
-/// may take a lock.
+/// Writes the spec, each page, and a tree's times, as frames, and returns the file's size. The lock is taken for one
+/// page at a time.
 pub(super) fn write_manifest(
     folder: &dyn OpenFile,
     content_name: &[u8],
-    spec: &Spec,
-    page: impl FnMut(u32) -> Option<SignedPage>,
+    manifest: &Mutex<Manifest>,
 ) -> io::Result<u64> {
     // It lists what private folders hold, so only those who may ask the daemon can read it.
     let file = folder.open(&manifest_name(content_name), Access::Replace(0o640))?;
+    let flush_if_long = |bytes: &mut Vec<u8>| match bytes.len() > FRAME_BYTES_MAX {
+        true => file.append(&std::mem::take(bytes)),
+        false => Ok(()),
+    };
+    let spec = lock(manifest).spec().clone();
+    let pages = 0..lock(manifest).page_ends().len() as u32;
     let mut bytes = Vec::new();
-    frame::put(&mut bytes, spec);
-    for page in (0..).map_while(page) {
-        if bytes.len() > FRAME_BYTES_MAX {
-            file.append(&std::mem::take(&mut bytes))?;
-        }
+    frame::put(&mut bytes, &spec);
+    for page in pages.clone().filter_map(|index| lock(manifest).page(index)) {
+        flush_if_long(&mut bytes)?;
         frame::put(&mut bytes, &page);
+    }
+    if spec.plan.is_tree() {
+        frame::put(&mut bytes, &TIMES_HEADER);
+    }
+    for times in pages.filter_map(|index| Some((index, lock(manifest).page_times(index)?))) {
+        flush_if_long(&mut bytes)?;
+        frame::put(&mut bytes, &times);
     }
     file.append(&bytes)?;
     file.sync(SyncScope::File)?;
@@ -224,5 +245,16 @@ fn read_manifest(file: &dyn OpenFile) -> io::Result<Manifest> {
             io::Error::new(io::ErrorKind::InvalidData, "its manifest is not the one that was signed")
         })?;
     }
+    // Times that are missing or damaged leave the content whole. Their signatures serve as checksums.
+    let mut read_times = || {
+        let mut has_more =
+            manifest.spec().plan.is_tree() && next::<[u8; 12]>(file, &mut offset)? == TIMES_HEADER;
+        while has_more {
+            let (index, times): (u32, SignedTimes) = next(file, &mut offset)?;
+            has_more = manifest.accept_times(index, &times);
+        }
+        io::Result::Ok(())
+    };
+    let _ = read_times();
     Ok(manifest)
 }

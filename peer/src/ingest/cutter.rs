@@ -8,6 +8,7 @@ use strew_protocol::{
     listing::{Entry, Item},
     manifest::{PAGE_BYTES_MAX, Piece},
     spec::{Block, Plan},
+    times::UnixNanos,
 };
 
 use super::{Tree, TreeEntry};
@@ -56,6 +57,8 @@ pub struct Hashed {
     /// The input's size, if this is its last block.
     pub end: Option<u64>,
     pub bytes: usize,
+    /// Of a pack's entries, if they are sent.
+    pub times: Vec<UnixNanos>,
 }
 
 impl Cutter {
@@ -151,6 +154,10 @@ impl<'a> Cut<'a> {
 
     pub fn hash(self, bytes: &[u8]) -> Hashed {
         assert_eq!(bytes.len(), self.len, "a block is hashed as it was cut");
+        let times = match self.shape {
+            Shape::Pack(files, _) => files.iter().filter_map(|file| file.modified).collect(),
+            Shape::Part { .. } => Vec::new(),
+        };
         let piece = match self.shape {
             Shape::Part { .. } if bytes.is_empty() => None,
             Shape::Part { offset: 0, .. } if self.is_last => Some(Piece::Part(BlockHash::plain(bytes))),
@@ -168,6 +175,18 @@ impl<'a> Cut<'a> {
             }
         };
         let end = self.is_last.then_some(self.position + self.len as u64);
-        Hashed { block: self.block, piece, end, bytes: self.len }
+        Hashed { block: self.block, piece, end, bytes: self.len, times }
+    }
+
+    /// The path of the file that this block is a part of, which is empty for a lone file, and the offset in it.
+    pub fn part(&self) -> Option<(&'a [u8], u64)> {
+        let Shape::Part { file, offset } = self.shape else { return None };
+        Some((file.map_or(&[], |file| &file.path), offset))
+    }
+
+    /// For a part whose hash is known without reading it.
+    pub fn with_hash(self, hash: BlockHash) -> Hashed {
+        let end = self.is_last.then_some(self.position + self.len as u64);
+        Hashed { block: self.block, piece: Some(Piece::Part(hash)), end, bytes: self.len, times: Vec::new() }
     }
 }

@@ -7,6 +7,7 @@ use strew_protocol::{
     manifest::{Kind, Manifest, PAGE_BYTES_MAX, Piece},
     signing::Signer,
     spec::Block,
+    times::UnixNanos,
 };
 
 use super::Hashed;
@@ -22,6 +23,7 @@ pub struct Pager {
     early: BTreeMap<Block, Hashed>,
     /// In order, and in no page yet.
     pending: Vec<Piece>,
+    pending_times: Vec<UnixNanos>,
     listed_bytes: usize,
     /// The content's size, once its last block is pending.
     size: Option<u64>,
@@ -37,6 +39,7 @@ impl Pager {
             kind,
             early: BTreeMap::new(),
             pending: Vec::new(),
+            pending_times: Vec::new(),
             listed_bytes: 0,
             size: None,
             bytes: 0,
@@ -66,6 +69,9 @@ impl Pager {
         self.listed_bytes = 0;
         let end = self.size.take().map(|size| (size, self.kind));
         manifest.sign(std::mem::take(&mut self.pending), end, signer)?;
+        if manifest.spec().plan.is_tree() {
+            manifest.sign_times(&std::mem::take(&mut self.pending_times), signer);
+        }
         Ok(true)
     }
 
@@ -80,6 +86,7 @@ impl Pager {
             }
             let hashed = next.remove();
             self.pending.extend(hashed.piece);
+            self.pending_times.extend(hashed.times);
             self.size = hashed.end;
             self.listed_bytes = listed_bytes;
             self.bytes += hashed.bytes as u64;
@@ -112,7 +119,13 @@ mod tests {
         for released in 0..1000 {
             while spool.reserve() {
                 let piece = Some(Piece::Part(BlockHash::plain(b"")));
-                pager.add(Hashed { block: read, piece, end: None, bytes: plan.block_size.bytes() });
+                pager.add(Hashed {
+                    block: read,
+                    piece,
+                    end: None,
+                    bytes: plan.block_size.bytes(),
+                    times: Vec::new(),
+                });
                 read += 1;
             }
             pager.blocks_max = spool.page_blocks_max();

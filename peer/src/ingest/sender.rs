@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, VecDeque};
 use strew_protocol::{
     Invalid, Seconds,
     control::{COPIES_TO_PAUSE, Limit, Order, Report, Summary, Target, TargetState},
+    link::Saving,
     manifest::{Kind, Manifest, Seal},
     name::Name,
     signing::Signer,
@@ -58,6 +59,8 @@ pub struct State {
     pub is_spool_full: bool,
     /// The threads that drive QUIC were mostly busy, with blocks that TCP could have carried.
     pub would_gain_by_tcp: bool,
+    /// For a send without a base: what the nodes have found that one would have saved, on samples.
+    pub saving: Saving,
 }
 
 pub enum SenderAction {

@@ -62,8 +62,8 @@ impl LinkIo {
                 Loading::Done(upload) => Ok(upload),
                 Loading::Working(task) => task.await.ok()?,
             };
-            let Upload { bytes, compressed, has_holes } = match upload {
-                Ok(upload) if !upload.has_holes || self.has_version_2.load(Relaxed) => upload,
+            let Upload { bytes, is_encoded, has_blanks } = match upload {
+                Ok(upload) if !upload.has_blanks || self.has_version_2.load(Relaxed) => upload,
                 Ok(_) | Err(ReadError::Gone) => {
                     self.send_event(Event::Withdrawn(self.id, block)).await;
                     continue;
@@ -74,12 +74,11 @@ impl LinkIo {
                     return None;
                 }
             };
-            if has_holes {
+            if has_blanks {
                 let _ = self.inputs.send(Input::ServedInPart).await;
             }
-            let compressed_bytes = compressed.as_ref().map_or(0, |compressed| compressed.len() as u32);
+            let compressed_bytes = if is_encoded { bytes.len() as u32 } else { 0 };
             let header = BlockHeader { link: 0, block, compressed_bytes };
-            let bytes = compressed.unwrap_or(bytes);
             self.content.sent_bytes.fetch_add(bytes.len() as u64, Relaxed);
             self.meter.sent.inc_by(bytes.len() as u64);
             self.lanes.count_block();
@@ -116,14 +115,16 @@ impl LinkIo {
         stream: &mut impl BlockStream,
     ) -> io::Result<usize> {
         let asked = self.settle_request(block);
-        let expected = asked.as_ref().and_then(|picks| self.content.expected(block, picks.as_ref()));
-        let Some(expected) = expected.filter(|expected| compressed_bytes as usize <= expected.len) else {
+        let answer_bytes = asked.as_ref().and_then(|request| self.content.answer_bytes(block, &request.form));
+        let Some((request, answer_bytes)) =
+            asked.zip(answer_bytes.filter(|&len| compressed_bytes as usize <= len))
+        else {
             self.meter.rejected.inc();
             self.send_event(Event::Corrupt(self.id)).await;
             return Err(io::Error::other("a block has come that was not asked for"));
         };
         let mut buffer = self.content.pool.take();
-        let len = if compressed_bytes > 0 { compressed_bytes as usize } else { expected.len };
+        let len = if compressed_bytes > 0 { compressed_bytes as usize } else { answer_bytes };
         let mut parts = buffer.as_mut()[..len].chunks_mut(self.limits.download.part_bytes());
         while let Some(part) = parts.next() {
             // An upload that is cut off looks like a short stream, and is no sign of bad bytes.
@@ -140,10 +141,10 @@ impl LinkIo {
         self.lanes.count_block();
         let arrival = Arrival {
             link: self.id,
-            expected,
-            picks: asked.flatten(),
+            block,
+            request,
             bytes: buffer.freeze(len),
-            is_compressed: compressed_bytes > 0,
+            is_encoded: compressed_bytes > 0,
         };
         let io = self.clone();
         self.disk.spawn_blocking(move || {

@@ -1,11 +1,11 @@
 //! The task that drives one [`Exchange`]: it turns its outputs into I/O, and I/O into its inputs.
 
-use std::{collections::HashMap, ops::Range, sync::Arc};
+use std::{collections::HashMap, sync::Arc};
 
 use strew_protocol::{
     Seconds,
     control::Contact,
-    link::{Dialler, LeecherFrame, Open},
+    link::{Dialler, LeecherFrame, Open, ToSource},
     signing::{self, Signer},
     spec::Block,
 };
@@ -23,7 +23,7 @@ use super::{
     reuse::{self, OpenReuse},
 };
 use crate::{
-    content::{Content, Exchange, Input, Notice, Output, Role},
+    content::{Content, Exchange, Input, Notice, Output, Role, Selection},
     transfer::{Action, Event, LinkId},
 };
 
@@ -59,6 +59,7 @@ pub struct Handle {
 
 enum Command {
     Event(Event),
+    Select(Selection),
     Accept(Vec<Incoming>),
 }
 
@@ -69,7 +70,7 @@ struct Driver {
     is_origin: bool,
     links: HashMap<LinkId, Link>,
     /// Where new pages go to be looked for on this node, and the task that looks.
-    reuse: Option<(mpsc::UnboundedSender<Range<Block>>, JoinSet<()>)>,
+    reuse: Option<(mpsc::UnboundedSender<Vec<Block>>, JoinSet<()>)>,
     inputs: mpsc::Sender<Input>,
     disk: runtime::Handle,
     notify: Box<dyn Fn(Notice) + Send>,
@@ -106,6 +107,10 @@ impl Handle {
 
     pub fn send_event(&self, event: Event) {
         let _ = self.commands.send(Command::Event(event));
+    }
+
+    pub fn select(&self, selection: Selection) {
+        let _ = self.commands.send(Command::Select(selection));
     }
 
     pub fn accept(&self, links: Vec<Incoming>) {
@@ -167,6 +172,7 @@ impl Driver {
     fn handle_command(&mut self, command: Command) {
         match command {
             Command::Event(event) => self.exchange.handle(Input::Event(event), self.clock.now()),
+            Command::Select(selection) => self.exchange.handle(Input::Select(selection), self.clock.now()),
             Command::Accept(links) => {
                 self.exchange.note_links_offered();
                 for incoming in links {
@@ -203,6 +209,11 @@ impl Driver {
     fn perform(&mut self, output: Output, now: Seconds) {
         match output {
             Output::Link(action) => self.perform_on_link(action, now),
+            Output::AskAgain(id, block, request) => {
+                if self.links.get(&id).is_some_and(|link| !link.request(block, Some(request))) {
+                    self.exchange.handle(Input::Event(Event::Closed(id)), now);
+                }
+            }
             Output::LookFor(blocks) => {
                 if let Some((pages, _)) = &self.reuse {
                     let _ = pages.send(blocks);
@@ -220,7 +231,14 @@ impl Driver {
     fn perform_on_link(&mut self, action: Action, now: Seconds) {
         let send = |id: LinkId, message| (id, self.links.get(&id).is_none_or(|link| link.send(message)));
         let (id, keeps_up) = match action {
+            Action::ToSource(id, ToSource::Request(block)) => {
+                (id, self.links.get(&id).is_none_or(|link| link.request(block, None)))
+            }
             Action::ToSource(id, message) => send(id, Outgoing::ToSource(LeecherFrame::Message(message))),
+            Action::SendTimes { link, first } => {
+                let mut pages = first..self.content.manifest().page_ends().len() as u32;
+                (link, pages.all(|index| send(link, Outgoing::Times(index)).1))
+            }
             Action::ToLeecher(id, message) => send(id, Outgoing::ToLeecher(message)),
             Action::SendPages { link, first, count } => send(link, Outgoing::Pages { first, count }),
             Action::Upload(id, block) => (id, self.links.get(&id).is_none_or(|link| link.upload(block, now))),

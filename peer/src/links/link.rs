@@ -10,7 +10,7 @@ use std::{
 
 use strew_protocol::{
     Seconds, frame, invalid,
-    link::{LeecherFrame, Open, REQUESTS_MAX, SourceFrame, ToLeecher, ToSource},
+    link::{BASES_MAX, LeecherFrame, Open, REQUESTS_MAX, RUNS_MAX, SourceFrame, ToLeecher, ToSource},
     lock,
     spec::Block,
 };
@@ -31,7 +31,7 @@ use super::{
     round_trip,
 };
 use crate::{
-    content::{Content, Input, Picks},
+    content::{Content, Form, Input, Request},
     transfer::{Event, LinkId},
 };
 
@@ -57,7 +57,12 @@ pub struct Link {
 pub enum Outgoing {
     ToSource(LeecherFrame),
     ToLeecher(ToLeecher),
-    Pages { first: u32, count: u32 },
+    Pages {
+        first: u32,
+        count: u32,
+    },
+    /// Of this page, if there are any.
+    Times(u32),
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -84,7 +89,7 @@ pub struct LinkIo {
     pub side: Side,
     pub content: Arc<Content>,
     pub disk: runtime::Handle,
-    /// The other end has wire version 2. Among other things, it then makes use of a pack with holes.
+    /// The other end has wire version 2. Among other things, it then makes use of a pack with blanks.
     pub has_version_2: AtomicBool,
     pub limits: Limits,
     pub meter: Meter,
@@ -95,8 +100,8 @@ pub struct LinkIo {
     /// From the other end's offer of lanes over TCP.
     pub tcp_ticket: SetOnce<u64>,
     /// At a leecher, the only blocks that may arrive, which bounds the memory that a source can make
-    /// us use. At a source, the requests that came with picks.
-    requests: Mutex<Vec<(Block, Option<Picks>)>>,
+    /// us use. At a source, the requests that are not for a whole block.
+    requests: Mutex<Vec<(Block, Request)>>,
 }
 
 impl Link {
@@ -161,18 +166,27 @@ impl Link {
     }
 
     /// Returns false if the link has fallen too far behind.
-    pub fn send(&self, mut message: Outgoing) -> bool {
-        match message {
-            Outgoing::ToSource(LeecherFrame::Message(ToSource::Request(block))) => {
-                let picks = self.io.content.gaps(block);
-                self.io.add_request(block, picks.clone());
-                message = picks
-                    .map_or(message, |picks| Outgoing::ToSource(LeecherFrame::RequestSome { block, picks }));
-            }
-            Outgoing::ToLeecher(ToLeecher::Refused { block, .. }) => drop(self.io.settle_request(block)),
-            _ => {}
+    pub fn send(&self, message: Outgoing) -> bool {
+        if let Outgoing::ToLeecher(ToLeecher::Refused { block, .. }) = message {
+            self.io.settle_request(block);
         }
         !matches!(self.outbox.try_send(message), Err(mpsc::error::TrySendError::Full(_)))
+    }
+
+    /// Without a `follow_up`, the content chooses the form. Returns as [`Self::send`] does.
+    pub fn request(&self, block: Block, follow_up: Option<Request>) -> bool {
+        let request =
+            follow_up.unwrap_or_else(|| self.io.content.request(block, self.io.has_version_2.load(Relaxed)));
+        let frame = match request.form.clone() {
+            Form::Whole => LeecherFrame::Message(ToSource::Request(block)),
+            Form::Files(picks) => LeecherFrame::RequestSome { block, picks },
+            Form::Delta { bases, takes_outline } => {
+                LeecherFrame::RequestDelta { block, bases, takes_outline }
+            }
+            Form::Ranges(ranges) => LeecherFrame::RequestRanges { block, ranges },
+        };
+        self.io.add_request(block, request);
+        self.send(Outgoing::ToSource(frame))
     }
 
     pub fn add_lane(&self, channel: Channel) {
@@ -180,11 +194,12 @@ impl Link {
     }
 
     pub fn upload(&self, block: Block, now: Seconds) -> bool {
-        let picks = self.io.settle_request(block).flatten();
-        let loading = match self.io.content.prepare_upload(block, picks, now) {
-            Ok(upload) => Loading::Done(upload),
-            Err(work) => Loading::Working(self.io.disk.spawn_blocking(work)),
-        };
+        let form = self.io.settle_request(block).unwrap_or_default().form;
+        let loading =
+            match self.io.content.prepare_upload(block, form, self.io.has_version_2.load(Relaxed), now) {
+                Ok(upload) => Loading::Done(upload),
+                Err(work) => Loading::Working(self.io.disk.spawn_blocking(work)),
+            };
         !matches!(self.uploads.try_send((block, loading)), Err(mpsc::error::TrySendError::Full(_)))
     }
 }
@@ -260,7 +275,7 @@ impl LinkIo {
                 };
                 if count == 0 && reader.version() >= Some(2) {
                     self.has_version_2.store(true, Relaxed);
-                    self.send_event(Event::TakesManyOffers(self.id)).await;
+                    self.send_event(Event::HasVersion2(self.id)).await;
                 }
                 if let Some(input) = input {
                     self.inputs.send(input).await.map_err(|_| FrameError::Closed)?;
@@ -291,37 +306,62 @@ impl LinkIo {
             Outgoing::ToLeecher(message) => frame::put(bytes, &SourceFrame::Message(message)),
             Outgoing::Pages { first, count } => {
                 for index in first..first + count {
-                    let page = self.content.manifest().page(index);
-                    page.into_iter().for_each(|page| frame::put(bytes, &SourceFrame::Page { index, page }));
+                    let manifest = self.content.manifest();
+                    let Some(page) = manifest.page(index) else { continue };
+                    let frame = match manifest.page_times(index).filter(|_| self.has_version_2.load(Relaxed))
+                    {
+                        Some(times) => SourceFrame::TimedPage { index, page, times },
+                        None => SourceFrame::Page { index, page },
+                    };
+                    drop(manifest);
+                    frame::put(bytes, &frame);
+                }
+            }
+            Outgoing::Times(index) => {
+                let times = self.content.manifest().page_times(index);
+                if let Some(times) = times {
+                    frame::put(bytes, &SourceFrame::Times { index, times });
                 }
             }
         }
     }
 
     fn handle_leecher_frame(&self, frame: LeecherFrame) -> Result<Option<Input>, FrameError> {
-        let mut requests = lock(&self.requests);
-        let message = match frame {
-            LeecherFrame::RequestSome { .. } if requests.len() >= REQUESTS_MAX => {
-                invalid!("too many requests")
-            }
-            LeecherFrame::RequestSome { block, picks } => {
-                requests.push((block, Some(picks)));
-                ToSource::Request(block)
-            }
-            LeecherFrame::Message(message) => message,
+        let input = |message| Ok(Some(Input::Event(Event::FromLeecher(self.id, message))));
+        let (block, form) = match frame {
+            LeecherFrame::Message(message) => return input(message),
             LeecherFrame::TcpOffer { ticket } => {
                 let _ = self.tcp_ticket.set(ticket);
                 return Ok(None);
             }
+            LeecherFrame::RequestSome { block, picks } => (block, Form::Files(picks)),
+            LeecherFrame::RequestDelta { bases, .. } if bases.len() > BASES_MAX => invalid!("too many bases"),
+            LeecherFrame::RequestDelta { block, bases, takes_outline } => {
+                (block, Form::Delta { bases, takes_outline })
+            }
+            LeecherFrame::RequestRanges { ranges, .. } if ranges.len() > RUNS_MAX => {
+                invalid!("too many ranges")
+            }
+            LeecherFrame::RequestRanges { block, ranges } => (block, Form::Ranges(ranges)),
         };
-        Ok(Some(Input::Event(Event::FromLeecher(self.id, message))))
+        let mut requests = lock(&self.requests);
+        if requests.len() >= REQUESTS_MAX {
+            invalid!("too many requests");
+        }
+        requests.push((block, form.into()));
+        input(ToSource::Request(block))
     }
 
     fn handle_source_frame(&self, frame: SourceFrame) -> Option<Input> {
+        let link = self.id;
         match frame {
             SourceFrame::Page { index, page } => {
-                Some(Input::Page { link: self.id, index, page: page.into() })
+                Some(Input::Page { link, index, page: page.into(), times: None })
             }
+            SourceFrame::TimedPage { index, page, times } => {
+                Some(Input::Page { link, index, page: page.into(), times: Some(times.into()) })
+            }
+            SourceFrame::Times { index, times } => Some(Input::Times { link, index, times: times.into() }),
             SourceFrame::Message(message) => {
                 if let ToLeecher::Refused { block, .. } = message {
                     self.settle_request(block);
@@ -339,15 +379,15 @@ impl LinkIo {
         }
     }
 
-    fn add_request(&self, block: Block, picks: Option<Picks>) {
+    fn add_request(&self, block: Block, request: Request) {
         let mut requests = lock(&self.requests);
-        requests.push((block, picks));
+        requests.push((block, request));
         if requests.len().is_multiple_of(WINDOW_STEP) {
             self.lanes.make_room_for(requests.len(), self.content.spec.plan.block_size.bytes());
         }
     }
 
-    pub fn settle_request(&self, block: Block) -> Option<Option<Picks>> {
+    pub fn settle_request(&self, block: Block) -> Option<Request> {
         let mut requests = lock(&self.requests);
         let index = requests.iter().position(|&(other, _)| other == block)?;
         Some(requests.remove(index).1)

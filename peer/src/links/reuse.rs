@@ -1,6 +1,6 @@
 //! Runs a [`Reuse`] beside a transfer's links.
 
-use std::{ops::Range, sync::Arc};
+use std::sync::Arc;
 
 use strew_protocol::{spec::Block, threads};
 use tokio::{
@@ -10,10 +10,7 @@ use tokio::{
 };
 
 use super::{catch_panic, on_disk, write_back_if_due};
-use crate::{
-    content::{Content, Input, Reuse},
-    transfer::Event,
-};
+use crate::content::{Content, Input, Reuse};
 
 /// More would only wait for the disk.
 const THREADS_MAX: usize = 8;
@@ -21,12 +18,12 @@ const THREADS_MAX: usize = 8;
 /// It reads manifests, and so blocks.
 pub type OpenReuse = Box<dyn FnOnce() -> Reuse + Send>;
 
-/// Answers each block of `pages` with `Reused` or `Missing`. The manifest bounds both queues.
+/// Answers each block of `pages` as a [`Reuse`] does. The manifest bounds both queues.
 pub async fn run(
     content: Arc<Content>,
     open: OpenReuse,
     disk: runtime::Handle,
-    mut pages: mpsc::UnboundedReceiver<Range<Block>>,
+    mut pages: mpsc::UnboundedReceiver<Vec<Block>>,
     inputs: mpsc::Sender<Input>,
 ) {
     let reuse = Arc::new(on_disk(&disk, open).await);
@@ -39,9 +36,9 @@ pub async fn run(
         while let Some(blocks) = pages.recv().await {
             let reuse = reuse.clone();
             let content = content.clone();
-            let (likely, missing) = on_disk(&disk, move || reuse.look_for(&content, blocks)).await;
+            let (likely, others) = on_disk(&disk, move || reuse.look_for(&content, blocks)).await;
             let _ = likely.into_iter().try_for_each(|block| likely_tx.send(block));
-            let _ = inputs.send(Input::Event(Event::Missing(missing))).await;
+            let _ = inputs.send(others).await;
         }
     };
     let copy = async {

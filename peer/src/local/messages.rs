@@ -8,9 +8,13 @@ use strew_protocol::{
     dest::Dest,
     manifest::{Seal, SignedPage},
     spec::{BroadcastId, Spec},
+    times::SignedTimes,
 };
 
-use crate::disk::{CopyError, StoredCopy};
+use crate::{
+    disk::{CopyError, StoredCopy},
+    ingest::Pattern,
+};
 
 /// From a program. Libraries and daemons are upgraded apart, so append variants, as on the wire.
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -28,6 +32,12 @@ pub enum Ask {
     Watch,
     /// From wire version 2 on. It follows `Done`, and leaves the content lent. [`Chunk`]s answer.
     Read,
+    /// From wire version 2 on: as `Get`, but the content that is lent may have only the files that these include.
+    GetSome(Get, Vec<Pattern>),
+    /// From wire version 2 on: as `Read`, for the entries that these include.
+    ReadSome(Vec<Pattern>),
+    /// From wire version 2 on: lends the version at this dest. It fetches nothing, and `Gone` says that there is none.
+    Peek(Dest),
 }
 
 /// The answer to [`Ask::Read`]: the spec, every page, and then every block, unless an error ends it.
@@ -39,6 +49,8 @@ pub enum Chunk {
     Block,
     Damaged(String),
     Failed(String),
+    /// Of the page that follows.
+    Times(SignedTimes),
 }
 
 impl From<Get> for Ask {

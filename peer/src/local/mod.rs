@@ -91,8 +91,8 @@ impl Socket {
         Ok((socket, cluster))
     }
 
-    /// Whether the daemon's replies tell a stall from waiting for a send, and from syncing.
-    pub fn shows_stalls(&self) -> bool {
+    /// Such a daemon takes the newer requests, and its replies tell a stall from waiting for a send, and from syncing.
+    pub fn has_version_2(&self) -> bool {
         self.reader.version() >= Some(2)
     }
 

@@ -45,6 +45,7 @@ pub enum Purpose {
     /// Finds the free room, after this write error.
     Explain(TransferId, String),
     Open(TransferId),
+    WriteManifest(TransferId),
     Check(CopyName, CheckReason),
     Delete(Deletion),
     /// It is the dest's only such job, so its result always tells what is on disk now.
@@ -161,6 +162,7 @@ impl Node {
             Purpose::Sync(id) => self.end_sync(id, result),
             Purpose::Explain(id, cause) => self.end_explain(id, &cause, result),
             Purpose::Open(id) => self.end_open(id, result),
+            Purpose::WriteManifest(id) => self.end_write_manifest(id, result),
             Purpose::Check(name, reason) => self.end_check(job, name, reason, result),
             Purpose::Delete(deletion) => self.end_deletion(deletion, result),
             Purpose::ForDest(dest, dest_job) => {

@@ -19,6 +19,7 @@ use super::{
     catalogue::CopyInfo,
     disks::{DestJob, Purpose, Queue},
     entry::{Fetch, FetchOrder, Goal, Stage, State},
+    selections::PartialFetch,
 };
 use crate::{
     blocks::Allowance,
@@ -87,7 +88,8 @@ impl Node {
     pub(super) fn start_create(&mut self, broadcast: BroadcastId) {
         let order = self.order_of(broadcast).clone();
         let place = if order.goes_to_dest() { Place::Dest } else { Place::Cache };
-        let size = order.size().unwrap_or(0);
+        let is_partial = self.wanted_files(broadcast).is_some_and(|wanted| !wanted.is_empty());
+        let size = order.size().filter(|_| !is_partial).unwrap_or(0);
         if place == Place::Cache
             && let Err(error) = self.evict(size)
         {
@@ -120,8 +122,8 @@ impl Node {
             replaceable: (place == Place::Dest)
                 .then(|| Replaceable { own: self.catalogue.own(&dest), force: order.hold.force }),
             size,
-            needed_bytes: size.saturating_add(plan.padding),
-            needed_inodes: plan.entries.unwrap_or(1),
+            needed_bytes: if is_partial { 0 } else { size.saturating_add(plan.padding) },
+            needed_inodes: plan.entries.filter(|_| !is_partial).unwrap_or(1),
             promised_bytes,
             forebears: fetch
                 .forebears
@@ -129,6 +131,9 @@ impl Node {
                 .map(|part| Forebear { name: part.name, files: part.files.clone() })
                 .collect(),
         };
+        if is_partial {
+            self.partial_fetches.insert(fetch.id, PartialFetch::default());
+        }
         let purpose = DestJob::Create(fetch.id);
         self.submit_for_dest(&dest, place, Queue::of(order.priority), Job::Create(create.into()), purpose);
     }

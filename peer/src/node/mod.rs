@@ -23,6 +23,7 @@ mod orders;
 mod parts;
 mod programs;
 mod retention;
+mod selections;
 #[cfg(test)]
 mod tests;
 mod transfers;
@@ -61,10 +62,11 @@ use self::{
     health::Health,
     parts::{Deletion, Part},
     programs::Programs,
+    selections::PartialFetch,
 };
 use crate::{
     blocks::Allowance,
-    content::{Notice, ReuseSource},
+    content::{Base, Notice, ReuseSource, Selection},
     disk::{ContentFiles, DiskError, Done, Inventory, Job, PerPlace, Place, StoredCopy},
     local::{Ask, Reply},
     transfer,
@@ -128,6 +130,8 @@ pub enum Action {
     StartTransfer(Box<TransferStart>),
     StopTransfer(BroadcastId),
     ToTransfer(BroadcastId, transfer::Event),
+    /// Tells a fetch which files to keep to.
+    Select(BroadcastId, Selection),
     /// Hand the links that wait, if any, to their transfer.
     AcceptLinks(BroadcastId),
     /// The transfer must read its blocks from disk again.
@@ -154,7 +158,10 @@ pub enum TransferKind {
         files: Arc<ContentFiles>,
         reuse: Vec<ReuseSource>,
     },
-    Serve(Box<StoredCopy>),
+    Serve {
+        copy: Box<StoredCopy>,
+        bases: Vec<Base>,
+    },
     /// It has no links: the bytes come from this program. It ends with `Notice::Complete` or `Notice::WriteFailed`.
     TakeIn {
         client: ClientId,
@@ -181,6 +188,7 @@ pub struct Node {
     abandoned_parts: Vec<Part>,
     /// With the time of the next try, soonest first.
     failed_deletions: VecDeque<(Seconds, Deletion)>,
+    partial_fetches: BTreeMap<TransferId, PartialFetch>,
     admission: Admission,
     disks: Disks,
     checks: Checks,
@@ -232,6 +240,7 @@ impl Node {
             unpruned: BTreeSet::new(),
             abandoned_parts: Vec::new(),
             failed_deletions: VecDeque::new(),
+            partial_fetches: BTreeMap::new(),
             admission: Admission::new(settings.budget),
             disks: Disks::default(),
             checks: Checks::default(),
@@ -315,6 +324,7 @@ impl Node {
                 self.advance(&dest);
             }
             self.admit_transfers();
+            self.review_partial_fetches();
             if self.due.is_empty() {
                 break;
             }

@@ -1,6 +1,9 @@
 //! Requests from this node's programs. However many want one content, it is fetched once, and the tracker asked once.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+};
 
 use strew_protocol::{
     Seconds,
@@ -12,13 +15,14 @@ use strew_protocol::{
 };
 
 use super::{
-    Action, Node,
+    Action, Node, TransferId,
     admission::Priority,
     entry::{FetchOrder, Goal},
     parts::Remains,
 };
 use crate::{
-    disk::Place,
+    disk::{CopyName, Place},
+    ingest::Filter,
     local::{About, Ask, Get, Held, Reply},
 };
 
@@ -34,6 +38,8 @@ pub struct ClientId(pub u64);
 #[derive(Default)]
 pub struct Programs {
     clients: BTreeMap<ClientId, Client>,
+    /// Of those that want only some files.
+    filters: BTreeMap<ClientId, Arc<Filter>>,
     /// By their request numbers.
     questions: BTreeMap<u64, Question>,
     questions_made: u64,
@@ -91,6 +97,13 @@ impl Programs {
         self.publishing.contains_key(&broadcast)
     }
 
+    /// Of all who wait for a content, if each has one.
+    pub fn filters(&self, broadcast: BroadcastId) -> Option<BTreeMap<ClientId, Arc<Filter>>> {
+        let clients =
+            self.awaited.get(&broadcast).into_iter().flat_map(|request| &self.questions[request].clients);
+        clients.map(|client| Some((*client, self.filters.get(client)?.clone()))).collect()
+    }
+
     /// The question leaves with the next tick.
     pub fn ask_again_for(&mut self, broadcast: BroadcastId) {
         if let Some(question) =
@@ -142,13 +155,24 @@ impl Node {
                     self.look_up(client);
                 }
             }
+            Ask::GetSome(get, includes) => match Filter::new(&includes, &[]) {
+                Ok(filter) => {
+                    self.programs.filters.insert(client, filter.into());
+                    self.handle_ask(client, Ask::Get(get));
+                }
+                Err(why) => self.reply(client, Reply::Failed(why.0)),
+            },
+            Ask::Peek(dest) => match self.catalogue.current(&dest) {
+                Some((name, copy)) if !copy.record.is_damaged => self.lend(client, name.broadcast),
+                _ => self.reply(client, Reply::Gone),
+            },
             Ask::Release { broadcast, destroys } => {
                 self.ask(client, Subject::Release { broadcast, destroys })
             }
             Ask::Watch => {
                 self.programs.watchers.insert(client);
             }
-            Ask::Publish { .. } | Ask::Read => {
+            Ask::Publish { .. } | Ask::Read | Ask::ReadSome(_) => {
                 self.reply(client, Reply::Failed("this request is out of place".into()))
             }
         }
@@ -156,6 +180,7 @@ impl Node {
 
     pub(super) fn forget_client(&mut self, client: ClientId) {
         self.programs.watchers.remove(&client);
+        self.programs.filters.remove(&client);
         match self.programs.clients.remove(&client) {
             Some(Client::Asking(request)) => {
                 let question =
@@ -234,15 +259,34 @@ impl Node {
         let (name, copy) = self.catalogue.intact(broadcast).expect("only an intact copy is lent");
         let version = copy.record.version.map(|version| version.number);
         let about = About { broadcast, dest: copy.record.dest.clone(), version, seal: copy.record.seal };
-        let path = self.settings.roots[copy.place].join(STORE_FOLDER).join(name.to_string());
-        self.health.note_used(copy.place, name);
+        let place = copy.place;
+        self.health.note_used(place, name);
         let now = self.now;
         self.catalogue.update(name, |copy| {
             copy.used_at = now;
             copy.is_fresh = false;
         });
-        self.programs.clients.insert(client, Client::Lent(broadcast, about.dest.clone()));
-        *self.programs.pins.entry(broadcast).or_default() += 1;
+        self.pin_and_reply(client, about, place, name);
+    }
+
+    /// The files that this program has selected are there. The fetch stays for as long as it does.
+    pub(super) fn lend_part(&mut self, client: ClientId, id: TransferId) {
+        let request = self.programs.awaited[&id.broadcast];
+        let question = self.programs.questions.get_mut(&request).expect("it waits");
+        let Some((about, _)) = question.progress.clone() else { return };
+        question.clients.remove(&client);
+        if question.clients.is_empty() {
+            self.end_question(request, &Reply::Gone);
+        }
+        let fetch = self.fetch_of(id).expect("the fetch is under way");
+        let (place, name) = (fetch.place, fetch.name);
+        self.pin_and_reply(client, about, place, name);
+    }
+
+    fn pin_and_reply(&mut self, client: ClientId, about: About, place: Place, name: CopyName) {
+        let path = self.settings.roots[place].join(STORE_FOLDER).join(name.to_string());
+        self.programs.clients.insert(client, Client::Lent(about.broadcast, about.dest.clone()));
+        *self.programs.pins.entry(about.broadcast).or_default() += 1;
         self.reply(client, Reply::Done(Held { about, path }));
     }
 
@@ -442,7 +486,10 @@ impl Node {
 
     pub(super) fn cancel_unwanted_fetches(&mut self) {
         let now = self.now;
-        let expired = self.programs.unwanted.extract_if(.., |_, since| now - *since >= UNWANTED_TIMEOUT);
+        let Programs { unwanted, pins, .. } = &mut self.programs;
+        let expired = unwanted.extract_if(.., |broadcast, since| {
+            now - *since >= UNWANTED_TIMEOUT && !pins.contains_key(broadcast)
+        });
         for (broadcast, _) in Vec::from_iter(expired) {
             let entry = self.entries.get(&broadcast);
             if entry.and_then(|entry| entry.order.as_ref()).is_some_and(|order| order.goal == Goal::Get) {

@@ -14,13 +14,15 @@ use super::{
 };
 use crate::{
     blocks::Allowance,
-    content::Notice,
+    content::{Base, Notice},
     disk::{CopyName, DiskError, Done, Job, Place},
     transfer,
 };
 
 /// A transfer that has everything ends after this long without leechers.
 const LINGER: Seconds = 2.0;
+/// A copy at rest is served as differences from this many other versions of its dest.
+const BASES_MAX: usize = 2;
 
 impl Node {
     /// A leecher may hear of a broadcast before this node does. Its link then waits for the fetch to start.
@@ -38,8 +40,8 @@ impl Node {
         let stored = self.catalogue.intact(broadcast).or_else(|| self.catalogue.of_content(broadcast).next());
         let Some((name, copy)) = stored.filter(|_| !is_starting) else { return };
         let dest = copy.record.dest.clone();
-        let demand =
-            Demand { plan: copy.record.spec.plan, size: Some(copy.record.seal.size), descriptors: 1 };
+        let descriptors = 1 + BASES_MAX as u64;
+        let demand = Demand { plan: copy.record.spec.plan, size: Some(copy.record.seal.size), descriptors };
         let id = self.admission.request(broadcast, Priority::Serving, demand);
         self.entry(broadcast, &dest).transfer = Some(Transfer {
             id,
@@ -103,18 +105,25 @@ impl Node {
         let transfer = self.transfer_of(id).expect("a transfer that ends takes its request back");
         transfer.allowance = allowance;
         let name = transfer.name;
-        let place = self.catalogue.get(name).expect("a copy that goes ends its transfer").place;
-        self.disks.submit(place, Queue::Urgent, Job::Open { name }, Purpose::Open(id));
+        let copy = self.catalogue.get(name).expect("a copy that goes ends its transfer");
+        let mut others = Vec::from_iter(self.catalogue.of_dest(&copy.record.dest));
+        others.retain(|(_, other)| other.place == copy.place && other.record.seal.id != copy.record.seal.id);
+        others.sort_by_key(|(_, other)| other.record.sequence);
+        let bases = others.iter().rev().take(BASES_MAX).map(|&(name, _)| name).collect();
+        self.disks.submit(copy.place, Queue::Urgent, Job::Open { name, bases }, Purpose::Open(id));
     }
 
     pub(super) fn end_open(&mut self, id: TransferId, result: Result<Done, DiskError>) {
         let Some(&mut Transfer { name, allowance, .. }) = self.transfer_of(id) else { return };
         let copy = self.catalogue.get(name).expect("a copy that goes ends its transfer");
         let error = match result {
-            Ok(Done::Opened(opened))
+            Ok(Done::Opened { copy: opened, bases })
                 if opened.seal == copy.record.seal && *opened.manifest.spec() == copy.record.spec =>
             {
-                return self.start_transfer(id, name, copy.place, allowance, TransferKind::Serve(opened));
+                let bases =
+                    bases.into_iter().map(|files| Base { files: files.into(), is_related: true }).collect();
+                let kind = TransferKind::Serve { copy: opened, bases };
+                return self.start_transfer(id, name, copy.place, allowance, kind);
             }
             Ok(_) => DiskError::Damaged("its manifest is another's".into()),
             Err(error) => error,
@@ -224,11 +233,17 @@ impl Node {
                     self.report(Report::Progress { broadcast, summary });
                     self.report(Report::Blocks { broadcast, map });
                 }
+                if self.partial_fetches.contains_key(&id) {
+                    self.grow_fetch(id, summary.held_bytes);
+                }
             }
             Notice::Complete { summary, manifest } => {
                 // Other nodes may be about to fetch what has only now arrived.
                 transfer.idle_since = transfer.idle_since.map(|_| now);
                 self.start_sync(id, summary, manifest);
+            }
+            Notice::Selected { generation, held_bytes, manifest } => {
+                self.handle_selected(id, generation, held_bytes, manifest)
             }
             Notice::WriteFailed(cause) => self.explain_write_error(id, cause),
             Notice::Refused(why) => self.fail(broadcast, format!("the manifest is refused: {why}")),

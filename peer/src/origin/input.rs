@@ -8,7 +8,7 @@ use std::{
     sync::{Arc, Mutex},
 };
 
-use rustix::fs::FileType;
+use rustix::fs::{FileType, Mode, OFlags};
 use strew_protocol::{
     Invalid,
     listing::as_path,
@@ -16,10 +16,14 @@ use strew_protocol::{
     spec::{Plan, Strategy},
 };
 
-use super::walk::{stamp_of, walk};
+use super::{
+    KnownFiles, WalkOptions,
+    walk::{stamp_of, walk},
+};
 use crate::{
+    content::Base,
     disk::{ContentFiles, real},
-    ingest::{Exclude, FILE_MODE, Stamp, Tree, TreeEntryKind},
+    ingest::{Chmod, FILE_MODE, Stamp, Tree, TreeEntryKind},
 };
 
 const PAGE_BYTES: u64 = 4096;
@@ -31,52 +35,57 @@ pub struct Input {
     tree: Option<Tree>,
     /// The input must have exactly this size.
     size: Option<u64>,
+    base: Option<Arc<ContentFiles>>,
+    pub(super) known_files: Option<Arc<KnownFiles>>,
 }
 
 pub(super) enum Source {
     /// A lone file has a stamp here, and a tree's files have their own.
-    Disk { root: File, files: Arc<ContentFiles>, stamp: Option<Stamp> },
+    Disk { root: File, files: Arc<ContentFiles>, stamp: Option<Stamp>, follows_links: bool },
     /// It can be read only once. A tree's files follow each other in it.
     Stream(Mutex<Box<dyn Read + Send>>),
 }
 
 impl Source {
-    fn disk(root: File, stamp: Option<Stamp>) -> io::Result<Self> {
-        let files = Arc::new(ContentFiles::of_input(real::wrap(root.try_clone()?))?);
-        Ok(Self::Disk { root, files, stamp })
+    fn disk(root: File, stamp: Option<Stamp>, follows_links: bool) -> io::Result<Self> {
+        let files = Arc::new(ContentFiles::of_input(real::wrap(root.try_clone()?), follows_links)?);
+        Ok(Self::Disk { root, files, stamp, follows_links })
     }
 }
 
 impl Input {
     /// Blocks while a directory is listed.
-    pub fn open(path: &Path, excludes: &[Exclude]) -> Result<Self, Invalid> {
+    pub fn open(path: &Path, options: &WalkOptions) -> Result<Self, Invalid> {
         let name = path.display().to_string();
         let failed = |error: io::Error| Invalid(format!("cannot read {name}: {error}"));
         let file = File::open(path).map_err(failed)?;
         let stat = rustix::fs::fstat(&file).map_err(|error| failed(error.into()))?;
-        let mode = stat.st_mode & 0o777;
-        match FileType::from_raw_mode(stat.st_mode) {
+        let file_type = FileType::from_raw_mode(stat.st_mode);
+        let mode = options.chmod.apply(stat.st_mode & 0o777, file_type == FileType::Directory);
+        match file_type {
             FileType::Directory => {
-                let tree = walk(&file, path, excludes)?;
+                let tree = walk(&file, path, options)?;
                 let size = Some(tree.size());
-                let source = Source::disk(file, None).map_err(failed)?;
-                Ok(Self { name, source, kind: Kind::Tree { mode }, tree: Some(tree), size })
+                let source = Source::disk(file, None, options.follows_links).map_err(failed)?;
+                Ok(Self::new(name, source, Kind::Tree { mode }, Some(tree), size))
             }
             // Files in /proc and the like claim to be empty.
             FileType::RegularFile
                 if stat.st_size > 0 || file.read_at(&mut [0], 0).is_ok_and(|count| count == 0) =>
             {
-                let source = Source::disk(file, Some(stamp_of(&stat))).map_err(failed)?;
-                Ok(Self {
-                    name,
-                    source,
-                    kind: Kind::File { mode },
-                    tree: None,
-                    size: Some(stat.st_size as u64),
-                })
+                let source = Source::disk(file, Some(stamp_of(&stat)), false).map_err(failed)?;
+                Ok(Self::new(name, source, Kind::File { mode }, None, Some(stat.st_size as u64)))
             }
-            _ => Ok(Self::stream(name, file, None, None)),
+            _ => {
+                let mut input = Self::stream(name, file, None, None);
+                input.change_modes(&options.chmod);
+                Ok(input)
+            }
         }
+    }
+
+    fn new(name: String, source: Source, kind: Kind, tree: Option<Tree>, size: Option<u64>) -> Self {
+        Self { name, source, kind, tree, size, base: None, known_files: None }
     }
 
     pub fn stdin() -> Result<Self, Invalid> {
@@ -96,7 +105,32 @@ impl Input {
     ) -> Self {
         let kind = if tree.is_some() { Kind::Tree { mode: 0o755 } } else { Kind::File { mode: FILE_MODE } };
         let size = tree.as_ref().map(Tree::size).or(size);
-        Self { name, source: Source::Stream(Mutex::new(Box::new(reader))), kind, tree, size }
+        Self::new(name, Source::Stream(Mutex::new(Box::new(reader))), kind, tree, size)
+    }
+
+    /// For a stream. [`Self::open`] goes by its options.
+    pub fn change_modes(&mut self, chmod: &Chmod) {
+        let (Kind::File { mode } | Kind::Tree { mode }) = &mut self.kind;
+        *mode = chmod.apply(*mode, self.tree.is_some());
+        for entry in self.tree.iter_mut().flat_map(|tree| &mut tree.entries) {
+            entry.mode = chmod.apply(entry.mode, entry.is_folder());
+        }
+    }
+
+    /// The stream leaves out the files that these skip.
+    pub fn set_known_files(&mut self, known_files: Arc<KnownFiles>) {
+        self.known_files = Some(known_files);
+    }
+
+    /// Names the sender's copy of a version that the nodes may hold.
+    pub fn set_base(&mut self, path: &Path) -> io::Result<()> {
+        let root = rustix::fs::open(path, OFlags::NONBLOCK | OFlags::CLOEXEC, Mode::empty())?;
+        self.base = Some(ContentFiles::of_input(real::wrap(root.into()), true)?.into());
+        Ok(())
+    }
+
+    pub(super) fn bases(&self) -> Vec<Base> {
+        Vec::from_iter(self.base.clone().map(|files| Base { files, is_related: true }))
     }
 
     /// Input of any other size is never delivered.

@@ -1,6 +1,7 @@
 //! `send`: drives a [`Sender`] and its transfer over QUIC, and reads the input for them.
 
 mod input;
+mod known_files;
 mod reader;
 mod walk;
 
@@ -30,8 +31,12 @@ use tokio::{runtime, sync::mpsc, time};
 use tracing::warn;
 
 use self::reader::ReadResult;
-pub use self::{input::Input, walk::id_of};
-pub use crate::ingest::{Exclude, State};
+pub use self::{
+    input::Input,
+    known_files::{FileTag, KnownFiles},
+    walk::{WalkOptions, id_of},
+};
+pub use crate::ingest::State;
 use crate::{
     blocks::Allowance,
     content::{self, Content, Notice},
@@ -218,6 +223,7 @@ impl Origin {
         let spec = Spec { plan: self.config.plan, ..spec };
         let allowance = Allowance::full(spec.plan.block_size);
         let content = Content::new(Manifest::new(spec), self.input.files(), allowance);
+        content.set_bases(self.input.bases());
         self.blocks = Some(reader::start(&self.input, &content));
         let notices = self.notices.clone();
         let start = Start {
@@ -248,6 +254,9 @@ impl Origin {
         self.sender.tick(self.clock.now());
         if let Some(Handle { content, .. }) = &self.transfer {
             self.sender.state.is_spool_full = content.is_spool_full();
+            if self.input.bases().is_empty() {
+                self.sender.state.saving = content.saving();
+            }
             self.sender.state.sent_bytes = content.sent_bytes.load(Relaxed);
         }
     }

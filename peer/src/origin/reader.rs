@@ -7,16 +7,15 @@ use std::{
     time::Instant,
 };
 
-use strew_protocol::{Invalid, Seconds, lock, threads};
+use strew_protocol::{Invalid, Seconds, lock, manifest::Piece, threads};
 use tokio::sync::mpsc;
 
 use super::{
     input::{Input, Source},
-    walk::stamp_of,
+    walk::{self, stamp_of},
 };
 use crate::{
     content::Content,
-    disk::real,
     ingest::{Cut, Cutter, FileRead, Hashed, TreeEntry, TreeEntryKind},
     links::catch_panic,
 };
@@ -77,8 +76,16 @@ fn read_block(
         return Ok(None);
     }
     let spool_wait = asked_at.elapsed().as_secs_f64();
-    let mut buffer = content.pool.take();
     let mut cut = cursor.cutter.cut(input.tree());
+    let known_part = input.known_files.as_ref().zip(cut.part());
+    if let Some((known, (path, offset))) = known_part
+        && let Some(hashes) = known.skipped(path)
+    {
+        let hash = hashes[offset as usize / content.spec.plan.block_size.bytes()];
+        known.add_hash(path, offset, hash);
+        return Ok(Some((cut.with_hash(hash), spool_wait)));
+    }
+    let mut buffer = content.pool.take();
     if let Source::Stream(stream) = &input.source {
         let read = cursor.read_stream(input, &mut **lock(stream), &mut cut, buffer.as_mut());
         cursor.has_failed = read.is_err();
@@ -93,19 +100,22 @@ fn read_block(
     }
     let bytes = buffer.freeze(cut.len);
     let hashed = cut.hash(&bytes);
+    if let (Some((known, (path, offset))), Some(Piece::Part(hash))) = (known_part, &hashed.piece) {
+        known.add_hash(path, offset, *hash);
+    }
     content.spool(hashed.block, bytes);
     Ok(Some((hashed, spool_wait)))
 }
 
 /// Blocks from before and after a change would add up to content that never existed.
 fn read_disk(input: &Input, read: &FileRead, room: &mut [u8]) -> Result<(), Invalid> {
-    let Source::Disk { root, stamp, .. } = &input.source else { return Ok(()) };
+    let Source::Disk { root, stamp, follows_links, .. } = &input.source else { return Ok(()) };
     let (path, stamp) = match read.file {
         Some(TreeEntry { path, kind: TreeEntryKind::File { stamp, .. }, .. }) => (&**path, stamp),
         _ => (&[][..], stamp),
     };
     let failed = |error: io::Error| input.failed(path, &error);
-    let opened = read.file.map(|_| real::open_beneath(root, path)).transpose().map_err(failed)?;
+    let opened = read.file.map(|_| walk::open(root, path, *follows_links)).transpose().map_err(failed)?;
     let file = opened.as_ref().unwrap_or(root);
     let result = file.read_exact_at(room, read.offset);
     let now = stamp_of(&rustix::fs::fstat(file).map_err(|error| failed(error.into()))?);

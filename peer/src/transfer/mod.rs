@@ -13,7 +13,7 @@ use std::collections::VecDeque;
 use strew_protocol::{
     Seconds,
     control::{Complaint, Contact, Measurement},
-    link::{ToLeecher, ToSource},
+    link::{Saving, ToLeecher, ToSource},
     spec::{Block, NodeId, Plan, Share},
 };
 
@@ -61,8 +61,8 @@ pub enum Event {
     Closed(LinkId),
     /// The least round trip on the link so far, and what sending lost packets again adds to a block's.
     RoundTrip(LinkId, Seconds),
-    /// The link's other end has wire version 2, and so takes any number of offers.
-    TakesManyOffers(LinkId),
+    /// The link's other end has wire version 2. So it takes any number of offers, and can be asked for times.
+    HasVersion2(LinkId),
     /// The blocks that may be on their way, in each direction.
     WindowLimit(usize),
     FromSource(LinkId, ToLeecher),
@@ -76,12 +76,20 @@ pub enum Event {
     Stored(LinkId, Block),
     /// The source had only some files of a requested pack. They are stored, and the others are still missing.
     StoredInPart(LinkId, Block),
+    /// The files that were asked for of a pack are stored. The others are deferred.
+    StoredSome(LinkId, Block),
     /// The node has some files of each of these packs, and serves those from now on.
     HeldInPart(Vec<Block>),
     /// The block has been stored from what the node already held.
     Reused(Block),
     /// The node does not already hold these.
     Missing(Vec<Block>),
+    /// These are not to be asked for, until `Missing` names them.
+    Deferred(Vec<Block>),
+    /// This page of a tree has come without its times.
+    LacksTimes(u32),
+    /// For the origin to hear.
+    Saving(Saving),
     /// The source has sent a block or a page that is not what it must be.
     Corrupt(LinkId),
     /// An `Upload` found that our own copy no longer matches its hash.
@@ -105,6 +113,11 @@ pub enum Action {
         link: LinkId,
         first: u32,
         count: u32,
+    },
+    /// Send the times that there are of the pages from this one on. `ToLeecher::TimesEnd` follows.
+    SendTimes {
+        link: LinkId,
+        first: u32,
     },
     /// The origin no longer needs this block in its spool.
     Release(Block),
@@ -264,7 +277,10 @@ impl Transfer {
                 let latency = leecher.latency(link).or_else(|| source.latency(link));
                 latency.into_iter().for_each(|latency| latency.round_trip = seconds);
             }
-            Event::TakesManyOffers(link) => source.allow_many_offers(link),
+            Event::HasVersion2(link) => {
+                source.allow_many_offers(link);
+                leecher.note_version_2(link);
+            }
             Event::WindowLimit(blocks) => {
                 leecher.estimator.limit_window(blocks);
                 source.estimator.limit_window(blocks);
@@ -287,6 +303,10 @@ impl Transfer {
                 leecher.receive(shared, link, ToLeecher::Refused { block, gone: true });
                 shared.act(Action::ToSource(link, ToSource::Got(block)));
             }
+            Event::StoredSome(link, block) => leecher.stored_some(shared, link, block),
+            Event::Deferred(blocks) => blocks.into_iter().for_each(|block| leecher.defer(shared, block)),
+            Event::LacksTimes(page) => leecher.note_lack_of_times(page),
+            Event::Saving(saving) => leecher.report_saving(shared, saving),
             Event::HeldInPart(packs) => {
                 for pack in packs {
                     if !shared.held.contains(pack) && shared.held_in_part.insert(pack) {
@@ -333,6 +353,11 @@ impl Transfer {
         &self.shared.held
     }
 
+    /// How many blocks are not held, once the manifest is sealed.
+    pub fn missing_blocks(&self) -> Option<u32> {
+        self.shared.sealed.then(|| self.shared.known() - self.shared.held.len())
+    }
+
     pub fn leecher_count(&self) -> usize {
         self.source.link_count()
     }
@@ -360,7 +385,11 @@ impl Transfer {
 
     fn advance(&mut self, may_fetch: bool, may_serve: bool) {
         let shared = &mut self.shared;
-        if !self.is_complete && shared.sealed && shared.held.len() == shared.known() {
+        if !self.is_complete
+            && shared.sealed
+            && shared.held.len() == shared.known()
+            && !self.leecher.awaits_times(shared)
+        {
             self.is_complete = true;
             self.leecher.finish(shared);
             self.source.announce_all(shared);

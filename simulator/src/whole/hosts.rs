@@ -281,6 +281,10 @@ impl World {
                     let transfer = self.process(host).transfers[&broadcast];
                     self.after(0.0, move |world| world.tell_transfer(transfer, Input::Event(event)));
                 }
+                Action::Select(broadcast, selection) => {
+                    let transfer = self.process(host).transfers[&broadcast];
+                    self.after(0.0, move |world| world.tell_transfer(transfer, Input::Select(selection)));
+                }
                 Action::AcceptLinks(broadcast) => {
                     let process = self.process(host);
                     let transfer = process.transfers[&broadcast];
@@ -324,22 +328,20 @@ impl World {
     ) {
         let owner = Owner::Node { host, id, place };
         let transfer = match kind {
-            TransferKind::Serve(copy) => {
-                let content = Content::new(copy.manifest, Some(Arc::new(copy.files)), allowance);
+            TransferKind::Serve { copy, bases } => {
+                let content = Content::new(copy.manifest, Some(copy.files), allowance);
+                content.set_bases(bases);
                 self.start_transfer(owner, content, Role::Holder)
             }
             TransferKind::Fetch { spec, files, reuse } => {
                 let plan = spec.plan;
                 let reuses = Reuse::is_worthwhile(&reuse, &plan);
                 let role = Role::Leecher { seed: self.rng.random(), reuses };
-                let transfer = self.start_transfer(
-                    owner,
-                    Content::new(Manifest::new(spec), Some(files), allowance),
-                    role,
-                );
+                let content = Content::new(Manifest::new(spec), Some(files), allowance);
+                let transfer = self.start_transfer(owner, content.clone(), role);
                 if reuses {
                     let stores = self.process(host).stores.clone();
-                    let open = move |_: &mut Self| Reuse::open(reuse, &stores, &plan);
+                    let open = move |_: &mut Self| Reuse::open(reuse, &stores, &content);
                     self.on_disk(host, place, open, move |world, reuse| world.start_reuse(transfer, reuse));
                 }
                 transfer

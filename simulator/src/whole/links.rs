@@ -1,9 +1,10 @@
 //! Running transfers, and the links that carry their messages, pages and blocks.
 
-use std::{collections::BTreeMap, ops::Range, rc::Rc, sync::Arc};
+use std::{collections::BTreeMap, rc::Rc, sync::Arc};
 
 use strew_peer::{
-    content::{Arrival, Content, Exchange, Input, Output, Picks, ReadError, Reuse, Role, Upload},
+    blocks::encoding::Encoding,
+    content::{Arrival, Content, Exchange, Input, Output, ReadError, Request, Reuse, Role, Upload},
     disk::Place,
     node::{self, TransferId},
     transfer::{Action, Event, LinkId},
@@ -38,7 +39,7 @@ struct Transfer {
     content: Arc<Content>,
     exchange: Exchange,
     /// Until it is open, the blocks to look for wait here.
-    reuse: Result<Rc<Reuse>, Vec<Range<Block>>>,
+    reuse: Result<Rc<Reuse>, Vec<Vec<Block>>>,
     wires: BTreeMap<LinkId, u64>,
     wake_at: Option<Seconds>,
 }
@@ -46,8 +47,8 @@ struct Transfer {
 struct Wire {
     /// The end that has dialled comes first.
     ends: [End; 2],
-    /// What each request that the source has yet to serve has picked.
-    requests: Vec<(Block, Option<Picks>)>,
+    /// What each request that the source has yet to serve has asked for.
+    requests: Vec<(Block, Request)>,
     /// Blocks keep their order among themselves, and messages may overtake them.
     last_block_at: Seconds,
     is_cut: bool,
@@ -122,6 +123,10 @@ impl World {
         while let Some(output) = self.transfer(id).exchange.poll_output(now) {
             match (output, self.transfer(id).owner) {
                 (Output::Link(action), _) => self.perform_on_link(id, action),
+                (Output::AskAgain(link, block, request), _) => {
+                    self.count("blocks asked for again");
+                    self.request((id, link), block, request);
+                }
                 (Output::LookFor(blocks), _) => self.look_for(id, blocks),
                 (Output::Notice(notice), Owner::Node { host, id, .. }) => {
                     self.on_process(host, now, move |world| {
@@ -175,7 +180,7 @@ impl World {
         }
     }
 
-    fn look_for(&mut self, id: u64, blocks: Range<Block>) {
+    fn look_for(&mut self, id: u64, blocks: Vec<Block>) {
         let transfer = self.transfer(id);
         let reuse = match &mut transfer.reuse {
             Ok(reuse) => reuse.clone(),
@@ -183,8 +188,8 @@ impl World {
         };
         let content = transfer.content.clone();
         let look = move || (reuse.look_for(&content, blocks), reuse, content);
-        self.on_disk_of(id, look, move |world, ((likely, missing), reuse, content)| {
-            world.tell_transfer(id, Input::Event(Event::Missing(missing)));
+        self.on_disk_of(id, look, move |world, ((likely, others), reuse, content)| {
+            world.tell_transfer(id, others);
             for block in likely {
                 let reuse = reuse.clone();
                 let content = content.clone();
@@ -208,11 +213,10 @@ impl World {
                     self.close_wire(wire, (id, link));
                 }
             }
+            Action::ToSource(link, ToSource::Request(block)) => {
+                self.request((id, link), block, content.request(block, true))
+            }
             Action::ToSource(link, message) => {
-                if let (ToSource::Request(block), Some(wire)) = (&message, self.wire_of((id, link))) {
-                    wire.requests.retain(|(other, _)| other != block);
-                    wire.requests.push((*block, content.gaps(*block)));
-                }
                 self.send_over((id, link), move |link| Input::Event(Event::FromLeecher(link, message)));
             }
             Action::ToLeecher(link, message) => {
@@ -222,20 +226,22 @@ impl World {
                 for index in first..first + count {
                     let page =
                         content.manifest().page(index).expect("only pages that are there are sent").into();
-                    self.send_over((id, link), move |link| Input::Page { link, index, page });
+                    let times = content.manifest().page_times(index).map(Box::new);
+                    self.send_over((id, link), move |link| Input::Page { link, index, page, times });
                 }
             }
             Action::Upload(link, block) => {
                 let Some(wire) = self.wire_of((id, link)) else { return };
-                let picks = wire
+                let (_, request) = wire
                     .requests
                     .iter()
                     .find(|(other, _)| *other == block)
-                    .and_then(|(_, picks)| picks.clone());
-                match content.prepare_upload(block, picks.clone(), self.now) {
-                    Ok(upload) => self.send_block((id, link), block, picks, upload),
+                    .cloned()
+                    .expect("it was asked for");
+                match content.prepare_upload(block, request.form.clone(), true, self.now) {
+                    Ok(upload) => self.send_block((id, link), block, request, upload),
                     Err(work) => self.on_disk_of(id, work, move |world, read| {
-                        world.end_read((id, link), block, picks, read)
+                        world.end_read((id, link), block, request, read)
                     }),
                 }
             }
@@ -243,27 +249,35 @@ impl World {
         }
     }
 
+    fn request(&mut self, from: (u64, LinkId), block: Block, request: Request) {
+        if let Some(wire) = self.wire_of(from) {
+            wire.requests.retain(|(other, _)| *other != block);
+            wire.requests.push((block, request));
+        }
+        self.send_over(from, move |link| Input::Event(Event::FromLeecher(link, ToSource::Request(block))));
+    }
+
     fn end_read(
         &mut self,
         (id, link): (u64, LinkId),
         block: Block,
-        picks: Option<Picks>,
+        request: Request,
         read: Result<Upload, ReadError>,
     ) {
         match read {
             Ok(upload) => {
-                if upload.has_holes {
+                if upload.has_blanks {
                     self.count("packs served in part");
                     self.tell_transfer(id, Input::ServedInPart);
                 }
-                self.send_block((id, link), block, picks, upload);
+                self.send_block((id, link), block, request, upload);
             }
             Err(ReadError::Gone) => self.tell_transfer(id, Input::Event(Event::Withdrawn(link, block))),
             Err(ReadError::Io(_)) => self.tell_transfer(id, Input::Event(Event::Closed(link))),
         }
     }
 
-    fn send_block(&mut self, from: (u64, LinkId), block: Block, picks: Option<Picks>, upload: Upload) {
+    fn send_block(&mut self, from: (u64, LinkId), block: Block, request: Request, upload: Upload) {
         let Some((wire, end)) = self.far_end(from) else { return };
         let earliest = self.open_at(wire) + self.latency() + self.delay() / 10.0;
         let state = self.links.wires.get_mut(&wire).expect("it has just been found");
@@ -274,16 +288,11 @@ impl World {
                 return;
             };
             let content = world.transfer(id).content.clone();
-            let expected =
-                content.expected(block, picks.as_ref()).expect("a block is asked for after its page");
-            let is_compressed = upload.compressed.is_some();
-            let arrival = Arrival {
-                link,
-                expected,
-                picks,
-                bytes: upload.compressed.unwrap_or(upload.bytes),
-                is_compressed,
-            };
+            if upload.is_encoded && Encoding::of(&upload.bytes) == Some(Encoding::Difference) {
+                world.count("differences");
+            }
+            let arrival =
+                Arrival { link, block, request, bytes: upload.bytes, is_encoded: upload.is_encoded };
             world.on_disk_of(
                 id,
                 move || content.receive(arrival),

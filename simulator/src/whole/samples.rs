@@ -91,7 +91,7 @@ impl Sample {
                 Item::Folder { mode } => (*mode, TreeEntryKind::Folder),
                 Item::Symlink(target) => (0o777, TreeEntryKind::Link(target[..].into())),
             };
-            TreeEntry { path: path[..].into(), mode, kind }
+            TreeEntry { path: path[..].into(), mode, kind, modified: Some(path.len() as i64) }
         };
         let entries = self.0.iter().skip(1).map(entry).collect();
         matches!(self.kind(), Kind::Tree { .. }).then(|| Tree { entries, skipped: Vec::new() })

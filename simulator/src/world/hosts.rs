@@ -281,6 +281,7 @@ impl World<'_> {
                     (first..first + count)
                         .for_each(|page| self.send_over(index, link, |wire| Arrival::Page(wire, page)));
                 }
+                Action::SendTimes { .. } => unreachable!("content without bytes lacks no times"),
                 Action::Release(_) => {
                     self.spool.release();
                     self.read_input();

@@ -78,7 +78,7 @@ impl World<'_> {
         let latency = self.scenario.latency_between(host, self.wires[wire as usize].other(host));
         if let Some(transfer) = &mut self.hosts[host].transfer {
             transfer.handle(Event::RoundTrip(link, 2.0 * latency), self.now);
-            transfer.handle(Event::TakesManyOffers(link), self.now);
+            transfer.handle(Event::HasVersion2(link), self.now);
         }
     }
 

@@ -11,7 +11,7 @@ use std::{collections::BTreeSet, ops::Range, sync::Arc};
 
 use futures_util::{StreamExt, TryStreamExt, stream};
 use reqwest::{StatusCode, header};
-use strew_peer::origin::Exclude;
+use strew_peer::ingest::Filter;
 use strew_protocol::{Invalid, invalid};
 
 use self::{
@@ -30,7 +30,7 @@ const PROBES_AT_ONCE: usize = 32;
 /// An object in one of these can be read only while a restored copy exists.
 const ARCHIVE_CLASSES: [&str; 2] = ["GLACIER", "DEEP_ARCHIVE"];
 
-pub async fn open(rest: &str, excludes: &[Exclude]) -> Result<Opened, Invalid> {
+pub async fn open(rest: &str, filter: &Filter) -> Result<Opened, Invalid> {
     let (bucket, key) = rest.split_once('/').unwrap_or((rest, ""));
     let is_plain = |c: char| c.is_ascii_alphanumeric() || "-._".contains(c);
     if bucket.is_empty() || !bucket.chars().all(is_plain) {
@@ -53,13 +53,19 @@ pub async fn open(rest: &str, excludes: &[Exclude]) -> Result<Opened, Invalid> {
     match found {
         Found::Object(object) => {
             let size = object.size;
-            Ok(Opened { name, downloads: Box::new(downloads(bucket, object)), size: Some(size), tree: None })
+            Ok(Opened {
+                name,
+                downloads: Box::new(downloads(bucket, object)),
+                size: Some(size),
+                tree: None,
+                pinned: None,
+            })
         }
         Found::Prefix(listed) => {
-            let (tree, objects) = select(relative_to(&prefix, listed)?, excludes)?;
+            let (tree, objects) = select(relative_to(&prefix, listed)?, filter)?;
             check_restored(&bucket, &objects).await?;
             let all = objects.into_iter().flat_map(move |object| downloads(bucket.clone(), object.detail));
-            Ok(Opened { name, downloads: Box::new(all), size: None, tree: Some(tree) })
+            Ok(Opened { name, downloads: Box::new(all), size: None, tree: Some(tree), pinned: None })
         }
     }
 }

@@ -9,7 +9,7 @@ use std::{
 use anyhow::{Context, Result};
 use clap::{Args, Parser, Subcommand};
 pub use strew_client::internal::parse_selector;
-use strew_peer::origin::Exclude;
+use strew_peer::ingest::{Chmod, Pattern};
 use strew_protocol::{
     control,
     dest::Dest,
@@ -288,9 +288,24 @@ pub struct Send {
     /// Replace a file that strew did not deliver, a version with empty input, or with --ssh what is at the dest
     #[arg(long)]
     pub force: bool,
-    /// Leave out what matches, as in .gitignore; repeat it for more patterns
+    /// Send only what matches, less what --exclude matches; repeat it for more patterns
     #[arg(long, value_name = "GLOB")]
-    pub exclude: Vec<Exclude>,
+    pub include: Vec<Pattern>,
+    /// Leave out what matches, as in .gitignore, where '!GLOB' brings back; repeat it for more patterns
+    #[arg(long, value_name = "GLOB")]
+    pub exclude: Vec<Pattern>,
+    /// Send what symlinks point to
+    #[arg(long)]
+    pub follow_links: bool,
+    /// Change permission bits on the way, as chmod would: a+rX, a-w
+    #[arg(long, value_name = "MODE", allow_hyphen_values = true)]
+    pub chmod: Option<Chmod>,
+    /// Give the files in a directory the time of delivery
+    #[arg(long)]
+    pub no_times: bool,
+    /// Your copy of the version that the nodes hold, so that only changed values are sent [default: this node's own]
+    #[arg(long, value_name = "PATH")]
+    pub base: Option<PathBuf>,
     /// List what would be sent, and to whom
     #[arg(long)]
     pub dry_run: bool,
@@ -348,6 +363,9 @@ pub struct Get {
     /// Replace a different file or directory at that path
     #[arg(long)]
     pub force: bool,
+    /// Fetch only the files of a directory that match, as in .gitignore; repeat it for more patterns
+    #[arg(long, value_name = "GLOB")]
+    pub include: Vec<Pattern>,
     /// Go through the daemon with this data folder [default: this node's daemon, if it has one]
     #[arg(long, value_name = "DIR")]
     pub data_dir: Option<PathBuf>,

@@ -3,17 +3,22 @@
 mod measure;
 mod requests;
 mod spooled;
+mod times;
 
 use rand::SeedableRng;
 use rand_chacha::ChaCha8Rng;
 use strew_protocol::{
     Seconds,
     control::{Complaint, Contact},
-    link::{REQUESTS_MAX, Run, ToLeecher, ToSource},
+    link::{REQUESTS_MAX, Run, Saving, ToLeecher, ToSource},
     spec::{BLOCKS_MAX, Block, NodeId, Share, Strategy},
 };
 
-use self::{measure::Tally, spooled::Gap};
+use self::{
+    measure::Tally,
+    spooled::Gap,
+    times::{Asking, MissingTimes},
+};
 use super::{
     Action, LinkId, Shared, Span,
     blocks::{BlockSet, Counts},
@@ -39,7 +44,9 @@ pub struct Leecher {
     pub(super) looks: bool,
     /// Blocks that are being looked for on this node.
     sought: BlockSet,
-    /// Blocks that are held, sought, or requested and not overdue.
+    /// Blocks that are not to be asked for yet.
+    deferred: BlockSet,
+    /// Blocks that are held, sought, deferred, or requested and not overdue.
     claimed: BlockSet,
     /// Blocks with an overdue request. Only these can be asked of two sources.
     overdue: BlockSet,
@@ -58,6 +65,7 @@ pub struct Leecher {
     stuck_timeout: Seconds,
     progress_at: Seconds,
     gap: Option<Gap>,
+    missing_times: Option<MissingTimes>,
     idle_since: Option<Seconds>,
     idle_seconds: Seconds,
     measured_at: Seconds,
@@ -86,6 +94,8 @@ struct Link {
     opened_at: Seconds,
     heard_at: Option<Seconds>,
     called_slow: bool,
+    has_version_2: bool,
+    times: Asking,
 }
 
 struct Request {
@@ -111,6 +121,7 @@ impl Leecher {
             has_tracker: true,
             looks: false,
             sought: BlockSet::default(),
+            deferred: BlockSet::default(),
             claimed: BlockSet::default(),
             overdue: BlockSet::default(),
             frontier: 0,
@@ -123,6 +134,7 @@ impl Leecher {
             stuck_timeout: STUCK_MIN,
             progress_at: shared.now,
             gap: None,
+            missing_times: None,
             idle_since: Some(shared.now),
             idle_seconds: 0.0,
             measured_at: shared.now,
@@ -188,6 +200,8 @@ impl Leecher {
             opened_at: shared.now,
             heard_at: None,
             called_slow: false,
+            has_version_2: false,
+            times: Asking::NotYet,
         });
         id
     }
@@ -259,6 +273,10 @@ impl Leecher {
                 }
                 true
             }
+            ToLeecher::TimesEnd => {
+                self.links[index].times = Asking::Answered;
+                true
+            }
         };
         if !is_valid {
             self.lose(shared, link, Complaint::Corrupt);
@@ -307,8 +325,32 @@ impl Leecher {
     }
 
     pub(super) fn note_missing(&mut self, block: Block) {
-        if self.sought.remove(block) {
+        if self.sought.remove(block) | self.deferred.remove(block) {
             self.want_again(block);
+        }
+    }
+
+    pub(super) fn defer(&mut self, shared: &Shared, block: Block) {
+        self.sought.remove(block);
+        if !shared.held.contains(block) {
+            self.deferred.insert(block);
+            self.claimed.insert(block);
+        }
+    }
+
+    pub(super) fn note_version_2(&mut self, link: LinkId) {
+        if let Some(index) = self.index(link) {
+            self.links[index].has_version_2 = true;
+        }
+    }
+
+    pub(super) fn note_lack_of_times(&mut self, page: u32) {
+        self.missing_times.get_or_insert(MissingTimes { first_page: page, deadline: None });
+    }
+
+    pub(super) fn report_saving(&self, shared: &mut Shared, saving: Saving) {
+        if let Some(link) = self.links.iter().find(|link| link.node == self.origin && link.has_version_2) {
+            shared.act(Action::ToSource(link.id, ToSource::Saving(saving)));
         }
     }
 
@@ -359,7 +401,9 @@ impl Leecher {
         }
         silent.into_iter().for_each(|link| self.lose(shared, link, Complaint::Broken));
 
+        let wants_more = !shared.sealed || shared.held.len() + self.deferred.len() < shared.known();
         let is_idle = self.idle_since.is_some()
+            && wants_more
             && self.sought.is_empty()
             && now - self.progress_at > STARVED_AFTER.max(4.0 * usual);
         if is_idle && shared.plan.spooled {

@@ -145,6 +145,7 @@ impl Leecher {
 
     pub(in crate::transfer) fn stored(&mut self, shared: &mut Shared, from: Option<LinkId>, block: Block) {
         self.sought.remove(block);
+        self.deferred.remove(block);
         self.claimed.insert(block);
         self.progress_at = shared.now;
         for link in &mut self.links {
@@ -166,6 +167,15 @@ impl Leecher {
             } else if link.node == self.origin && link.has.contains(block) {
                 shared.act(Action::ToSource(link.id, ToSource::Got(block)));
             }
+        }
+    }
+
+    pub(in crate::transfer) fn stored_some(&mut self, shared: &mut Shared, from: LinkId, block: Block) {
+        self.defer(shared, block);
+        self.progress_at = shared.now;
+        if let Some(index) = self.index(from) {
+            self.links[index].take_request(block, shared.now);
+            shared.act(Action::ToSource(from, ToSource::Got(block)));
         }
     }
 

@@ -9,7 +9,7 @@ use std::{
 
 use strew_protocol::{
     Seconds,
-    link::{PAGES_ASKED_MAX, REQUESTS_MAX, RUNS_MAX, Run, ToLeecher, ToSource},
+    link::{FOLLOW_UPS_MAX, PAGES_ASKED_MAX, REQUESTS_MAX, RUNS_MAX, Run, ToLeecher, ToSource},
     spec::{Block, NodeId, Plan, Share, Strategy},
 };
 
@@ -74,6 +74,7 @@ struct Link {
     pages_told: u32,
     /// Those that the origin has sent it unasked.
     pages_pushed: u32,
+    has_had_times: bool,
     waiting: Vec<Block>,
     /// The round of its latest request.
     round: u64,
@@ -95,6 +96,8 @@ struct Job {
     start: Start,
     is_sent: bool,
     has_slot: bool,
+    /// How often the leecher has asked again, in another form.
+    follow_ups: u8,
 }
 
 impl Source {
@@ -171,6 +174,7 @@ impl Source {
             told: 0,
             pages_told: 0,
             pages_pushed: 0,
+            has_had_times: false,
             waiting: Vec::new(),
             round: 0,
             position: 0.0,
@@ -245,6 +249,13 @@ impl Source {
             }
             ToSource::Got(_) => self.lose(shared, id),
             ToSource::Passed(block) => self.note_passed(shared, id, block),
+            ToSource::WantTimes { first } => {
+                if !std::mem::replace(&mut link.has_had_times, true) {
+                    shared.act(Action::SendTimes { link: id, first });
+                    shared.act(Action::ToLeecher(id, ToLeecher::TimesEnd));
+                }
+            }
+            ToSource::Saving(_) => {}
         }
         None
     }
@@ -253,6 +264,14 @@ impl Source {
         let Some(link) = self.links.get_mut(&id) else { return };
         if !shared.serves(block) {
             return self.abort_upload(shared, id, block);
+        }
+        // What has been sent was an outline, or a delta that did not fit. The job keeps its slot.
+        if let Some(job) = link.jobs.iter_mut().find(|job| job.block == block && job.is_sent) {
+            if job.follow_ups == FOLLOW_UPS_MAX {
+                return self.lose(shared, id);
+            }
+            job.follow_ups += 1;
+            return shared.act(Action::Upload(id, block));
         }
         // A block that we have not passed on yet goes ahead of those that others can get elsewhere,
         // and so does one that the leecher can get from nobody else. Waiting outweighs both in time.
@@ -332,7 +351,7 @@ impl Source {
         let Some(link) = self.links.get_mut(&id) else { return };
         let start =
             if is_sent { self.estimator.start(shared.now) } else { self.estimator.start_offer(shared.now) };
-        link.jobs.push(Job { block, start, is_sent, has_slot: true });
+        link.jobs.push(Job { block, start, is_sent, has_slot: true, follow_ups: 0 });
         self.slots.push_back((shared.now, id, block));
         self.job_count += 1;
         shared.wake_source(self.heartbeat_at);

@@ -330,7 +330,7 @@ mod tests {
             transfer.handle(Event::RoundTrip(link, 0.05), 0.0);
             transfer.handle(Event::WindowLimit(200), 0.0);
             if takes_many {
-                transfer.handle(Event::TakesManyOffers(link), 0.0);
+                transfer.handle(Event::HasVersion2(link), 0.0);
             }
             transfer.handle(Event::Page { blocks: 10_000, sealed: false }, 0.0);
             let mut offers = take_offers(&mut transfer);

@@ -15,7 +15,10 @@ use strew_deploy::{
     master::MasterPlugin,
     runner::{self, Runner},
 };
-use strew_peer::{daemon::Mode, origin};
+use strew_peer::{
+    daemon::Mode,
+    origin::{self, WalkOptions},
+};
 use strew_protocol::{
     Invalid,
     control::{Change, Profile, Report},
@@ -65,7 +68,8 @@ async fn show(
     if args.path.is_none() {
         write_sample(&source, SAMPLE_BYTES)?;
     }
-    let (input, dest) = (send::open_path(&source, Vec::new()).await?, send::default_dest(&source)?);
+    let (input, dest) =
+        (send::open_path(&source, WalkOptions::default()).await?, send::default_dest(&source)?);
     let (trackers, master) = start(folder, args.peers, daemons)?;
     let admin = || Key::load(&folder.join("admin.pem"));
     lists::ask(
@@ -99,14 +103,17 @@ async fn show(
     };
     for (name, _) in &report.state.targets {
         let copy = folder.join(name.as_str()).join("dest").join(report.dest.as_str());
-        ensure!(origin::id_of(&copy, &[])? == seal.id, "the copy on {name} does not match the id");
+        ensure!(
+            origin::id_of(&copy, &WalkOptions::default())? == seal.id,
+            "the copy on {name} does not match the id"
+        );
     }
     output::note("\nEach copy has been read back, and matches the id.");
     if args.stay {
         let ui = web.start(&Default::default(), folder, master)?.context("the demo has no web UI")?;
         let slow = folder.join("slow.bin");
         write_sample(&slow, SLOW_RATE * SLOW_SECONDS)?;
-        let input = send::open_path(&slow, Vec::new()).await?;
+        let input = send::open_path(&slow, WalkOptions::default()).await?;
         let plan = Plan { max_rate: Some(SLOW_RATE), ..input.plan(Strategy::Swarm) };
         let config = config_for("demo/slow.bin".parse()?, plan)?;
         daemons.spawn(async { origin::send(config, input, |_| (), std::future::pending()).await.map(drop) });

@@ -1,7 +1,7 @@
 //! `get`: through this node's daemon if it has one, else as a temporary peer.
 
 use std::{
-    path::PathBuf,
+    path::{Path, PathBuf},
     time::{Duration, Instant},
 };
 
@@ -11,9 +11,14 @@ use strew_client::internal::{self, Target};
 use strew_peer::{
     daemon::{Config, Daemon, Mode},
     disk::CopyError,
+    ingest::{Filter, Pattern},
     local::{About, Ask, Get, Held, Reply, Request, Socket},
 };
-use strew_protocol::control::{STALL_TIMEOUT, Wanted, work_timeout};
+use strew_protocol::{
+    control::{STALL_TIMEOUT, Wanted, work_timeout},
+    listing::Listing,
+    manifest::{Kind, Seal},
+};
 use strew_transport::keys::Key;
 use tokio::{sync::oneshot, time};
 
@@ -26,7 +31,7 @@ pub async fn run(args: args::Get, json: bool) -> Result<Outcome> {
     let (fetched, via) = match find_daemon(&args).await? {
         Some(socket) => (
             tokio::select! {
-                fetched = through_daemon(socket, what, &mut target, args.stall_timeout) => fetched,
+                fetched = through_daemon(socket, &args, what, &mut target) => fetched,
                 why = stop => Err(anyhow::anyhow!(why)),
             },
             "this node's daemon",
@@ -67,31 +72,58 @@ async fn find_daemon(args: &args::Get) -> Result<Option<Socket>> {
 /// The daemon's copy may have been edited, so it is checked on the way, and fetched again if need be.
 async fn through_daemon(
     mut socket: Socket,
+    args: &args::Get,
     what: Wanted,
     target: &mut Target,
-    stall_timeout: Option<Duration>,
 ) -> Result<About> {
-    let stall_timeout = match (socket.shows_stalls(), stall_timeout) {
+    let includes = &args.include[..];
+    if !includes.is_empty() && !socket.has_version_2() {
+        output::note("warning: this node's daemon fetches all files, despite --include; upgrade it");
+    }
+    let stall_timeout = match (socket.has_version_2(), args.stall_timeout) {
         (true, chosen) => Some(chosen.unwrap_or(STALL_TIMEOUT)),
         (false, None) => None,
         (false, Some(_)) => bail!("--stall-timeout needs a newer daemon; upgrade the one on this node"),
     };
     let mut get = Get::new(what);
     for attempt in 0..Get::ATTEMPTS {
-        socket.send(&Ask::Get(get)).await?;
-        let (about, source) = follow(async || socket.reply().await, target, stall_timeout).await?;
+        socket.send(&ask(get, if socket.has_version_2() { includes } else { &[] })).await?;
+        let (about, source) = follow(async || socket.reply().await, target, includes, stall_timeout).await?;
         let Some(path) = source else { return Ok(about) };
         let held = Held { about, path };
         let part = target.part(attempt);
-        let copy_path = part.clone();
-        match socket.use_lent_copy(&held, move |copy| copy.copy_to(&copy_path), || Ok(part.clone())).await {
-            Ok(_) => return target.publish(&part, &held.about).map(|()| held.about),
+        match socket.copy_lent_copy(&held, includes, &part).await {
+            Ok(seal) => return publish(target, &part, About { seal, ..held.about }, includes).await,
             Err(CopyError::Io(error)) => bail!("cannot copy it from the daemon: {error}"),
             Err(CopyError::Damaged(_)) => strew_peer::delete(&part)?,
         }
         get = Get::after_damage(&held);
     }
     bail!("the daemon's copy does not match its id, also when fetched again; check its disk")
+}
+
+fn ask(get: Get, includes: &[Pattern]) -> Ask {
+    if includes.is_empty() { Ask::Get(get) } else { Ask::GetSome(get, includes.into()) }
+}
+
+/// The seal of chosen files is known only now, so only now can they be compared with what is at the target.
+async fn publish(target: &mut Target, source: &Path, about: About, includes: &[Pattern]) -> Result<About> {
+    if !includes.is_empty() && about.seal.id == Listing::default().id() {
+        bail!("nothing in it matches --include");
+    }
+    if !target.is_already(&about).await? {
+        target.publish(source, &about)?;
+    }
+    Ok(about)
+}
+
+/// A temporary peer's own copy is moved to the target, unless only some of its files are wanted.
+async fn take_files(held: Held, includes: &[Pattern], part: PathBuf) -> Result<(Seal, PathBuf)> {
+    if includes.is_empty() {
+        return Ok((held.about.seal, held.path));
+    }
+    let filter = Filter::new(includes, &[])?;
+    tokio::task::spawn_blocking(move || Ok((held.open()?.copy_to(&part, &filter)?, part))).await?
 }
 
 async fn as_temporary_peer(
@@ -108,7 +140,7 @@ async fn as_temporary_peer(
         args.cluster.zone.clone(),
         target.scratch(),
     ))?;
-    let (request, mut replies) = Request::new(Get::new(what));
+    let (request, mut replies) = Request::new(ask(Get::new(what), &args.include));
     daemon.requests().send(request).await.ok().context("the temporary peer has stopped")?;
     let (keep_running, done) = oneshot::channel::<()>();
     let daemon = tokio::spawn(daemon.run(async { drop(done.await) }));
@@ -116,15 +148,24 @@ async fn as_temporary_peer(
         Ok(()) => replies.borrow_and_update().clone(),
         Err(_) => Reply::Failed("the temporary peer has stopped".into()),
     };
+    let fetch = async {
+        let stall_timeout = Some(args.stall_timeout.unwrap_or(STALL_TIMEOUT));
+        let (about, source) = follow(next, target, &args.include, stall_timeout).await?;
+        let Some(path) = source else { return Ok((about, None)) };
+        let (seal, path) =
+            take_files(Held { about: about.clone(), path }, &args.include, target.part(0)).await?;
+        Ok((About { seal, ..about }, Some(path)))
+    };
     let fetched = tokio::select! {
-        fetched = follow(next, target, Some(args.stall_timeout.unwrap_or(STALL_TIMEOUT))) => fetched,
+        fetched = fetch => fetched,
         why = stop => Err(anyhow::anyhow!(why)),
     };
     drop(keep_running);
     daemon.await??;
-    let (about, source) = fetched?;
-    source.map(|source| target.publish(&source, &about)).transpose()?;
-    Ok(about)
+    match fetched? {
+        (about, Some(source)) => publish(target, &source, about, &args.include).await,
+        (about, None) => Ok(about),
+    }
 }
 
 /// How long the content has got nowhere.
@@ -181,6 +222,7 @@ impl Stall {
 async fn follow(
     mut next: impl AsyncFnMut() -> Reply,
     target: &mut Target,
+    includes: &[Pattern],
     stall_timeout: Option<Duration>,
 ) -> Result<(About, Option<PathBuf>)> {
     let mut progress = Progress::new();
@@ -203,12 +245,15 @@ async fn follow(
             Reply::Done(Held { about, path }) => (about, Some(path)),
             Reply::Progress { about, held_bytes } => {
                 stall.note_progress(held_bytes, about.seal.size);
-                progress.show(held_bytes, Some(about.seal.size), stall.remark());
+                progress.show(held_bytes, includes.is_empty().then_some(about.seal.size), stall.remark());
                 (about, None)
             }
         };
+        if !includes.is_empty() && matches!(about.seal.kind, Kind::File { .. }) {
+            Err(Usage("it is a single file, and --include is for directories".into()))?;
+        }
         let comparing_since = Instant::now();
-        if target.is_already(&about).await? {
+        if includes.is_empty() && target.is_already(&about).await? {
             return Ok((about, None));
         }
         stall.since += comparing_since.elapsed();

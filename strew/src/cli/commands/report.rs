@@ -14,6 +14,9 @@ use crate::cli::{Outcome, output, units};
 /// With more targets, names are folded in place of a row each.
 const ROWS_MAX: usize = 24;
 const SLOWEST_SHOWN: usize = 3;
+/// `--base` is worth a tip if it would save this share of at least this much.
+const SAVED_SHARE_MIN: f64 = 0.25;
+const TIP_BYTES_MIN: u64 = 1 << 20;
 
 pub struct Report {
     pub dest: String,
@@ -21,6 +24,8 @@ pub struct Report {
     pub state: State,
     /// Why the command did not wait for the end.
     pub stopped: Option<String>,
+    /// Of a source on the Hub.
+    pub commit: Option<String>,
 }
 
 impl Report {
@@ -47,7 +52,20 @@ impl Report {
                 self.dest
             ));
         }
+        self.print_base_tip();
         self.print_failures("error");
+    }
+
+    fn print_base_tip(&self) {
+        let State { saving, sent_bytes, .. } = self.state;
+        let share = saving.difference_bytes as f64 / saving.sent_bytes as f64;
+        if share <= 1.0 - SAVED_SHARE_MIN && sent_bytes >= TIP_BYTES_MIN {
+            output::note(&format!(
+                "tip: with the previous version as --base, this would have sent about {} in place of {}",
+                units::size((share * sent_bytes as f64) as u64),
+                units::size(sent_bytes)
+            ));
+        }
     }
 
     pub fn print_failures(&self, kind: &str) {
@@ -71,7 +89,7 @@ impl Report {
                 "replaced_by": target.state.replaced_by(),
             })
         };
-        json!({
+        let mut report = json!({
             "id": state.seal.map(|seal| seal.id.to_string()),
             "dest": self.dest,
             "version": state.version,
@@ -79,7 +97,11 @@ impl Report {
             "seconds": state.seconds,
             "origin_sent_bytes": state.sent_bytes,
             "targets": state.targets.iter().map(target).collect::<Vec<_>>(),
-        })
+        });
+        if let Some(commit) = &self.commit {
+            report["commit"] = commit.as_str().into();
+        }
+        report
     }
 
     fn error(&self, target: &Target) -> Option<String> {

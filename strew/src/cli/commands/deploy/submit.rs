@@ -8,7 +8,10 @@ use strew_deploy::{
     app::{Bundle, EXECUTORS_MAX, Program, Request, Resources},
     messages::{Answer, AppInfo, Ask},
 };
-use strew_peer::origin::{self, Exclude};
+use strew_peer::{
+    ingest::{Filter, Pattern},
+    origin::{self, WalkOptions},
+};
 use strew_protocol::{
     control::{Change, TargetState},
     dest::Dest,
@@ -36,7 +39,7 @@ pub struct Args {
     files: Option<PathBuf>,
     /// Leave out of --files what matches, as in .gitignore
     #[arg(long, value_name = "GLOB", requires = "files")]
-    exclude: Vec<Exclude>,
+    exclude: Vec<Pattern>,
     /// For lists [default: the command]
     #[arg(long)]
     name: Option<String>,
@@ -156,8 +159,13 @@ async fn prepare(args: &Args, request: &mut Request, master: &mut Master) -> Res
     if !found.is_dir() && !found.is_file() {
         bail!("{} is neither a file nor a directory", path.display());
     }
-    let (read, excludes) = (path.clone(), args.exclude.clone());
-    let id = tokio::task::spawn_blocking(move || origin::id_of(&read, &excludes)).await??;
+    let options = WalkOptions { filter: Filter::new(&[], &args.exclude)?, ..WalkOptions::default() };
+    let hash = {
+        let path = path.clone();
+        let options = options.clone();
+        move || origin::id_of(&path, &options)
+    };
+    let id = tokio::task::spawn_blocking(hash).await??;
     let file_name = path.file_name().filter(|_| found.is_file()).map(|name| name.to_string_lossy().into());
     let mode = std::os::unix::fs::MetadataExt::mode(&found) & 0o777;
     request.bundle = Some(Bundle { id, file: file_name.map(|name| (name, mode)) });
@@ -167,7 +175,7 @@ async fn prepare(args: &Args, request: &mut Request, master: &mut Master) -> Res
     if names.is_empty() {
         return Ok(());
     }
-    let (input, (key, trackers)) = (send::open_path(path, args.exclude.clone()).await?, args.cluster.load()?);
+    let (input, (key, trackers)) = (send::open_path(path, options).await?, args.cluster.load()?);
     let selector = Selector { names: names.into_iter().collect(), ..Selector::default() };
     let change = Change { once: true, ..Change::new(Dest::bundle(id), selector) };
     let config = origin::Config {

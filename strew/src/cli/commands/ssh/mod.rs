@@ -7,14 +7,13 @@ mod messages;
 
 use std::{
     path::{Path, PathBuf},
-    sync::Arc,
     time::{Duration, Instant},
 };
 
 use anyhow::{Context, Result, bail};
 use futures_util::future::join_all;
 use strew_client::internal::Scratch;
-use strew_peer::origin::{self, Exclude, Input, State};
+use strew_peer::origin::{self, Input, State, WalkOptions};
 use strew_protocol::{
     control::{Change, Summary, Target, TargetState},
     dest,
@@ -73,7 +72,7 @@ struct Briefing {
     logins: Semaphore,
     binary: OnceCell<Vec<u8>>,
     /// A source that can be read twice, with its seal but for the id.
-    source: Option<(PathBuf, Arc<[Exclude]>, Seal)>,
+    source: Option<(PathBuf, WalkOptions, Seal)>,
     seal: OnceCell<Seal>,
 }
 
@@ -83,16 +82,22 @@ pub async fn run(args: args::Send, json: bool) -> Result<Outcome> {
         shlex::split(args.remote.ssh_command.as_deref().unwrap_or("ssh")).filter(|words| !words.is_empty());
     let command =
         command.ok_or_else(|| Usage("--ssh-command is empty, or has a quote that is not closed".into()))?;
-    let given = args
-        .dest
-        .clone()
-        .map_or_else(|| send::last_name(&args.source).map(|name| name.as_str().into()), Ok)?;
-    let (input, plan) = send::open(&args).await?;
+    if args.dest.is_none() {
+        send::last_name(&args.source)?;
+    }
+    let opened = send::open(&args).await?;
+    let given = match &args.dest {
+        Some(path) => path.clone(),
+        None => opened.last_name(&args.source)?.as_str().into(),
+    };
+    let send::Opened { input, plan, pinned } = opened;
+    let commit = pinned.map(|pinned| pinned.commit);
+    let options = args.walk_options()?;
     let path = remote_path(&given, &input)?;
     let listed = args.remote.ssh.clone().into_iter().flat_map(|Hosts(hosts)| hosts);
     let mut hosts = Vec::from_iter(listed.map(|(name, user)| Host { name, user, link: None, state: None }));
     let mut report =
-        Report { dest: given.display().to_string(), plan, state: State::default(), stopped: None };
+        Report { dest: given.display().to_string(), plan, state: State::default(), stopped: None, commit };
     if args.dry_run {
         return dry_run::print(
             &report.dest,
@@ -122,7 +127,7 @@ pub async fn run(args: args::Send, json: bool) -> Result<Outcome> {
         },
         logins: Semaphore::new(LOGINS_AT_ONCE),
         binary: OnceCell::new(),
-        source: (!plan.spooled).then(|| (args.source.clone(), args.exclude.clone().into(), seal)),
+        source: (!plan.spooled).then(|| (args.source.clone(), options, seal)),
         seal: OnceCell::new(),
     };
     let mut stop = std::pin::pin!(stop);
@@ -245,10 +250,10 @@ async fn prepare(hosts: &mut [Host], briefing: &Briefing) {
 impl Briefing {
     /// The source is read for this only if some host has something at the dest.
     async fn seal(&self) -> Result<Option<Seal>> {
-        let Some((path, excludes, seal)) = self.source.clone() else { return Ok(None) };
+        let Some((path, options, seal)) = self.source.clone() else { return Ok(None) };
         let hash = async || {
             anyhow::Ok(Seal {
-                id: tokio::task::spawn_blocking(move || origin::id_of(&path, &excludes)).await??,
+                id: tokio::task::spawn_blocking(move || origin::id_of(&path, &options)).await??,
                 ..seal
             })
         };

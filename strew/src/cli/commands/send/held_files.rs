@@ -1,0 +1,36 @@
+//! Leaves out of a download the files that every target holds already.
+
+use anyhow::Result;
+use strew_protocol::{
+    control::{Change, Order, Report, VersionInfo},
+    spec::BlockSize,
+};
+
+use super::Opened;
+use crate::cli::{args, commands::lists, output, units};
+
+/// Returns whether any file will be skipped.
+pub async fn skip(args: &args::Send, change: &Change, opened: &mut Opened) -> Result<bool> {
+    let Some(pinned) = &opened.pinned else { return Ok(false) };
+    let ask =
+        async |question: Report| lists::ask(args.cluster.load()?, &[question], false, args.timeout).await;
+    let previewed = ask(Report::Preview(change.clone().into())).await?;
+    let listed = ask(Report::Versions { under: Some(change.dest.clone()) }).await?;
+    let ([Order::Previewed(targets)], [Order::Versions(versions)]) = (&previewed[..], &listed[..]) else {
+        return Err(lists::unexpected());
+    };
+    let is_everywhere = |version: &&VersionInfo| {
+        let holders = std::collections::BTreeSet::from_iter(version.current.iter().chain(&version.kept));
+        version.change.dest == change.dest
+            && targets.iter().all(|(name, is_alive)| !is_alive || holders.contains(name))
+    };
+    let ids = Vec::from_iter(versions.iter().filter(is_everywhere).map(|version| version.seal.id));
+    // Hashes hold only for their block size, and one step of that costs less than a download.
+    let planned = opened.plan.block_size.bytes();
+    let steps = if args.tuning.block_size.is_some() { 0 } else { 1 };
+    let fits = |size: BlockSize| size.bytes().ilog2().abs_diff(planned.ilog2()) <= steps;
+    let Some((block_size, bytes)) = pinned.known_files.skip_files_of(&ids, fits) else { return Ok(false) };
+    opened.plan.block_size = block_size;
+    output::note(&format!("The nodes hold {} of it already, which is not downloaded.", units::size(bytes)));
+    Ok(true)
+}
