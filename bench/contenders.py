@@ -99,9 +99,9 @@ def strew(net: Network, payload: Path, peer_flags: str = "") -> Iterator[list[su
         flags = f"{scenario.peer_flags} {peer_flags} {os.environ.get('STREW_PEER', '')}".split()
         net.spawn(host, binary, "peer", *joining(host, "peer"), *own, *flags, env=environment)
 
-    def send(path: Path | str) -> subprocess.Popen:
+    def send(path: Path | str, *more: object) -> subprocess.Popen:
         flags = f"{scenario.send_flags} {os.environ.get('STREW_SEND', '')}".split()
-        return net.spawn(0, binary, "send", path, "--to", "all", *joining(0, "admin"), *flags, env=environment)
+        return net.spawn(0, binary, "send", path, "--to", "all", *joining(0, "admin"), *flags, *more, env=environment)
 
     scenario, environment = net.scenario, dict(os.environ, NO_PROXY="*")
     if scenario.small_buffers:
@@ -123,12 +123,18 @@ def strew(net: Network, payload: Path, peer_flags: str = "") -> Iterator[list[su
         earlier.write_bytes(os.urandom(scenario.size))
         if send(earlier).wait(timeout=600):
             raise RuntimeError("an earlier send failed")
+    base = payload.with_name("base")
+    if scenario.changed:
+        # Under another name, so that the payload's own shows when it has arrived.
+        if send(base).wait(timeout=600):
+            raise RuntimeError("the base was not sent")
     if scenario.background:
         send(payload.with_name("background"))
         time.sleep(3)
     folder = serve(net, net.hosts[-1], payload.parent) if scenario.from_url else payload.parent
     yield None
-    yield [send(f"{folder}/{name}") for name in scenario.names]
+    base_flags = ["--base", base] if scenario.changed else []
+    yield [send(f"{folder}/{name}", *base_flags) for name in scenario.names]
 
 
 def tcp(net: Network, payload: Path) -> Iterator[list[subprocess.Popen] | None]:

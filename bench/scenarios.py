@@ -32,7 +32,9 @@ class Scenario:
     offload: bool = True
     is_long: bool = False  # the relay passes whole batches, and TCP's buffers are as large as it needs
     text: bool = False  # a log in place of random bytes
+    weights: bool = False  # bf16 numbers in place of random bytes
     # Only strew knows of the rest.
+    changed: float = 0  # the hosts hold a version in which this share of the numbers differs, and the sender has it too
     labelled: bool = True  # each host names its rack as its zone
     earlier_sends: int = 0  # untimed, each of other bytes, and finished before the timed one
     small_buffers: bool = False
@@ -138,6 +140,8 @@ SCENARIOS = {
     "four": Scenario("four sends at once, each as flat", 256 * MIB, FLAT, files=4),
     "behind": Scenario("256 KiB on the links of flat, while 1 GiB is being sent", MIB // 4, FLAT, background=1 << 30),
     "text": Scenario("as flat, but a text log", 64 * MIB, FLAT, text=True),
+    "weights": Scenario("as pair, but bf16 weights", 32 * MIB, PAIR, weights=True),
+    "step": Scenario("as flat, 1.5% of bf16 weights have changed", 64 * MIB, FLAT, weights=True, changed=0.015),
     "url": Scenario(
         "as flat, from nginx on one more host", 64 * MIB, (*FLAT, Host(50, 50, judged=False)), from_url=True
     ),

@@ -174,7 +174,7 @@ impl Cluster {
             .stdin(Stdio::null())
             .env_clear();
         fs::write(self.path("strew.env"), "").unwrap();
-        for variable in ["XDG_RUNTIME_DIR", "XDG_CONFIG_HOME", "TMPDIR"] {
+        for variable in ["XDG_RUNTIME_DIR", "XDG_CONFIG_HOME", "XDG_CACHE_HOME", "TMPDIR"] {
             command.env(variable, self.folder.path());
         }
         command.env("STREW_TRACKER", &self.address).env("STREW_KEY", "keys/admin.pem");

@@ -5,12 +5,17 @@ use std::{fmt::Debug, fs, path::Path, process::Command};
 use serde::Serialize;
 use serde_json::json;
 use strew::{Broadcast, Client, Config};
+use strew_peer::blocks::encoding::{
+    self,
+    difference::{self, Reference},
+    outline, planes,
+};
 use strew_protocol::{
     control::{Order, Report, TargetState, Term, Welcome},
     features::Features,
     frame,
     keys::KeyId,
-    link::{BlockHeader, LeecherFrame, SourceFrame},
+    link::{BaseMark, BlockHeader, LeecherFrame, SourceFrame},
 };
 use tokio::runtime::Runtime;
 
@@ -45,6 +50,10 @@ fn messages_2() -> Vec<(String, Vec<u8>)> {
         encoded("daemon", samples::chunks()),
         encoded("source", [SourceFrame::TcpOffer { ticket: 300 }, SourceFrame::Resent { percent: 60 }]),
         encoded("leecher", [LeecherFrame::TcpOffer { ticket: 300 }]),
+        encoded("source", samples::source_frames_with_times()),
+        encoded("leecher", samples::leecher_frames_for_deltas()),
+        encoded("program", samples::asks_for_some()),
+        encoded("daemon", [strew_peer::local::Chunk::Times(samples::times())]),
     ]
     .concat()
 }
@@ -205,11 +214,27 @@ fn no_manifest_leaves_its_dest_or_misplaces_a_block() {
 }
 
 #[test]
+fn no_bytes_break_the_decoders_of_blocks() {
+    let old = [noise("block", 3000), vec![0; 9000]].concat();
+    let new = crate::deltas::stepped("step", &old, 2);
+    let reference = Reference { base: BaseMark([0; 4]), shift: 0 };
+    let difference = difference::encode(&new, &old, reference, 1.0).unwrap();
+    for encoded in
+        [difference, outline::encode(&new), planes::encode(&new, 4), encoding::compress(&new, false)]
+    {
+        let seed = [&(new.len() as u16).to_le_bytes(), &encoded[..]].concat();
+        assert!(strew_fuzz::encoding(&seed));
+        assert!(mutants(&seed, 1500).filter(|bytes| strew_fuzz::encoding(bytes)).count() > 10);
+    }
+}
+
+#[test]
 fn no_text_breaks_the_parsers() {
     let key = Cluster::empty().read("keys/peer.pem").unwrap();
     let seeds = [
         "gpu[001-064,070]x[1-2],pool=gpu",
         "llm/./policy",
+        "Du=rwX,go-w+u,F644",
         "[::1]:7440,ctl",
         "a # b\nzone=c",
         &"ab".repeat(32),

@@ -1,11 +1,13 @@
 //! The whole product: real processes, and real QUIC on loopback.
 
+mod arrival;
 mod bad_input;
 mod browser;
 mod budgets;
 mod cluster;
 mod commands;
 mod concurrent_gets;
+mod deltas;
 mod deploy;
 mod disk;
 mod doctor;
@@ -15,6 +17,7 @@ mod faults;
 mod folders;
 mod formats;
 mod get;
+mod hub;
 mod library;
 mod limits;
 mod network;

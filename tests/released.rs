@@ -1,6 +1,7 @@
 //! The released version beside this one. tests/released/build makes it.
 
 mod commands;
+mod deltas;
 mod folders;
 mod libraries;
 mod upgrade;

@@ -15,6 +15,7 @@ use strew_protocol::{
     name::Name,
     signing::{Signature, Signer},
     spec::{BroadcastId, NodeId, Plan, Share, Spec, Strategy},
+    times::SignedTimes,
 };
 
 const BROADCAST: BroadcastId = BroadcastId(0x0102_0304_0506_0708);
@@ -331,4 +332,37 @@ pub fn leecher_frames() -> Vec<LeecherFrame> {
     ];
     let some = LeecherFrame::RequestSome { block: 1, picks: vec![0, 300] };
     messages.map(LeecherFrame::Message).into_iter().chain([some]).collect()
+}
+
+pub fn times() -> SignedTimes {
+    let mut manifest = manifest();
+    let entries = manifest.packs().map(|entries| entries.len() as i64).sum();
+    manifest.sign_times(&Vec::from_iter((0..entries).map(|number| 1000 - number)), &signer());
+    manifest.page_times(0).unwrap()
+}
+
+pub fn source_frames_with_times() -> Vec<SourceFrame> {
+    vec![
+        SourceFrame::TimedPage { index: 0, page: manifest().page(0).unwrap(), times: times() },
+        SourceFrame::Times { index: 0, times: times() },
+        SourceFrame::Message(ToLeecher::TimesEnd),
+    ]
+}
+
+pub fn leecher_frames_for_deltas() -> Vec<LeecherFrame> {
+    vec![
+        LeecherFrame::RequestDelta { block: 1, bases: vec![BaseMark([2; 4])], takes_outline: true },
+        LeecherFrame::RequestRanges { block: 1, ranges: vec![2..3, 4..300] },
+        LeecherFrame::Message(ToSource::WantTimes { first: 1 }),
+        LeecherFrame::Message(ToSource::Saving(Saving { sent_bytes: 2, difference_bytes: 1 })),
+    ]
+}
+
+pub fn asks_for_some() -> Vec<Ask> {
+    let includes = vec!["*.bin".parse().unwrap()];
+    vec![
+        Ask::GetSome(Get::new(Wanted::Broadcast(BROADCAST)), includes.clone()),
+        Ask::ReadSome(includes),
+        Ask::Peek("a/b".parse().unwrap()),
+    ]
 }

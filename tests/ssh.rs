@@ -6,6 +6,7 @@ use rustix::process::Signal;
 use serde_json::json;
 
 use crate::{
+    arrival::{backdate, times},
     cluster::{Cluster, Process, column, program, skip, snapshot, wait_until},
     network::Network,
 };
@@ -114,6 +115,7 @@ fn hosts_without_strew_get_the_content_and_nothing_else() {
     let dest = format!("disk/{name}");
     cluster.file("tree/large", 2 << 20);
     cluster.file("tree/sub/small", 100);
+    backdate(&cluster.path("tree"));
     fs::write(
         cluster.path("hosts"),
         "\u{feff}# the rack\r\n cn[1-2] \r\n\r\n\"root@cn3\"\r\nrefusing # retired\r\n",
@@ -130,6 +132,7 @@ fn hosts_without_strew_get_the_content_and_nothing_else() {
             assert_eq!((site.left(host), site.guests(host)), (vec![name.into()], vec![]));
             assert!(!cluster.path(host).join(&dest).is_symlink());
             assert_eq!(snapshot(&cluster.path(host).join(&dest)), snapshot(&cluster.path("tree")));
+            assert_eq!(times(&cluster.path(host).join(&dest)), times(&cluster.path("tree")));
         }
     };
     all_hold_it();

@@ -309,7 +309,7 @@ fn the_hub_is_paged_at_one_commit_and_its_token_goes_nowhere_else() {
     send_from_hub(&cluster, &hub, "hf://datasets/org/rotten").fails(1, "SHA-256");
     send_from_hub(&cluster, &hub, "hf://org/evil").fails(1, "could leave the dest");
     send_from_hub(&cluster, &hub, "hf://org/model@typo").fails(1, "HF_TOKEN");
-    send_from_hub(&cluster, &hub, "hf://org/model/w.bin").fails(1, "write hf://ORG/REPO");
+    send_from_hub(&cluster, &hub, "hf://org//model").fails(1, "write hf://ORG/REPO");
     assert!(cdn.requests.lock().unwrap().iter().all(|head| !head.contains("secret")));
     assert_eq!(cluster.json("ls").as_array().unwrap().len(), 1);
 }

@@ -10,7 +10,15 @@ use std::{
 
 use serde::{Serialize, de::DeserializeOwned};
 use strew_deploy::messages::{Answer, ToMaster, ToWorker};
-use strew_peer::local::{Ask, Chunk, Reply};
+use strew_peer::{
+    blocks::encoding::{
+        self,
+        difference::Difference,
+        outline::{Outline, Window},
+    },
+    ingest::{Chmod, Pattern},
+    local::{Ask, Chunk, Reply},
+};
 use strew_protocol::{
     control::{Order, Report, Welcome},
     dest::Dest,
@@ -84,6 +92,25 @@ pub fn manifest(bytes: &[u8]) -> bool {
     copy.seal().inspect(|seal| assert_eq!(seal.size, size)).is_some()
 }
 
+/// A block's size in two bytes, and then what a source says is that block.
+pub fn encoding(bytes: &[u8]) -> bool {
+    let Some((&len, encoded)) = bytes.split_first_chunk() else { return false };
+    let mut block = vec![0; u16::from_le_bytes(len).into()];
+    let is_outline = Outline::parse(encoded, block.len()).is_some_and(|mut outline| {
+        let window = Window { start: -1, bytes: block.clone() };
+        outline.find_in_place(&window);
+        outline.find_moved(&window);
+        let (matches, missing) = outline.split();
+        let lens =
+            matches.iter().map(|found| found.range.len()).chain(missing.iter().map(|range| range.len()));
+        assert_eq!(lens.sum::<usize>(), block.len());
+        true
+    });
+    let is_difference =
+        Difference::parse(encoded).and_then(|difference| difference.apply(&mut block)).is_some();
+    encoding::decompress(encoded, &mut block).is_some() || is_difference || is_outline
+}
+
 /// What users type reads back from how it is printed.
 pub fn text(bytes: &[u8]) -> bool {
     let text = &*String::from_utf8_lossy(bytes);
@@ -99,7 +126,13 @@ pub fn text(bytes: &[u8]) -> bool {
     let checks = [parses::<Name>, parses::<Dest>, parses::<Id>, parses::<KeyId>];
     let is_trackers =
         text.parse::<Trackers>().inspect(|all| assert!(all.to_string().parse::<Trackers>().is_ok())).is_ok();
-    let others = [is_trackers, Selector::from_lines(text).is_ok(), Key::parse(bytes).is_some()];
+    let others = [
+        is_trackers,
+        text.parse::<Chmod>().is_ok(),
+        text.parse::<Pattern>().is_ok(),
+        Selector::from_lines(text).is_ok(),
+        Key::parse(bytes).is_some(),
+    ];
     checks.map(|check| check(text)).contains(&true) || others.contains(&true)
 }
 

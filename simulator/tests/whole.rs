@@ -61,7 +61,14 @@ fn whole_clusters_keep_their_promises() {
     }
     assert!(failures.is_empty());
     // A run in which nothing gets anywhere would keep every promise too.
-    for what in ["acknowledgements", "overtaken changes", "gets", "losses of power"] {
+    for what in [
+        "acknowledgements",
+        "overtaken changes",
+        "gets",
+        "gets of one file",
+        "differences",
+        "losses of power",
+    ] {
         assert!(seeds != SEEDS || total[what] >= 30, "{what}");
     }
 }

@@ -368,7 +368,13 @@ impl World {
     }
 
     /// Returns whether the program can use what it has been lent. That it cannot is an error unless there is an excuse.
-    pub(super) fn check_lent(&mut self, host: usize, what: &Wanted, held: &Held) -> bool {
+    pub(super) fn check_lent(
+        &mut self,
+        host: usize,
+        what: &Wanted,
+        chosen: Option<&str>,
+        held: &Held,
+    ) -> bool {
         let expected = self.books.contents[&held.about.broadcast].clone();
         let is_what_was_wanted = match what {
             Wanted::Dest(dest) => held.about.dest == *dest,
@@ -377,8 +383,12 @@ impl World {
             }
             Wanted::Broadcast(broadcast) => held.about.broadcast == *broadcast,
         };
+        let is_right = |sample: &Sample| match chosen.filter(|_| expected.listing().is_some()) {
+            Some(path) => sample.bytes(path.as_bytes()) == expected.bytes(path.as_bytes()),
+            None => *sample == *expected,
+        };
         match self.read_lent(host, held) {
-            (_, Ok(Found::Content(sample))) if is_what_was_wanted && sample == *expected => return true,
+            (_, Ok(Found::Content(sample))) if is_what_was_wanted && is_right(&sample) => return true,
             (_, Ok(Found::Rotten)) => {}
             (place, Err(_)) if self.books.mounted_at.contains_key(&(host, place)) => {}
             _ => self.fail(format!(

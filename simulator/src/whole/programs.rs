@@ -28,6 +28,8 @@ pub struct Programs {
 struct Program {
     host: usize,
     what: Wanted,
+    /// The only file that it wants, if the content is a tree.
+    chosen: Option<&'static str>,
     attempts: usize,
     /// What it publishes, and the seed of the key that signs that.
     value: Option<(Rc<Sample>, [u8; 32])>,
@@ -56,8 +58,9 @@ impl World {
         };
         for _ in 0..self.rng.random_range(1..4) {
             let get = Get::new(what.clone());
+            let chosen = ["a", "d/b", "f", "large", "twin"].get(self.rng.random_range(0..10)).copied();
             let delay = self.delay();
-            self.after(delay, move |world| world.ask_node(host, get, 0));
+            self.after(delay, move |world| world.ask_node_for(host, get, chosen, 0));
         }
     }
 
@@ -79,13 +82,23 @@ impl World {
     }
 
     pub(super) fn ask_node(&mut self, host: usize, get: Get, attempts: usize) {
+        self.ask_node_for(host, get, None, attempts);
+    }
+
+    fn ask_node_for(&mut self, host: usize, get: Get, chosen: Option<&'static str>, attempts: usize) {
         if self.hosts[host].process.is_none() {
             return;
         }
         let client = ClientId(self.new_id());
         self.trace(|| format!("{client:?} on n{host} asks {get:?}"));
-        self.programs.running.insert(client, Program { host, what: get.what.clone(), attempts, value: None });
-        self.tell_node(host, Event::Ask(client, Ask::Get(get)));
+        self.programs
+            .running
+            .insert(client, Program { host, what: get.what.clone(), chosen, attempts, value: None });
+        let ask = match chosen {
+            Some(path) => Ask::GetSome(get, vec![format!("/{path}").parse().expect("a path is a pattern")]),
+            None => Ask::Get(get),
+        };
+        self.tell_node(host, Event::Ask(client, ask));
         self.maybe_give_up(client);
     }
 
@@ -110,8 +123,13 @@ impl World {
         self.trace(|| format!("{client:?} on n{host} publishes {broadcast}"));
         self.books.add_value(broadcast, sample.clone());
         self.programs.values.push(broadcast);
-        let program =
-            Program { host, what: Wanted::Broadcast(broadcast), attempts: 0, value: Some((sample, seed)) };
+        let program = Program {
+            host,
+            what: Wanted::Broadcast(broadcast),
+            chosen: None,
+            attempts: 0,
+            value: Some((sample, seed)),
+        };
         self.programs.running.insert(client, program);
         self.tell_node(host, Event::Publish(client, spec.into()));
         self.maybe_give_up(client);
@@ -159,10 +177,12 @@ impl World {
 
     /// As real programs do, it checks the copy, and asks again if that is damaged.
     fn use_copy(&mut self, host: usize, client: ClientId, held: Held) {
-        let Some(Program { what, attempts, .. }) = self.programs.running.get(&client) else { return };
+        let Some(&Program { ref what, chosen, attempts, .. }) = self.programs.running.get(&client) else {
+            return;
+        };
         let attempts = attempts + 1;
-        if self.check_lent(host, &what.clone(), &held) {
-            self.count("gets");
+        if self.check_lent(host, &what.clone(), chosen, &held) {
+            self.count(if chosen.is_some() { "gets of one file" } else { "gets" });
             let lent_at = self.now;
             let delay = 5.0 * self.delay();
             self.after(delay, move |world| {
@@ -174,7 +194,7 @@ impl World {
         } else {
             self.end_program(client);
             if attempts < Get::ATTEMPTS {
-                self.ask_node(host, Get::after_damage(&held), attempts);
+                self.ask_node_for(host, Get::after_damage(&held), chosen, attempts);
             }
         }
     }

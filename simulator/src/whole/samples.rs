@@ -44,6 +44,11 @@ impl Sample {
             };
             items.insert(path.into(), Item::File { mode: 0o640, bytes: noise(rng, size) });
         }
+        for (twin, path) in [("f", "a"), ("twin", "large")] {
+            if let Some(item) = items.get(path.as_bytes()).filter(|_| rng.random_bool(0.3)) {
+                items.insert(twin.into(), item.clone());
+            }
+        }
         if rng.random() {
             items.insert(b"link".into(), Item::Symlink(b"d/b".into()));
         }
@@ -59,7 +64,11 @@ impl Sample {
                 && (self.0.len() == 1 || rng.random_bool(0.4))
             {
                 let position = rng.random_range(0..bytes.len());
-                bytes[position] = bytes[position].wrapping_add(rng.random_range(1..=255));
+                match rng.random_range(0..5) {
+                    0 => bytes.insert(position, rng.random()),
+                    1 => bytes[position..].fill(0),
+                    _ => bytes[position] = bytes[position].wrapping_add(rng.random_range(1..=255)),
+                }
             }
         }
         edited

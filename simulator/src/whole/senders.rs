@@ -5,7 +5,7 @@ use std::{rc::Rc, sync::Arc};
 use rand::RngExt;
 use strew_peer::{
     blocks::Allowance,
-    content::{Content, Input, Notice, Role},
+    content::{Base, Content, Input, Notice, Role},
     disk::{ContentFiles, Volume, memory::MemoryDisk},
     ingest::{Cutter, Hashed, Sender, SenderAction, SenderError},
 };
@@ -171,20 +171,25 @@ impl World {
     }
 
     fn begin_send(&mut self, id: u64, spec: Spec) {
-        let command = &self.senders[&id];
-        let open_input = || {
-            let folder = MemoryDisk::new("/sender".into(), 0).open()?;
-            command.sample.write(&*folder, b"input")?;
-            ContentFiles::open(&*folder, b"input").map(Arc::new)
+        let open = |sample: &Sample| {
+            let write = || {
+                let folder = MemoryDisk::new("/sender".into(), 0).open()?;
+                sample.write(&*folder, b"input")?;
+                ContentFiles::open(&*folder, b"input").map(Arc::new)
+            };
+            write().expect("the sender's disk has no faults")
         };
-        let files = (!spec.plan.spooled).then(|| open_input().expect("the sender's disk has no faults"));
+        let files = (!spec.plan.spooled).then(|| open(&self.senders[&id].sample));
+        // It may or may not be what the nodes hold.
+        let base = self
+            .books
+            .any_sample(&mut self.rng)
+            .map(|sample| Base { files: open(&sample), is_related: true });
         // With few blocks in memory, small content is read again, or is lost, as large content is.
         let allowance = Allowance { recent_blocks: 1, ..Allowance::full(spec.plan.block_size) };
-        let transfer = self.start_transfer(
-            Owner::Sender(id),
-            Content::new(Manifest::new(spec), files, allowance),
-            Role::Origin,
-        );
+        let content = Content::new(Manifest::new(spec), files, allowance);
+        content.set_bases(Vec::from_iter(base));
+        let transfer = self.start_transfer(Owner::Sender(id), content, Role::Origin);
         self.senders.get_mut(&id).expect("it has just been found").transfer = Some(transfer);
         self.after(0.0, move |world| world.read_block(id));
     }

@@ -6,6 +6,8 @@
 pub mod difference;
 pub mod outline;
 pub mod planes;
+#[cfg(test)]
+mod tests;
 
 use zstd::{bulk::Compressor, zstd_safe::CParameter};
 
