@@ -87,6 +87,23 @@ fn the_base_may_be_the_senders_own_nodes_and_nodes_that_come_later_get_differenc
 }
 
 #[test]
+fn blocks_are_larger_only_where_they_will_travel_as_differences() {
+    let cluster = Cluster::new(1);
+    let old = cluster.file("old", 8 * MIB);
+    cluster.run("send old --dest m --to all").ok();
+    let cases = [
+        (stepped("step", &old, 2), "64.0 KiB"),
+        ([b"x", &old[1..]].concat(), "16.0 KiB"),
+        (noise("other", 8 * MIB), "16.0 KiB"),
+    ];
+    for (new, block_size) in cases {
+        write(&cluster, "new", &new);
+        let report = cluster.run("send new --dest m --to all --base old").ok().stdout;
+        assert!(report.contains(&format!("blocks of {block_size}")), "{report}");
+    }
+}
+
+#[test]
 fn a_send_without_a_base_says_once_what_one_would_save_and_only_if_it_would() {
     let cluster = Cluster::new(2);
     let old = cluster.file("model", 2 * MIB);
@@ -110,13 +127,17 @@ fn nodes_with_another_base_an_edited_one_or_none_all_end_right_and_blame_nobody(
     cluster.run("send v2 --dest m --to n2,n3").ok();
     let edited = fs::File::options().write(true).open(cluster.path("n3/out/m")).unwrap();
     edited.write_all_at(b"edited in place", 20_000).unwrap();
-    let fetched = shares(&cluster.json("send v3 --dest m --to all --base v2"));
+    let fetched =
+        shares(&cluster.json("send v3 --dest m --to all --base v2 --strategy central --block-size 16K"));
     assert!(fetched[1] < 0.06 && fetched[2] < 0.08 && fetched[3] >= 1.0, "{fetched:?}");
     let nodes = ["n1", "n2", "n3", "n4"];
     assert!(nodes.iter().all(|node| cluster.holds(node, "m", &third)));
 
     let fourth = stepped("fourth", &third, 2);
     write(&cluster, "v4", &fourth);
+    cluster.run("send v1 --dest other --to n1").ok();
+    cluster.run("send v4 --dest other --to all --base v1").ok();
+    assert!(nodes.iter().all(|node| cluster.holds(node, "other", &fourth)));
     cluster.file("unrelated", 1000);
     for base in ["unrelated", "keys", "/dev/null"] {
         cluster.run(&format!("send v4 --dest m --to all --base {base}")).ok();

@@ -37,8 +37,9 @@ fn every_strategy_delivers_and_loads_the_origin_as_it_should() {
     {
         let bytes = cluster.file(strategy, 4 << 20);
         let report = cluster.json(&format!("send {strategy} --to all --strategy {strategy}"));
+        // The nodes also ask for a few outlines, since they hold other files of this size.
         let copies = report["origin_sent_bytes"].as_f64().unwrap() / bytes.len() as f64;
-        assert!((f64::from(least)..=f64::from(most)).contains(&copies), "{strategy}: {copies} copies");
+        assert!((f64::from(least)..=f64::from(most) + 0.01).contains(&copies), "{strategy}: {copies} copies");
         assert!((1..=6).all(|node| cluster.holds(&format!("n{node}"), strategy, &bytes)), "{strategy}");
     }
 }

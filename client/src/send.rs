@@ -153,7 +153,7 @@ impl SendPath {
         }
         use_own_copy(&mut input, node.config.key.as_deref(), node.config.data_dir.as_deref(), &change.dest)
             .await;
-        let plan = input.plan(Strategy::Swarm);
+        let (plan, input) = blocking(move || (input.plan(Strategy::Swarm), input)).await?;
         let tell = |state: &State| {
             show(Progress {
                 bytes: state.average_bytes(),

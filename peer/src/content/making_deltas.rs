@@ -9,13 +9,19 @@ use strew_protocol::{
     lock,
 };
 
-use super::{Content, bases::BaseFile};
-use crate::blocks::{
-    Buffer,
-    encoding::{
-        difference::{self, Reference},
-        outline,
+use super::{
+    Base, Content,
+    bases::{BaseFile, Bases},
+};
+use crate::{
+    blocks::{
+        Buffer,
+        encoding::{
+            difference::{self, Reference},
+            outline,
+        },
     },
+    disk::ContentFiles,
 };
 
 /// With up to this share of its numbers changed, a block costs less CPU as a difference than QUIC takes to carry it.
@@ -27,6 +33,9 @@ const LIKENESS_SAMPLES: usize = 64;
 /// So many bytes in a row are rare by chance, and are often left unchanged by a step of training.
 const SNIPPET_BYTES: usize = 24;
 const SNIPPETS: usize = 4;
+/// Before a send, a file is compared with its base in this many samples of this size.
+const FILE_SAMPLES: u64 = 16;
+const FILE_SAMPLE_BYTES: usize = 32 << 10;
 
 impl Content {
     /// Of the files with one of these marks, the one to make a difference from now.
@@ -106,6 +115,26 @@ impl Content {
         base.set_shift(shift, false);
         Some((shift, old))
     }
+}
+
+/// Whether nearly all of a file is like its base, and yet most of it has some changes. This call blocks.
+pub fn has_scattered_changes(files: &ContentFiles, path: &[u8], size: u64, base: Vec<Base>) -> bool {
+    let bases = Bases::default();
+    bases.set(base);
+    let Some(base) = bases.look_up(path, Some(size)).first().cloned() else { return false };
+    let mut sample = vec![0; FILE_SAMPLE_BYTES];
+    let mut changed = 0;
+    let mut unlike = 0;
+    for offset in (0..FILE_SAMPLES).map(|number| size / FILE_SAMPLES * number + size / FILE_SAMPLES / 2) {
+        let is_read = files.read_at(path, offset, &mut sample).is_ok();
+        let windows =
+            [0, base.size as i64 - size as i64].map(|shift| base.window(offset as i64 + shift, sample.len()));
+        match windows.iter().find(|old| is_read && likeness(&sample, &old.bytes) >= LIKENESS_ENOUGH) {
+            Some(old) => changed += u64::from(old.bytes != sample),
+            None => unlike += 1,
+        }
+    }
+    changed >= FILE_SAMPLES / 2 && unlike <= FILE_SAMPLES / 8
 }
 
 /// The share of equal bytes in samples. Zeros do not count, since unrelated files share many.

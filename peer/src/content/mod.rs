@@ -38,6 +38,7 @@ pub use self::{
     bases::Base,
     deferred::Deferral,
     exchange::{Exchange, Input, Notice, Output, Role},
+    making_deltas::has_scattered_changes,
     reading::{ReadError, Upload},
     requests::{Form, Request},
     reuse::{Reuse, ReuseSource},

@@ -13,7 +13,7 @@ use strew_protocol::{
     Invalid,
     listing::as_path,
     manifest::Kind,
-    spec::{Plan, Strategy},
+    spec::{BlockSize, Plan, Strategy},
 };
 
 use super::{
@@ -21,12 +21,17 @@ use super::{
     walk::{stamp_of, walk},
 };
 use crate::{
-    content::Base,
+    content::{Base, has_scattered_changes},
     disk::{ContentFiles, real},
-    ingest::{Chmod, FILE_MODE, Stamp, Tree, TreeEntryKind},
+    ingest::{Chmod, FILE_MODE, Stamp, Tree, TreeEntry, TreeEntryKind},
 };
 
 const PAGE_BYTES: u64 = 4096;
+/// Blocks that travel as differences are this many times as large. Each costs the same messages however little of it
+/// travels, while a node that turns out to lack the base still has over a hundred.
+const DIFFERENCE_BLOCK_FACTOR: u64 = 8;
+/// That may turn at most one in this many bytes of a tree from large files into packs.
+const PACKED_PART_MAX: u64 = 20;
 
 pub struct Input {
     pub(super) name: String,
@@ -153,7 +158,7 @@ impl Input {
         self.tree.as_ref()
     }
 
-    /// The defaults for this input.
+    /// The defaults for this input. With a base, this call blocks.
     pub fn plan(&self, strategy: Strategy) -> Plan {
         let entries = self.tree.as_ref().map(|tree| tree.entries.len() as u64);
         let listing = self.tree.iter().flat_map(|tree| &tree.entries);
@@ -166,7 +171,31 @@ impl Input {
                 }
             })
             .sum();
-        Plan { spooled: self.files().is_none(), entries, padding, ..Plan::new(strategy, self.size) }
+        let factor = if self.travels_as_differences() { DIFFERENCE_BLOCK_FACTOR } else { 1 };
+        let block_size = BlockSize::fitting(self.size.map(|size| size.saturating_mul(factor)));
+        Plan {
+            block_size,
+            spooled: self.files().is_none(),
+            entries,
+            padding,
+            ..Plan::new(strategy, self.size)
+        }
+    }
+
+    /// Goes by the largest file. A tree's smaller files must keep blocks of their own, since packs have no differences.
+    fn travels_as_differences(&self) -> bool {
+        let (Some(files), Some(size), Some(_)) = (self.files(), self.size, &self.base) else { return false };
+        let Some(tree) = &self.tree else { return has_scattered_changes(&files, &[], size, self.bases()) };
+        let block_bytes = |size: u64| BlockSize::fitting(Some(size)).bytes() as u64;
+        let newly_packed = block_bytes(size) + 1..=block_bytes(size.saturating_mul(DIFFERENCE_BLOCK_FACTOR));
+        let packed_bytes: u64 =
+            tree.entries.iter().map(TreeEntry::size).filter(|size| newly_packed.contains(size)).sum();
+        let largest = tree
+            .entries
+            .iter()
+            .max_by_key(|entry| entry.size())
+            .filter(|_| packed_bytes <= size / PACKED_PART_MAX);
+        largest.is_some_and(|file| has_scattered_changes(&files, &file.path, file.size(), self.bases()))
     }
 
     /// Where blocks can be read again, if anywhere.

@@ -9,9 +9,19 @@ pub mod planes;
 #[cfg(test)]
 mod tests;
 
-use zstd::{bulk::Compressor, zstd_safe::CParameter};
+use std::cell::RefCell;
+
+use zstd::{
+    bulk::{Compressor, Decompressor},
+    zstd_safe::CParameter,
+};
 
 const ZSTD_LEVEL: i32 = 1;
+
+thread_local! {
+    /// Making one asks the CPU for its features, which in a virtual machine takes longer than decoding a difference.
+    static DECOMPRESSOR: RefCell<Decompressor<'static>> = RefCell::default();
+}
 
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub enum Encoding {
@@ -67,5 +77,7 @@ fn write_frames<'a>(streams: impl IntoIterator<Item = &'a Vec<u8>>, encoded: &mu
 
 /// The frames' contents, one after another, must fill `room`.
 fn read_frames(frames: &[u8], room: &mut [u8]) -> Option<()> {
-    (zstd::bulk::decompress_to_buffer(frames, room).ok()? == room.len()).then_some(())
+    let len =
+        DECOMPRESSOR.with_borrow_mut(|decompressor| decompressor.decompress_to_buffer(frames, room)).ok()?;
+    (len == room.len()).then_some(())
 }

@@ -66,11 +66,15 @@ async fn send_opened(
     opened: Opened,
     timeout: Option<Duration>,
 ) -> Result<Report> {
-    let Opened { mut input, plan, pinned } = opened;
+    let Opened { mut input, mut plan, pinned } = opened;
     if args.base.is_none() {
         let data_dir = variables::peer_data_dir();
         internal::use_own_copy(&mut input, args.cluster.key.as_deref(), data_dir.as_deref(), &change.dest)
             .await;
+        // The block size of a download has been settled by what it skips.
+        if pinned.is_none() {
+            plan = args.tuning.plan(&input)?;
+        }
     }
     let (key, trackers) = args.cluster.load()?;
     let zone = args.cluster.zone.clone();

@@ -100,7 +100,7 @@ pub async fn open_path(path: &Path, options: WalkOptions) -> Result<Input> {
 }
 
 impl args::Tuning {
-    fn plan(&self, input: &Input) -> Result<Plan, Usage> {
+    pub fn plan(&self, input: &Input) -> Result<Plan, Usage> {
         let usual = input.plan(self.strategy);
         let plan = Plan {
             block_size: self.block_size.unwrap_or(usual.block_size),
