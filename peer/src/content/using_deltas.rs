@@ -13,7 +13,7 @@ use strew_protocol::{
 use super::{Content, Form, Input, Request, bases::BaseFile, requests::Rest};
 use crate::{
     blocks::{
-        Buffer, CachedBlock,
+        Buffer,
         encoding::{
             difference::Difference,
             outline::{Match, Outline},
@@ -143,7 +143,7 @@ impl Content {
         }
     }
 
-    /// `None` if the bytes are not the block's.
+    /// `None` if the bytes are not the block's. They do not stay in memory, since most leechers will want the delta.
     fn store_derived(
         &self,
         link: LinkId,
@@ -156,8 +156,6 @@ impl Content {
             return Some(Input::DiskFailed(error));
         }
         self.reused_bytes.fetch_add(reused_bytes as u64, Relaxed);
-        let cached = CachedBlock { bytes: verified.bytes().clone(), compressed: None };
-        lock(&self.memory).blocks.insert(expected.block, cached);
         Some(Input::Event(Event::Stored(link, expected.block)))
     }
 

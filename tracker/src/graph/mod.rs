@@ -155,7 +155,7 @@ impl Graph {
     }
 
     /// Finds blocks that a spooling origin has forgotten: lifts the limits on the leecher's links, and
-    /// tries one more source at random, in place of the last such try. A source that the leecher has
+    /// tries one more source at random, in place of the last such try, and one that has everything if there is any. A source that the leecher has
     /// complained of may be the only one with the blocks, so it is tried too once its pause is over.
     fn rescue(&mut self, node: NodeId, now: Seconds) {
         let Some(v) = self.vertex(node).filter(|&v| !self.links.vertices[v].complete) else { return };
@@ -167,7 +167,11 @@ impl Graph {
                 && swarm::is_open(&self.links, source, v)
                 && !self.links.is_paused(v, source, now)
         };
-        let candidates: Vec<V> = self.links.present().filter(fits).collect();
+        let mut candidates: Vec<V> = self.links.present().filter(fits).collect();
+        // Nodes that each fetch other files of a tree have nothing for each other.
+        if candidates.iter().any(|&source| self.links.vertices[source].complete) {
+            candidates.retain(|&source| self.links.vertices[source].complete);
+        }
         // The last try goes even if there is no other, or such links could take every slot for good.
         while let Some(last) = self.links.vertices[v].sources.iter().find(|edge| edge.mask == 0) {
             self.links.unlink(last.other, v);
