@@ -9,7 +9,7 @@ use std::{
     time::{Duration, SystemTime},
 };
 
-use rustix::fs::XattrFlags;
+use rustix::{fs::XattrFlags, process::Signal};
 
 use crate::{
     cluster::{BLOCK, Cluster, column, has_mounts, skip, snapshot, wait_until},
@@ -249,6 +249,41 @@ fn get_fetches_only_the_chosen_files_also_where_all_would_not_fit() {
 }
 
 #[test]
+fn a_get_of_everything_or_a_switch_beside_a_get_of_one_shard_harms_neither() {
+    let mut cluster = Cluster::new(1);
+    cluster.start_peer("small", "--quota 700K");
+    cluster.await_peers(2);
+    shards(&cluster);
+    cluster.run("send src --to n1").ok();
+    cluster.daemon("n1").signal(Signal::STOP);
+    let shard = cluster.spawn("get src one --include shard1.bin --include *.of1 --data-dir small/data");
+    cluster.daemon("small").await_log("fetching src");
+    cluster.run_on("small", "get src all").fails(1, "--quota");
+    let switch = cluster.spawn("switch src 1 --to small");
+    wait_until("it has started over", || cluster.daemon("small").log().matches("fetching src").count() == 2);
+    cluster.daemon("n1").signal(Signal::CONT);
+    shard.wait().ok();
+    switch.wait().ok();
+    assert_is_shard(&cluster, "one", 1);
+    assert_eq!(snapshot(&cluster.path("small/out/src")), snapshot(&cluster.path("src")));
+}
+
+#[test]
+fn nodes_that_each_get_another_shard_do_not_wait_for_each_other() {
+    let cluster = Cluster::new(5);
+    shards(&cluster);
+    cluster.run("send src --to n1 --strategy chain").ok();
+    let get = |number: usize| {
+        let includes = format!("--include shard{number}.bin --include *.of{number}");
+        cluster.spawn(&format!("get src got{number} {includes} --data-dir n{}/data", number + 2))
+    };
+    for (number, get) in [0, 1, 2, 3].map(get).into_iter().enumerate() {
+        get.wait().ok();
+        assert_is_shard(&cluster, &format!("got{number}"), number);
+    }
+}
+
+#[test]
 fn a_program_that_sees_only_the_socket_gets_its_files_and_their_times() {
     if !has_mounts() {
         return;
@@ -276,6 +311,8 @@ fn get_with_force_replaces_a_folder_from_an_image_and_a_mount_point() {
         && mount -t overlay -o lowerdir=image,upperdir=layers/upper,workdir=layers/work,userxattr none root \
         && mkdir root/volume && mount -t tmpfs none root/volume && touch root/volume/stale \
         && for path in model volume; do \"$0\" get src root/$path --force --data-dir n1/data || exit; done \
+        && mkdir -p root/nest/inner && mount -t tmpfs none root/nest && mkdir root/nest/inner && touch root/nest/mine \
+        && mount -t tmpfs none root/nest/inner && ! \"$0\" get src root/nest --force --data-dir n1/data \
         && cp -a root result";
     let mut get = Command::new("unshare");
     get.args(["-rm", "sh", "-c", script]).arg(cluster.build.binary()).current_dir(cluster.path(""));
@@ -283,5 +320,6 @@ fn get_with_force_replaces_a_folder_from_an_image_and_a_mount_point() {
     for path in ["result/model", "result/volume"] {
         assert_eq!(snapshot(&cluster.path(path)), snapshot(&cluster.path("src")), "{path}");
     }
-    assert_eq!(fs::read_dir(cluster.path("result")).unwrap().count(), 2);
+    assert_eq!(fs::read_dir(cluster.path("result")).unwrap().count(), 3);
+    assert_eq!(paths(cluster.path("result/nest")), "inner mine");
 }

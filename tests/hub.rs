@@ -40,6 +40,13 @@ fn hub() -> Server {
         match &Vec::from_iter(route.split('/'))[1..] {
             ["api", "models", "org", _, "revision", "main"] => found(json!({"sha": "c1"})),
             ["api", "models", "org", _, "revision", "next%2fup"] => found(json!({"sha": "c2"})),
+            ["api", "models", "org", _, "revision", "rotten"] => found(json!({"sha": "rotten"})),
+            ["api", "models", "org", _, "tree", "rotten"] => {
+                let mut entries = listing("rotten", "", true);
+                entries[1]["lfs"] = json!({"oid": "0".repeat(64)});
+                entries.remove(2);
+                found(entries.into())
+            }
             ["api", "models", "org", _, "tree", commit, folder @ ..] => {
                 match listing(commit, &folder.join("/"), query.contains("recursive=true")) {
                     entries if entries.is_empty() => reply(404, "", b""),
@@ -83,8 +90,8 @@ fn the_saved_login_opens_a_gated_repository() {
 }
 
 #[test]
-fn what_every_target_holds_is_not_downloaded_again() {
-    let (cluster, hub) = (Cluster::new(3), hub());
+fn what_a_target_holds_is_not_downloaded_again() {
+    let (cluster, hub) = (Cluster::new(6), hub());
     let holds = |node: &str, commit: &str| {
         FILES.iter().all(|name| cluster.holds(node, &format!("repo/{name}"), &bytes(commit, name)))
     };
@@ -99,6 +106,15 @@ fn what_every_target_holds_is_not_downloaded_again() {
     assert!(!hub.has_seen("weights.bin") && holds("n1", "c2") && holds("n2", "c2"));
     send(&cluster, &hub, "repo --to n3").ok();
     assert!(hub.has_seen("weights.bin") && holds("n3", "c1"));
+
+    // Nodes without it get it from one that has it, whatever their order.
+    for (strategy, nodes) in [("swarm", "n2,n4"), ("chain", "n2,n5,n6")] {
+        send(&cluster, &hub, &format!("repo@next/up --to {nodes} --strategy {strategy}")).ok();
+        assert!(!hub.has_seen("weights.bin") && nodes.split(',').all(|node| holds(node, "c2")));
+    }
+
+    // A wrong download is noticed although the files after it are skipped.
+    send(&cluster, &hub, "repo@rotten --to n1").fails(1, "SHA-256");
 
     // What the only node has lost is downloaded after all.
     fs::remove_file(cluster.path("n3/out/repo/weights.bin")).unwrap();

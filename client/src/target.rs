@@ -185,17 +185,29 @@ impl Target {
         match self.replace(&mut source, path, about) {
             // A folder cannot move if it is from a container's image, is a mount point, or lies in another's folder.
             Err(error) if is_into_folder && self.force && !path.is_symlink() && is_immovable(&error) => {
-                rustix::fs::access(path, Access::WRITE_OK)
-                    .or_else(|_| fs::set_permissions(path, Permissions::from_mode(0o700)))?;
-                for entry in fs::read_dir(path)?.collect::<io::Result<Vec<_>>>()? {
-                    if !entry.file_name().as_bytes().starts_with(PREFIX.as_bytes()) {
-                        strew_peer::delete(&entry.path())?;
-                    }
-                }
+                let source = self.empty(&source, path)?;
                 self.fill(&source, path, about, lock)
             }
-            replaced => replaced,
+            replaced => replaced.and_then(|()| File::open(folder_of(path))?.sync_all()),
         }
+    }
+
+    /// Deletes nothing unless all can go, and the content has been moved inside. Returns where that lies now.
+    fn empty(&mut self, source: &Path, folder: &Path) -> io::Result<PathBuf> {
+        check_deletable(folder)?;
+        if rustix::fs::access(folder, Access::WRITE_OK).is_err() {
+            fs::set_permissions(folder, Permissions::from_mode(folder.metadata()?.mode() | 0o700))?;
+        }
+        let inside = Scratch::new(folder, PREFIX)?;
+        let new = inside.path().join("new");
+        with_write_access(source, || fs::rename(source, &new))?;
+        self.scratch = inside;
+        for entry in fs::read_dir(folder)?.collect::<io::Result<Vec<_>>>()? {
+            if !entry.file_name().as_bytes().starts_with(PREFIX.as_bytes()) {
+                strew_peer::delete(&entry.path())?;
+            }
+        }
+        Ok(new)
     }
 
     /// Moves a tree's entries into an empty folder, which may be a mount point, or lie in a folder that is not ours.
@@ -231,8 +243,7 @@ impl Target {
                 None if self.force || is_tree(about) => fs::rename(&new, path),
                 None => Ok(tempfile::TempPath::try_from_path(&new)?.persist_noclobber(path)?),
             }
-        })?;
-        File::open(folder_of(path))?.sync_all()
+        })
     }
 
     fn is_occupied(&self, path: &Path, about: &About) -> bool {
@@ -287,6 +298,29 @@ fn with_write_access(path: &Path, rename: impl FnOnce() -> io::Result<()>) -> io
     fs::set_permissions(path, Permissions::from_mode(0o700))?;
     let folder = File::open(path)?;
     rename().and(folder.set_permissions(found.permissions()))
+}
+
+/// Each folder must be ours or writable, and no mount may lie inside.
+fn check_deletable(root: &Path) -> io::Result<()> {
+    let mut folders = vec![root.to_owned()];
+    while let Some(folder) = folders.pop() {
+        let found = folder.symlink_metadata()?;
+        let is_ours = found.uid() == rustix::process::geteuid().as_raw();
+        if found.dev() != root.metadata()?.dev()
+            || !is_ours && rustix::fs::access(&folder, Access::WRITE_OK).is_err()
+        {
+            return Err(io::Error::other(format!(
+                "{} cannot be deleted, so nothing has changed",
+                folder.display()
+            )));
+        }
+        for entry in fs::read_dir(&folder)? {
+            let entry = entry?;
+            let is_scratch = entry.file_name().as_bytes().starts_with(PREFIX.as_bytes());
+            folders.extend((entry.file_type()?.is_dir() && !is_scratch).then(|| entry.path()));
+        }
+    }
+    Ok(())
 }
 
 fn is_immovable(error: &io::Error) -> bool {

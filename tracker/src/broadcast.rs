@@ -289,10 +289,11 @@ impl Broadcast {
     }
 
     pub fn complain(&mut self, id: NodeId, complaint: Complaint, now: Seconds) {
-        // What a damaged source lacks, only another source can give.
+        // What a damaged source lacks, only another source can give. So too for one that gets only some files.
         if complaint != Complaint::Starved
             || self.handle_starved(id, now)
             || self.damaged_source_added_at.is_some()
+            || self.sender.is_none() && self.graph.has_holder()
         {
             self.graph.complain(id, complaint, now);
             self.settle.ask(now);

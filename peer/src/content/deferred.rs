@@ -53,10 +53,12 @@ impl Deferred {
         std::mem::take(&mut self.unselected).iter().chain(repeats).collect()
     }
 
-    /// Gives each generation once, when only unselected blocks are `missing`.
-    pub fn finish(&mut self, missing: u32) -> Option<u64> {
-        let is_finished = missing > 0 && missing == self.unselected.len();
-        (is_finished && self.finished.replace(self.generation) != Some(self.generation))
-            .then_some(self.generation)
+    /// Whether only unselected blocks are `missing`, and [`Self::finish`] has yet to be called for this generation.
+    pub fn is_newly_finished(&self, missing: u32) -> bool {
+        missing > 0 && missing == self.unselected.len() && self.finished != Some(self.generation)
+    }
+
+    pub fn finish(&mut self) -> u64 {
+        *self.finished.insert(self.generation)
     }
 }

@@ -157,6 +157,12 @@ impl Exchange {
                         self.content.add_saving(saving);
                     }
                     Event::Stored(_, block) | Event::Reused(block) => self.note_gain(block, now),
+                    Event::Page { .. } => {
+                        let skipped = std::mem::take(&mut lock(&self.content.memory).skipped);
+                        if !skipped.is_empty() {
+                            self.transfer.handle(Event::Skipped(skipped), now);
+                        }
+                    }
                     Event::StoredSome(_, block) => self.look_for(vec![block]),
                     _ => {}
                 }
@@ -182,9 +188,14 @@ impl Exchange {
             Input::ServedInPart => self.note_damage(),
             Input::DiskFailed(error) => self.notify(Notice::WriteFailed(error.to_string())),
         }
-        if let Some(generation) =
-            self.transfer.missing_blocks().and_then(|missing| self.deferred.finish(missing))
+        self.review_selection();
+    }
+
+    fn review_selection(&mut self) {
+        if self.transfer.missing_blocks().is_some_and(|missing| self.deferred.is_newly_finished(missing))
+            && !self.transfer.awaits_times()
         {
+            let generation = self.deferred.finish();
             let held_bytes = self.content.held_bytes.load(Relaxed);
             self.notify(Notice::Selected { generation, held_bytes, manifest: self.content.manifest.clone() });
         }
@@ -219,6 +230,7 @@ impl Exchange {
     pub fn tick(&mut self, now: Seconds) {
         if self.transfer.next_wake() <= now {
             self.transfer.tick(now);
+            self.review_selection();
         }
         if !self.is_whole && self.progress_at <= now {
             self.progress_at = now + PROGRESS_INTERVAL;

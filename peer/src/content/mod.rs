@@ -90,6 +90,8 @@ struct Memory {
     blocks: RecentBlocks,
     deltas: RecentDeltas,
     spool: Spool,
+    /// Those that the transfer has yet to hear of.
+    skipped: Vec<Block>,
     is_closed: bool,
 }
 
@@ -109,6 +111,7 @@ impl Content {
             blocks: RecentBlocks::new(allowance.recent_blocks),
             deltas: RecentDeltas::new(allowance.recent_blocks * spec.plan.block_size.bytes() / DELTAS_PART),
             spool: Spool::new(Spool::blocks(spec.plan.block_size)),
+            skipped: Vec::new(),
             is_closed: false,
         };
         Arc::new(Self {
@@ -194,6 +197,11 @@ impl Content {
     /// Fills the room that [`Self::reserve`] made.
     pub fn spool(&self, block: Block, bytes: Bytes) {
         lock(&self.memory).blocks.hold(block, bytes);
+    }
+
+    /// In place of [`Self::spool`], for a block that the origin lists without having read it.
+    pub fn skip(&self, block: Block) {
+        lock(&self.memory).skipped.push(block);
     }
 
     fn release(&self, block: Block) {

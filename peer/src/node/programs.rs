@@ -436,6 +436,16 @@ impl Node {
         }
     }
 
+    pub(super) fn fail_programs_that_want_all(&mut self, broadcast: BroadcastId, why: &str) {
+        let waiting = &self.programs.questions[&self.programs.awaited[&broadcast]].clients;
+        for client in Vec::from_iter(
+            waiting.iter().copied().filter(|client| !self.programs.filters.contains_key(client)),
+        ) {
+            self.reply(client, Reply::Failed(why.into()));
+            self.forget_client(client);
+        }
+    }
+
     pub(super) fn review_questions(&mut self) {
         let is_polled = !self.contact.features.has(Feature::LateAnswers);
         let mut expired = Vec::new();

@@ -12,6 +12,7 @@ use super::{
     Action, ClientId, Node, TransferId,
     disks::{Purpose, Queue},
     entry::{Goal, Stage},
+    parts::Remains,
 };
 use crate::{
     content::Selection,
@@ -55,21 +56,15 @@ impl Node {
     }
 
     fn review_partial_fetch(&mut self, id: TransferId) {
-        let wanted = self.wanted_files(id.broadcast);
+        let Some(wanted) = self.wanted_files(id.broadcast) else { return self.make_whole(id) };
         let partial = self.partial_fetches.get_mut(&id).expect("it has just been listed");
-        let generation = partial.generation + 1;
-        let Some(wanted) = wanted else {
-            self.partial_fetches.remove(&id);
-            self.act(Action::Select(id.broadcast, Selection { generation, filters: None }));
-            let size = self.entries[&id.broadcast].order.as_ref().and_then(|order| order.size());
-            return self.grow_fetch(id, size.unwrap_or(0));
-        };
         let can_lend = partial.manifest == ManifestFile::Written;
         let ready = Vec::from_iter(
             wanted.keys().copied().filter(|client| can_lend && partial.ready.contains(client)),
         );
         if partial.generation == 0 || !wanted.keys().all(|client| partial.selected.contains(client)) {
-            partial.generation = generation;
+            partial.generation += 1;
+            let generation = partial.generation;
             partial.selected = wanted.keys().copied().collect();
             let filters = Some(wanted.into_values().collect());
             self.act(Action::Select(id.broadcast, Selection { generation, filters }));
@@ -79,14 +74,43 @@ impl Node {
         }
     }
 
-    /// A partial fetch counts against the quota as it arrives, since its size is known only at its end.
-    pub(super) fn grow_fetch(&mut self, id: TransferId, size: u64) {
-        let Some(fetch) = self.fetch_of(id).filter(|fetch| size > fetch.size) else { return };
-        fetch.size = 0;
-        match self.evict(size) {
-            Ok(()) => self.fetch_of(id).expect("evicting ends no fetch").size = size,
-            Err(error) => self.fail(id.broadcast, error.to_string()),
+    /// Those who want only some files go on, even if all would not fit.
+    fn make_whole(&mut self, id: TransferId) {
+        let entry = &self.entries[&id.broadcast];
+        let order = entry.order.clone().expect("a fetch has an order");
+        if order.goes_to_dest() {
+            // It starts over under the dest root, where the cache's quota does not apply.
+            let sources = entry.sources.clone();
+            self.abandon(id.broadcast, Remains::Everything);
+            self.entry(id.broadcast, &order.hold.dest).sources = sources;
+            return self.add_order(order);
         }
+        match self.reserve(id, order.size().unwrap_or(0)) {
+            Ok(()) => {
+                let generation = self.partial_fetches.remove(&id).expect("it is partial").generation + 1;
+                self.act(Action::Select(id.broadcast, Selection { generation, filters: None }));
+            }
+            Err(why) if order.goal == Goal::Get => self.fail_programs_that_want_all(id.broadcast, &why),
+            Err(why) => self.fail(id.broadcast, why),
+        }
+    }
+
+    /// A partial fetch counts against the quota as it arrives, since its size is known only at its end.
+    pub(super) fn grow_partial_fetch(&mut self, id: TransferId, held_bytes: u64) {
+        if self.partial_fetches.contains_key(&id)
+            && let Err(why) = self.reserve(id, held_bytes)
+        {
+            self.fail(id.broadcast, why);
+        }
+    }
+
+    fn reserve(&mut self, id: TransferId, size: u64) -> Result<(), String> {
+        let Some(fetch) = self.fetch_of(id).filter(|fetch| size > fetch.size) else { return Ok(()) };
+        let reserved = std::mem::take(&mut fetch.size);
+        let evicted = self.evict(size);
+        self.fetch_of(id).expect("evicting ends no fetch").size =
+            if evicted.is_ok() { size } else { reserved };
+        evicted.map_err(|error| error.to_string())
     }
 
     pub(super) fn handle_selected(
@@ -96,7 +120,7 @@ impl Node {
         held_bytes: u64,
         manifest: Arc<Mutex<Manifest>>,
     ) {
-        self.grow_fetch(id, held_bytes);
+        self.grow_partial_fetch(id, held_bytes);
         let Some((name, place, Some(files))) =
             self.fetch_of(id).map(|fetch| (fetch.name, fetch.place, fetch.files.clone()))
         else {

@@ -233,9 +233,7 @@ impl Node {
                     self.report(Report::Progress { broadcast, summary });
                     self.report(Report::Blocks { broadcast, map });
                 }
-                if self.partial_fetches.contains_key(&id) {
-                    self.grow_fetch(id, summary.held_bytes);
-                }
+                self.grow_partial_fetch(id, summary.held_bytes);
             }
             Notice::Complete { summary, manifest } => {
                 // Other nodes may be about to fetch what has only now arrived.

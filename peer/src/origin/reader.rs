@@ -83,6 +83,11 @@ fn read_block(
     {
         let hash = hashes[offset as usize / content.spec.plan.block_size.bytes()];
         known.add_hash(path, offset, hash);
+        // A download reports a wrong checksum only after its last byte.
+        if let (true, Source::Stream(stream)) = (cut.is_last, &input.source) {
+            io::copy(&mut **lock(stream), &mut io::sink()).map_err(|error| input.failed(&[], &error))?;
+        }
+        content.skip(cut.block);
         return Ok(Some((cut.with_hash(hash), spool_wait)));
     }
     let mut buffer = content.pool.take();

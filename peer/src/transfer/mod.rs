@@ -72,6 +72,8 @@ pub enum Event {
         blocks: u32,
         sealed: bool,
     },
+    /// The origin will list these blocks, but leaves it to the nodes to have them.
+    Skipped(Vec<Block>),
     /// A requested block has been verified and written.
     Stored(LinkId, Block),
     /// The source had only some files of a requested pack. They are stored, and the others are still missing.
@@ -298,6 +300,7 @@ impl Transfer {
                 leecher.note_page(shared, first..blocks);
                 source.note_page(shared, first..blocks);
             }
+            Event::Skipped(blocks) => source.skip(blocks),
             Event::Stored(link, block) => self.gain(Some(link), block),
             Event::StoredInPart(link, block) => {
                 leecher.receive(shared, link, ToLeecher::Refused { block, gone: true });
@@ -356,6 +359,11 @@ impl Transfer {
     /// How many blocks are not held, once the manifest is sealed.
     pub fn missing_blocks(&self) -> Option<u32> {
         self.shared.sealed.then(|| self.shared.known() - self.shared.held.len())
+    }
+
+    /// For an owner that needs no more blocks. Until this says no, sources are being asked for a tree's times.
+    pub fn awaits_times(&mut self) -> bool {
+        self.leecher.awaits_times(&mut self.shared)
     }
 
     pub fn leecher_count(&self) -> usize {

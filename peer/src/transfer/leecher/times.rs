@@ -22,7 +22,7 @@ pub enum Asking {
 }
 
 impl Leecher {
-    /// Call it once every block is stored, until it says no.
+    /// Call it once every wanted block is stored, until it says no.
     pub(in crate::transfer) fn awaits_times(&mut self, shared: &mut Shared) -> bool {
         let Some(missing) = &mut self.missing_times else { return false };
         let deadline = *missing.deadline.get_or_insert(shared.now + TIMES_TIMEOUT);

@@ -33,6 +33,8 @@ pub struct Origin {
     copies: u8,
     unoffered: BTreeSet<Block>,
     spool: BTreeMap<Block, Spooled>,
+    /// Until their pages come.
+    skipped: BTreeSet<Block>,
 }
 
 #[derive(Default)]
@@ -50,6 +52,7 @@ impl Origin {
             copies: 2,
             unoffered,
             spool,
+            skipped: BTreeSet::new(),
         }
     }
 }
@@ -120,9 +123,19 @@ impl Source {
         }
     }
 
+    pub(in crate::transfer) fn skip(&mut self, blocks: Vec<Block>) {
+        if let Some(origin) = &mut self.origin {
+            origin.skipped.extend(blocks);
+        }
+    }
+
     pub(super) fn produce(&mut self, shared: &mut Shared, blocks: Range<Block>) {
         let Some(origin) = &mut self.origin else { return };
         for block in blocks {
+            if origin.skipped.remove(&block) {
+                shared.act(Action::Release(block));
+                continue;
+            }
             shared.held.insert(block);
             self.log.push(block);
             origin.spool.insert(block, Spooled::default());

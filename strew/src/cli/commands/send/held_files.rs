@@ -1,4 +1,4 @@
-//! Leaves out of a download the files that every target holds already.
+//! Leaves out of a download the files that a target holds already, and can pass on.
 
 use anyhow::Result;
 use strew_protocol::{
@@ -19,12 +19,12 @@ pub async fn skip(args: &args::Send, change: &Change, opened: &mut Opened) -> Re
     let ([Order::Previewed(targets)], [Order::Versions(versions)]) = (&previewed[..], &listed[..]) else {
         return Err(lists::unexpected());
     };
-    let is_everywhere = |version: &&VersionInfo| {
+    let is_held = |version: &&VersionInfo| {
         let holders = std::collections::BTreeSet::from_iter(version.current.iter().chain(&version.kept));
         version.change.dest == change.dest
-            && targets.iter().all(|(name, is_alive)| !is_alive || holders.contains(name))
+            && targets.iter().any(|(name, is_alive)| *is_alive && holders.contains(name))
     };
-    let ids = Vec::from_iter(versions.iter().filter(is_everywhere).map(|version| version.seal.id));
+    let ids = Vec::from_iter(versions.iter().filter(is_held).map(|version| version.seal.id));
     // Hashes hold only for their block size, and one step of that costs less than a download.
     let planned = opened.plan.block_size.bytes();
     let steps = if args.tuning.block_size.is_some() { 0 } else { 1 };
