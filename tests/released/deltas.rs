@@ -51,8 +51,8 @@ fn times_arrive_although_pages_come_through_released_nodes() {
         cluster.file(&format!("tree/many/{number}"), 100);
     }
     backdate(&cluster.path("tree"));
-    cluster.run("send tree --to all").ok();
     for number in 1..=3 {
+        cluster.run(&format!("send tree --to a1,a2,a3,n{number}")).ok();
         assert!(has(&cluster, &format!("a{number}"), "tree", "tree"));
         assert!(
             times(&cluster.path(format!("n{number}/out/tree"))) == times(&cluster.path("tree")),

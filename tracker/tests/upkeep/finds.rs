@@ -1,8 +1,8 @@
 //! Late answers and cancelled fetches.
 
-use strew_protocol::control::{Found, Report, Wanted};
+use strew_protocol::control::{Found, Order, Report, Wanted};
 
-use crate::world::{World, delivered};
+use crate::world::{World, delivered, node_id};
 
 #[test]
 fn a_find_is_answered_again_when_the_send_commits_unless_its_node_polls() {
@@ -74,4 +74,22 @@ fn cancelling_ends_a_get_and_no_delivery() {
     world.report(2, Report::Cancelled { broadcast: new });
     assert_eq!(world.broadcast_count(), 1);
     assert_eq!(world.list()[1].missing[0].1, None);
+}
+
+/// As when each of them gets other files of a tree.
+#[test]
+fn nodes_that_starve_among_each_other_are_led_to_the_holder() {
+    let mut world = World::new();
+    let hold = world.send("a", 1000);
+    let broadcast = hold.spec.broadcast;
+    let getters = Vec::from_iter(2..=12);
+    for &node in &getters {
+        world.join(node, &[]);
+        world.find(node, 1, "a");
+    }
+    world.starve(&getters, broadcast, 6);
+    for node in getters {
+        let names_holder = |order: &Order| matches!(order, Order::Sources { sources, .. } if sources.iter().any(|source| source.node == node_id(1)));
+        assert!(world.take(node).iter().any(names_holder), "node {node}");
+    }
 }

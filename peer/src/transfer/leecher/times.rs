@@ -41,3 +41,54 @@ impl Leecher {
         false
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use strew_protocol::{
+        control::Contact,
+        link::ToLeecher,
+        spec::{NodeId, Plan, Share, Strategy},
+    };
+
+    use super::*;
+    use crate::transfer::{Event, LinkId, Transfer};
+
+    const RELEASED: LinkId = LinkId(1);
+    const NEWER: LinkId = LinkId(2);
+
+    /// It has its only block, whose page has come without times.
+    fn waiting_transfer() -> Transfer {
+        let contact = |node| Contact { node: NodeId(node), address: ([127, 0, 0, 1], 1).into(), share: Share::ALL, crosses_zones: false };
+        let have = |link| Event::FromSource(link, ToLeecher::Have { pages: 1, runs: Vec::new() });
+        let mut transfer = Transfer::leecher(Plan::new(Strategy::Swarm, Some(1)), NodeId(0), 0, 0.0);
+        for event in [
+            Event::Sources { sources: vec![contact(1), contact(2)], spares: Vec::new() },
+            have(RELEASED),
+            Event::LacksTimes(0),
+            Event::Page { blocks: 1, sealed: true },
+            Event::Reused(0),
+            Event::HasVersion2(NEWER),
+            have(NEWER),
+        ] {
+            transfer.handle(event, 0.0);
+        }
+        transfer
+    }
+
+    fn take_actions(transfer: &mut Transfer) -> Vec<Action> {
+        let actions = std::iter::from_fn(|| transfer.poll_action());
+        actions.filter(|action| matches!(action, Action::Complete | Action::ToSource(_, ToSource::WantTimes { .. }))).collect()
+    }
+
+    #[test]
+    fn only_newer_sources_are_asked_for_times_and_not_for_long() {
+        let mut answered = waiting_transfer();
+        assert_eq!(take_actions(&mut answered), [Action::ToSource(NEWER, ToSource::WantTimes { first: 0 })]);
+        answered.handle(Event::FromSource(NEWER, ToLeecher::TimesEnd), 0.1);
+        assert_eq!(take_actions(&mut answered), [Action::Complete]);
+
+        let mut ignored = waiting_transfer();
+        ignored.tick(TIMES_TIMEOUT);
+        assert_eq!(take_actions(&mut ignored).last(), Some(&Action::Complete));
+    }
+}
