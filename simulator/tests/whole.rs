@@ -73,6 +73,12 @@ fn whole_clusters_keep_their_promises() {
     }
 }
 
+/// One program reads its file while the disk fills under another's fetch of the same tree.
+#[test]
+fn a_part_that_is_lent_outlasts_its_fetch() {
+    whole::run(36462, false).unwrap();
+}
+
 #[test]
 fn a_seed_gives_the_same_run_each_time() {
     for seed in 0..5 {

@@ -19,6 +19,7 @@ use super::{
     catalogue::CopyInfo,
     disks::{DestJob, Purpose, Queue},
     entry::{Fetch, FetchOrder, Goal, Stage, State},
+    parts::Part,
     selections::PartialFetch,
 };
 use crate::{
@@ -113,9 +114,10 @@ impl Node {
         fetch.stage = Stage::Creating;
         fetch.place = place;
         fetch.size = size;
-        fetch
-            .forebears
-            .extend(self.abandoned_parts.extract_if(.., |part| part.place == place && part.label == label));
+        let is_forebear = |part: &mut Part| {
+            part.place == place && part.label == label && !self.programs.uses_part(part.name)
+        };
+        fetch.forebears.extend(self.abandoned_parts.extract_if(.., is_forebear));
         let create = Create {
             name: fetch.name,
             label,

@@ -186,6 +186,8 @@ pub struct Node {
     unpruned: BTreeSet<Dest>,
     /// Oldest first.
     abandoned_parts: Vec<Part>,
+    /// They are deleted once no program reads them.
+    doomed_parts: Vec<Part>,
     /// With the time of the next try, soonest first.
     failed_deletions: VecDeque<(Seconds, Deletion)>,
     partial_fetches: BTreeMap<TransferId, PartialFetch>,
@@ -239,6 +241,7 @@ impl Node {
             due: BTreeSet::new(),
             unpruned: BTreeSet::new(),
             abandoned_parts: Vec::new(),
+            doomed_parts: Vec::new(),
             failed_deletions: VecDeque::new(),
             partial_fetches: BTreeMap::new(),
             admission: Admission::new(settings.budget),

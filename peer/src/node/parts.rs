@@ -164,7 +164,11 @@ impl Node {
         }
     }
 
-    pub(super) fn discard_part(&mut self, Part { name, place, label, files, .. }: Part) {
+    pub(super) fn discard_part(&mut self, part: Part) {
+        if self.programs.uses_part(part.name) {
+            return self.doomed_parts.push(part);
+        }
+        let Part { name, place, label, files, .. } = part;
         self.start_deletion(
             Deletion { place, name, dest: Some(label.dest), heir: None, has_failed: false },
             files,

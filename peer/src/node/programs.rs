@@ -17,7 +17,7 @@ use strew_protocol::{
 use super::{
     Action, Node, TransferId,
     admission::Priority,
-    entry::{FetchOrder, Goal},
+    entry::{Fetch, FetchOrder, Goal},
     parts::Remains,
 };
 use crate::{
@@ -47,6 +47,8 @@ pub struct Programs {
     awaited: BTreeMap<BroadcastId, u64>,
     /// How many programs have been lent each content.
     pins: BTreeMap<BroadcastId, usize>,
+    /// What programs that want only some files have been lent.
+    lent_parts: BTreeMap<ClientId, CopyName>,
     /// Values that the tracker has not confirmed.
     publishing: BTreeMap<BroadcastId, ClientId>,
     watchers: BTreeSet<ClientId>,
@@ -91,6 +93,10 @@ impl Programs {
 
     pub fn uses(&self, broadcast: BroadcastId) -> bool {
         self.pins.contains_key(&broadcast)
+    }
+
+    pub fn uses_part(&self, name: CopyName) -> bool {
+        self.lent_parts.values().any(|&lent| lent == name)
     }
 
     pub fn is_publishing(&self, broadcast: BroadcastId) -> bool {
@@ -181,6 +187,11 @@ impl Node {
     pub(super) fn forget_client(&mut self, client: ClientId) {
         self.programs.watchers.remove(&client);
         self.programs.filters.remove(&client);
+        if self.programs.lent_parts.remove(&client).is_some() {
+            for part in std::mem::take(&mut self.doomed_parts) {
+                self.discard_part(part);
+            }
+        }
         match self.programs.clients.remove(&client) {
             Some(Client::Asking(request)) => {
                 let question =
@@ -279,7 +290,8 @@ impl Node {
             self.end_question(request, &Reply::Gone);
         }
         let fetch = self.fetch_of(id).expect("the fetch is under way");
-        let (place, name) = (fetch.place, fetch.name);
+        let Fetch { place, name, .. } = *fetch;
+        self.programs.lent_parts.insert(client, name);
         self.pin_and_reply(client, about, place, name);
     }
 

@@ -58,7 +58,12 @@ mod tests {
 
     /// It has its only block, whose page has come without times.
     fn waiting_transfer() -> Transfer {
-        let contact = |node| Contact { node: NodeId(node), address: ([127, 0, 0, 1], 1).into(), share: Share::ALL, crosses_zones: false };
+        let contact = |node| Contact {
+            node: NodeId(node),
+            address: ([127, 0, 0, 1], 1).into(),
+            share: Share::ALL,
+            crosses_zones: false,
+        };
         let have = |link| Event::FromSource(link, ToLeecher::Have { pages: 1, runs: Vec::new() });
         let mut transfer = Transfer::leecher(Plan::new(Strategy::Swarm, Some(1)), NodeId(0), 0, 0.0);
         for event in [
@@ -77,7 +82,11 @@ mod tests {
 
     fn take_actions(transfer: &mut Transfer) -> Vec<Action> {
         let actions = std::iter::from_fn(|| transfer.poll_action());
-        actions.filter(|action| matches!(action, Action::Complete | Action::ToSource(_, ToSource::WantTimes { .. }))).collect()
+        actions
+            .filter(|action| {
+                matches!(action, Action::Complete | Action::ToSource(_, ToSource::WantTimes { .. }))
+            })
+            .collect()
     }
 
     #[test]
