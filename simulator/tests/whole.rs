@@ -79,6 +79,12 @@ fn a_part_that_is_lent_outlasts_its_fetch() {
     whole::run(36462, false).unwrap();
 }
 
+/// After a restore, a repair is ordered by an old change, and then an unfinished send that the node had overtaken.
+#[test]
+fn a_repair_keeps_the_place_of_its_copy_in_the_order_of_changes() {
+    whole::run(58716, false).unwrap();
+}
+
 #[test]
 fn a_seed_gives_the_same_run_each_time() {
     for seed in 0..5 {

@@ -271,7 +271,9 @@ impl Node {
         let copy = self.catalogue.get(name).expect("the copy has just been found");
         let mut record = copy.record.clone();
         if !self.has_applied(&hold) {
-            record.version = Some(version);
+            // A tracker that has been restored may order a repair by an earlier change than the damaged copy's own.
+            let applied = self.current_since(&hold).and_then(|(_, damaged)| damaged.record.version);
+            record.version = applied.or(Some(version));
             record.is_wanted = true;
             let is_newest = record.sequence + 1 == self.catalogue.next_sequence(&hold.dest);
             record.sequence =
