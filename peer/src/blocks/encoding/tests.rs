@@ -74,7 +74,8 @@ fn a_small_step_takes_little_more_than_its_position_at_any_width_and_alignment()
         let old = noise(rng, start + 100_000 * width);
         let new = [&old[..start], &stepped(rng, &old[start..], width, 0.015, 1)].concat();
         let bits_per_change = 8.0 * difference_bytes(&new, &old) as f64 / 1500.0;
-        assert!(bits_per_change < 10.0, "{bits_per_change} at width {width} from {start}");
+        // The entropy is 8.5 bits, and each plane has a frame of its own.
+        assert!(bits_per_change < 11.0, "{bits_per_change} at width {width} from {start}");
         assert!(difference::encode(&new, &old, REFERENCE, 0.01).is_none());
     }
 }
