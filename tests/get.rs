@@ -2,7 +2,7 @@ use std::{fs, os::unix::fs::PermissionsExt};
 
 use serde_json::json;
 
-use crate::cluster::{BLOCK, Cluster, column, noise};
+use crate::cluster::{BLOCK, Cluster, column, noise, wait_until};
 
 #[test]
 fn without_a_daemon_it_fetches_by_dest_or_id_and_leaves_only_the_file() {
@@ -43,11 +43,10 @@ fn an_edited_copy_is_fetched_again() {
     let cluster = Cluster::new(2);
     let bytes = cluster.file("data", 20 * BLOCK);
     cluster.run("send data --to all").ok();
-    let edit = noise("edit", bytes.len());
-    fs::write(cluster.path("n1/out/data"), &edit).unwrap();
+    fs::write(cluster.path("n1/out/data"), noise("edit", bytes.len())).unwrap();
     cluster.run_on("n1", "get data copy").ok();
-    assert_eq!(cluster.read("copy"), Some(bytes));
-    assert!(cluster.holds("n1", "data", &edit));
+    assert!(cluster.read("copy").is_some_and(|copy| copy == bytes));
+    wait_until("the dest is mended too", || cluster.holds("n1", "data", &bytes));
 }
 
 #[test]
