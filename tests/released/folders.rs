@@ -35,8 +35,6 @@ fn the_folders_of_a_tracker_and_a_peer_open() {
             cluster.run(&format!("send {tree} --dest app --to all --keep 3")).ok();
         }
         cluster.run("switch app 2 --to all").ok();
-        cluster.run("send file --dest removed --to all").ok();
-        cluster.run("rm removed --to all").ok();
         let handle: Broadcast<u32> =
             runtime.block_on(async { connect(&cluster, "n1").await.broadcast(&7).await.unwrap() });
         let versions = cluster.json("ls app");
@@ -46,6 +44,12 @@ fn the_folders_of_a_tracker_and_a_peer_open() {
         cluster.await_used("n1", used + PART / 4);
         send.signal(Signal::INT);
         send.wait().fails(1, "interrupted");
+        // An `rm` stays on record only while some node has yet to carry it out.
+        cluster.start_peer("n3", "");
+        cluster.await_peers(2);
+        cluster.run("send file --dest removed --to all").ok();
+        cluster.stop("n3");
+        cluster.run("rm removed --to all").fails(3, "n3: the node is down");
         cluster.kill("n1");
         cluster.kill("tracker");
 
@@ -60,8 +64,10 @@ fn the_folders_of_a_tracker_and_a_peer_open() {
                 .all(|key| column(&listed, key) == column(&versions, key))
         });
         assert!(has(&cluster, "n1", "app", "v2") && has(&cluster, "n1", "file", "file"));
-        cluster.run("verify app").ok();
+        cluster.run("verify app --to n1").ok();
         cluster.run("get removed here").fails(1, "has been removed");
+        cluster.start_peer("n3", "");
+        wait_until("the node that was down has removed it", || cluster.read("n3/out/removed").is_none());
         let resumed = cluster.json("send part --to all");
         assert!(resumed["targets"][0]["fetched_bytes"].as_u64().unwrap() < PART as u64 * 9 / 10, "{resumed}");
         assert!(has(&cluster, "n1", "part", "part"));
