@@ -289,7 +289,7 @@ impl Broadcast {
     }
 
     pub fn complain(&mut self, id: NodeId, complaint: Complaint, now: Seconds) {
-        // What a damaged source lacks, only another source can give. So too for one that gets only some files.
+        // A source that is damaged, or that fetches only some files, will never have the rest. Only another source can help.
         if complaint != Complaint::Starved
             || self.handle_starved(id, now)
             || self.damaged_source_added_at.is_some()

@@ -90,7 +90,7 @@ struct Memory {
     blocks: RecentBlocks,
     deltas: RecentDeltas,
     spool: Spool,
-    /// Those that the transfer has yet to hear of.
+    /// Blocks that the origin has listed without reading them, until the transfer has been told so.
     skipped: Vec<Block>,
     is_closed: bool,
 }

@@ -186,7 +186,7 @@ pub struct Node {
     unpruned: BTreeSet<Dest>,
     /// Oldest first.
     abandoned_parts: Vec<Part>,
-    /// They are deleted once no program reads them.
+    /// Parts that have been discarded while a program reads them. They are deleted when it has finished.
     doomed_parts: Vec<Part>,
     /// With the time of the next try, soonest first.
     failed_deletions: VecDeque<(Seconds, Deletion)>,

@@ -74,7 +74,7 @@ impl Node {
         }
     }
 
-    /// Those who want only some files go on, even if all would not fit.
+    /// Turns a partial fetch into one of every file. If that does not fit, programs that want only some files still get them.
     fn make_whole(&mut self, id: TransferId) {
         let entry = &self.entries[&id.broadcast];
         let order = entry.order.clone().expect("a fetch has an order");
@@ -104,8 +104,10 @@ impl Node {
         }
     }
 
+    /// Makes room in the cache for the fetch to grow to `size`.
     fn reserve(&mut self, id: TransferId, size: u64) -> Result<(), String> {
         let Some(fetch) = self.fetch_of(id).filter(|fetch| size > fetch.size) else { return Ok(()) };
+        // Eviction counts what running fetches have reserved, and `size` includes that.
         let reserved = std::mem::take(&mut fetch.size);
         let evicted = self.evict(size);
         self.fetch_of(id).expect("evicting ends no fetch").size =

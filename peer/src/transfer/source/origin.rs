@@ -33,7 +33,7 @@ pub struct Origin {
     copies: u8,
     unoffered: BTreeSet<Block>,
     spool: BTreeMap<Block, Spooled>,
-    /// Until their pages come.
+    /// Blocks that the origin has not read, and so must not offer when their pages are signed.
     skipped: BTreeSet<Block>,
 }
 
