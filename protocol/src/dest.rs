@@ -6,8 +6,9 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     Invalid,
+    digest::Digest,
     hash::Id,
-    invalid,
+    invalid, printable,
     spec::{BroadcastId, NodeId},
 };
 
@@ -16,6 +17,8 @@ pub const STORE_FOLDER: &str = ".strew";
 
 const BUNDLES: &str = ".strew/bundle/";
 const VALUES: &str = ".strew/value/";
+const OBJECTS: &str = ".strew/object/";
+const OBJECT_NAME_CHARS_MAX: usize = 200;
 const BYTES_MAX: usize = 1024;
 /// What Linux allows for one name.
 const PART_BYTES_MAX: usize = 255;
@@ -36,6 +39,21 @@ impl Dest {
         Self(format!("{VALUES}{broadcast}{:016x}", publisher.0))
     }
 
+    /// Where an object of the mirror is filed. The dests of one digest sort together, from the one with an empty name on.
+    pub fn object(digest: &Digest, name: &str) -> Self {
+        let name: String = printable(name).chars().take(OBJECT_NAME_CHARS_MAX).collect();
+        Self(format!("{OBJECTS}{digest}/{name}"))
+    }
+
+    /// The digest and the name, if it is an object's.
+    pub fn as_object(&self) -> Option<(Digest, &str)> {
+        parse_object(&self.0)
+    }
+
+    pub fn is_object(&self) -> bool {
+        self.0.starts_with(OBJECTS)
+    }
+
     /// `None` unless it is a value's.
     pub fn publisher(&self) -> Option<NodeId> {
         u128::from_str_radix(self.0.strip_prefix(VALUES)?, 16).ok().map(|both| NodeId(both as u64))
@@ -43,7 +61,7 @@ impl Dest {
 
     /// Its content goes to the cache, and to no path. Users cannot name such a dest.
     pub fn is_hidden(&self) -> bool {
-        self.0.starts_with(BUNDLES) || self.0.starts_with(VALUES)
+        self.0.starts_with(BUNDLES) || self.0.starts_with(VALUES) || self.is_object()
     }
 
     pub fn as_str(&self) -> &str {
@@ -63,6 +81,11 @@ impl Dest {
     pub fn nests_with(&self, other: &Self) -> bool {
         self.is_inside(other) || other.is_inside(self)
     }
+}
+
+fn parse_object(dest: &str) -> Option<(Digest, &str)> {
+    let (digest, name) = dest.strip_prefix(OBJECTS)?.split_once('/')?;
+    Some((digest.parse().ok()?, name))
 }
 
 /// Whether a path is written as a folder, as `data/` is. A file that is sent there goes inside it.
@@ -108,6 +131,9 @@ impl TryFrom<String> for Dest {
         {
             return Ok(Self::value(NodeId(both as u64), BroadcastId((both >> 64) as u64)));
         }
+        if let Some((digest, name)) = parse_object(&text) {
+            return Ok(Self::object(&digest, name));
+        }
         match text.strip_prefix(BUNDLES) {
             Some(id) => id.parse().map(Self::bundle),
             None => text.parse(),
@@ -117,6 +143,9 @@ impl TryFrom<String> for Dest {
 
 impl fmt::Display for Dest {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if let Some((digest, name)) = self.as_object() {
+            return write!(f, "{name} ({digest:.19})");
+        }
         match (self.0.strip_prefix(BUNDLES), self.0.strip_prefix(VALUES)) {
             (Some(id), _) => write!(f, "bundle {id:.12}"),
             (_, Some(broadcast)) => write!(f, "value {broadcast:.16}"),

@@ -27,6 +27,8 @@ pub enum Feature {
     Health = 6,
     /// The tracker lists versions a page at a time.
     VersionPages = 7,
+    /// Nodes share the objects of the mirror, and ask the tracker what names mean at its upstreams.
+    Mirror = 8,
 }
 
 /// Bits that this build does not know are ignored. The default is what wire version 1 can do.
@@ -49,7 +51,8 @@ impl Features {
             | 1 << Feature::CatchUp as u8
             | 1 << Feature::LateAnswers as u8
             | 1 << Feature::Health as u8
-            | 1 << Feature::VersionPages as u8,
+            | 1 << Feature::VersionPages as u8
+            | 1 << Feature::Mirror as u8,
     );
 
     pub fn has(self, feature: Feature) -> bool {

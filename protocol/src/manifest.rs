@@ -11,13 +11,16 @@ use crate::{
     hash::{BlockHash, Id},
     invalid,
     listing::{Entry, Item, Listing},
-    signing::{Signature, Signer},
+    signing::{PublicKey, Signature, Signer},
     spec::{BLOCKS_MAX, Block, Spec},
     times::Times,
 };
 
 /// A page must fit a link's frame, and should hold up nothing behind it on a slow link.
 pub const PAGE_BYTES_MAX: usize = 60 << 10;
+
+/// The origin of an [object](crate::object), whose pages have checksums for signatures. Nobody can prove to hold this key.
+pub const NO_ORIGIN: PublicKey = PublicKey([0xff; 32]);
 
 pub struct Manifest {
     spec: Spec,
@@ -124,9 +127,23 @@ impl Manifest {
         Ok(())
     }
 
+    /// As [`Self::sign`], for the next block of content that has [`NO_ORIGIN`].
+    pub fn add_unsigned(&mut self, piece: Piece, end: Option<(u64, Kind)>) -> Result<(), Invalid> {
+        let pieces = [piece];
+        self.seal = self.extend(&pieces, end)?;
+        let checksum = Signature::checksum(self.signed_text(&pieces, self.seal));
+        self.pages.push((self.blocks(), checksum));
+        Ok(())
+    }
+
     /// A peer's way to add the next page.
     pub fn accept(&mut self, page: SignedPage) -> Result<(), PageError> {
-        if !self.spec.origin.verifies(&self.signed_text(&page.pieces, page.seal), &page.signature) {
+        let text = self.signed_text(&page.pieces, page.seal);
+        let is_genuine = match self.spec.origin {
+            NO_ORIGIN => page.pieces.len() == 1 && page.signature == Signature::checksum(text),
+            origin => origin.verifies(&text, &page.signature),
+        };
+        if !is_genuine {
             return Err(PageError::Forged);
         }
         self.restore(page).map_err(PageError::Refused)

@@ -29,6 +29,13 @@ impl Signer {
     }
 }
 
+impl Signature {
+    /// Stands in where damage must show, and nobody vouches.
+    pub fn checksum(hash: [u8; 32]) -> Self {
+        Self([hash, [0; 32]])
+    }
+}
+
 impl PublicKey {
     pub fn node(&self) -> NodeId {
         NodeId(u64::from_le_bytes(*self.0.first_chunk().expect("32 bytes hold 8")))

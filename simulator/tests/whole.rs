@@ -24,8 +24,8 @@ fn seeds() -> Range<u64> {
     }
 }
 
-#[test]
-fn whole_clusters_keep_their_promises() {
+/// Fails unless each seed keeps its promises.
+fn run_seeds(run: fn(u64, bool) -> Result<Tally, String>) -> Tally {
     let seeds = seeds();
     let traces = seeds.end - seeds.start == 1;
     let next = AtomicU64::new(seeds.start);
@@ -37,7 +37,7 @@ fn whole_clusters_keep_their_promises() {
             if seed >= seeds.end {
                 return;
             }
-            match panic::catch_unwind(|| whole::run(seed, traces)).unwrap_or(Err("it has panicked".into())) {
+            match panic::catch_unwind(|| run(seed, traces)).unwrap_or(Err("it has panicked".into())) {
                 Ok(tally) => {
                     for (what, count) in tally {
                         *total.lock().unwrap().entry(what).or_default() += count;
@@ -60,6 +60,12 @@ fn whole_clusters_keep_their_promises() {
         println!("seed {seed}: {why}");
     }
     assert!(failures.is_empty());
+    total
+}
+
+#[test]
+fn whole_clusters_keep_their_promises() {
+    let total = run_seeds(whole::run);
     // A run in which nothing gets anywhere would keep every promise too.
     for what in [
         "acknowledgements",
@@ -69,7 +75,21 @@ fn whole_clusters_keep_their_promises() {
         "differences",
         "losses of power",
     ] {
-        assert!(seeds != SEEDS || total[what] >= 30, "{what}");
+        assert!(seeds() != SEEDS || total[what] >= 30, "{what}");
+    }
+}
+
+#[test]
+fn the_mirror_keeps_its_promises() {
+    let total = run_seeds(whole::run_mirror);
+    if seeds() == SEEDS {
+        for what in ["objects read", "feeds taken over", "objects that could not be had", "lying upstreams"] {
+            assert!(total[what] >= 20, "{what}");
+        }
+        // Some disk work takes seconds even then, and the lease may move meanwhile.
+        let (cost, size) =
+            (total["bytes that the last pull has cost the upstream"], total["bytes that the last pull has"]);
+        assert!(cost < size + size / 20, "{cost} for {size}");
     }
 }
 

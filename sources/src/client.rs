@@ -1,4 +1,4 @@
-//! The HTTP client of all sources. It follows redirects itself, so that secrets stay with their server.
+//! The HTTP client of all sources, and of the mirror. It follows redirects itself, so that secrets stay with their server.
 
 use std::{
     env, io,
@@ -6,7 +6,7 @@ use std::{
 };
 
 use reqwest::{
-    ClientBuilder, Response, StatusCode, Url,
+    ClientBuilder, Method, RequestBuilder, Response, StatusCode, Url,
     header::{self, AsHeaderName, HeaderMap, HeaderValue},
     redirect,
 };
@@ -19,7 +19,7 @@ use super::{
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 const READ_TIMEOUT: Duration = Duration::from_secs(30);
-const REDIRECTS_MAX: usize = 20;
+pub const REDIRECTS_MAX: usize = 20;
 const CA_FILE_MEBIBYTES_MAX: u64 = 16;
 
 pub struct Client {
@@ -41,6 +41,7 @@ pub struct Reply {
     pub response: Response,
     /// What the last request carried. It is nothing once the chain has touched another server.
     pub secrets: Option<Secrets>,
+    is_head: bool,
 }
 
 impl Client {
@@ -78,22 +79,34 @@ impl Client {
         headers: &HeaderMap,
         secrets: Option<&Secrets>,
     ) -> Result<Reply, Failure> {
+        self.send(Method::GET, url, secrets, |request| request.headers(headers.clone())).await
+    }
+
+    /// As [`Self::request`], with any method. `finish` adds headers or a body.
+    pub async fn send(
+        &self,
+        method: Method,
+        url: &Url,
+        secrets: Option<&Secrets>,
+        finish: impl FnOnce(RequestBuilder) -> RequestBuilder,
+    ) -> Result<Reply, Failure> {
         if let Some(problem) = self.ca_problem.as_ref().filter(|_| url.scheme() == "https") {
             invalid!(
                 "https needs CA certificates; install ca-certificates, or set SSL_CERT_FILE ({problem})"
             );
         }
         let secrets = secrets.filter(|secrets| secrets.server.origin() == url.origin()).cloned();
-        let mut request = self.http.get(url.clone()).header(header::ACCEPT_ENCODING, "identity");
+        let is_head = method == Method::HEAD;
+        let mut request = self.http.request(method, url.clone()).header(header::ACCEPT_ENCODING, "identity");
         if let Some(secrets) = &secrets {
             request = request.headers(secrets.headers.clone());
         }
-        match request.headers(headers.clone()).send().await.map_err(reqwest::Error::without_url) {
+        match finish(request).send().await.map_err(reqwest::Error::without_url) {
             Ok(response) => {
                 if response.status().is_success() {
                     self.history.record_success();
                 }
-                Ok(Reply { response, secrets })
+                Ok(Reply { response, secrets, is_head })
             }
             Err(error) if error.is_builder() => Err(explain(&error).into()),
             Err(error) => Err(Failure::temporary(explain(&error))),
@@ -103,15 +116,15 @@ impl Client {
     /// Follows redirects until there is another kind of answer.
     pub async fn follow(&self, mut reply: Reply, headers: &HeaderMap) -> Result<Reply, Failure> {
         let mut redirects = 0;
-        while matches!(reply.response.status().as_u16(), 301..=303 | 307 | 308)
-            && let Some(location) = reply.response.headers().get(header::LOCATION)
-        {
+        while let Some(url) = redirection(&reply.response)? {
             redirects += 1;
             if redirects > REDIRECTS_MAX {
                 invalid!("there are too many redirects");
             }
-            let url = resolve(&reply.response, &String::from_utf8_lossy(location.as_bytes()))?;
-            reply = self.request(&url, headers, reply.secrets.as_ref()).await?;
+            let method = if reply.is_head { Method::HEAD } else { Method::GET };
+            reply = self
+                .send(method, &url, reply.secrets.as_ref(), |request| request.headers(headers.clone()))
+                .await?;
         }
         Ok(reply)
     }
@@ -168,6 +181,32 @@ fn check_ca_file() -> Result<(), Invalid> {
         Err(error) if error.kind() == io::ErrorKind::FileTooLarge => invalid!("SSL_CERT_FILE: {error}"),
         _ => Ok(()),
     }
+}
+
+/// Where the response leads, if it is a redirect.
+pub fn redirection(response: &Response) -> Result<Option<Url>, Invalid> {
+    let location = response.headers().get(header::LOCATION);
+    let location = location.filter(|_| matches!(response.status().as_u16(), 301..=303 | 307 | 308));
+    location.map(|location| resolve(response, &String::from_utf8_lossy(location.as_bytes()))).transpose()
+}
+
+/// The page that follows, in a listing that has several.
+pub fn next_page(response: &Response) -> Result<Option<Url>, Invalid> {
+    let links = response.headers().get_all(header::LINK).into_iter().filter_map(|links| links.to_str().ok());
+    let next = links
+        .flat_map(|links| links.split('<'))
+        .filter_map(|link| link.split_once('>'))
+        .find(|(_, facts)| facts.replace('"', "").contains("rel=next"));
+    next.map(|(target, _)| resolve(response, target)).transpose()
+}
+
+/// `base` with these names added to its path, each escaped.
+pub fn join(base: &Url, names: impl IntoIterator<Item = impl AsRef<str>>) -> Url {
+    let mut url = base.clone();
+    if let Ok(mut path) = url.path_segments_mut() {
+        path.pop_if_empty().extend(names);
+    }
+    url
 }
 
 /// Where a redirect or a link in `response` leads.

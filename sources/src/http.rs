@@ -156,7 +156,7 @@ impl Transfer {
     }
 
     fn whole_body(&self, may_range: bool) -> Body {
-        let Reply { response, secrets } = &self.reply;
+        let Reply { response, secrets, .. } = &self.reply;
         let validator = validator(response).filter(|_| !self.is_pinned);
         let has_ranges = response.status() == StatusCode::PARTIAL_CONTENT
             || client::text(response, header::ACCEPT_RANGES) == Some("bytes");
@@ -292,7 +292,7 @@ impl Transfer {
     /// A server that reads a file while someone writes it sends a mix, with no sign of that. No
     /// answer counts as no change, since some links work only once.
     async fn check_unchanged(&self) -> Result<(), Invalid> {
-        let Reply { response, secrets } = &self.reply;
+        let Reply { response, secrets, .. } = &self.reply;
         let Some((name, value)) = validator(response).filter(|_| !self.is_pinned) else { return Ok(()) };
         let condition = if name == header::ETAG { header::IF_NONE_MATCH } else { header::IF_MODIFIED_SINCE };
         let mut headers = client::range(0, Some(0));

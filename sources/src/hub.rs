@@ -2,10 +2,7 @@
 
 use std::{fs::File, path::PathBuf, sync::Arc};
 
-use reqwest::{
-    Response, Url,
-    header::{self, HeaderMap},
-};
+use reqwest::{Url, header::HeaderMap};
 use ring::digest;
 use serde::{Deserialize, de::DeserializeOwned};
 use strew_peer::{
@@ -16,7 +13,7 @@ use strew_protocol::{Invalid, invalid, listing, small_file};
 
 use super::{
     Object, Opened, PAGES_MAX, Pinned,
-    client::{self, Client, Secrets},
+    client::{self, Client, Secrets, join, next_page},
     downloads::{Download, Sink},
     http::Transfer,
     hub_address::HubAddress,
@@ -148,14 +145,6 @@ fn with_hint(why: Invalid) -> Invalid {
     if is_refusal(&why) { Invalid(format!("{why}; {hint}")) } else { why }
 }
 
-fn join(base: &Url, names: impl IntoIterator<Item = impl AsRef<str>>) -> Url {
-    let mut url = base.clone();
-    if let Ok(mut path) = url.path_segments_mut() {
-        path.pop_if_empty().extend(names);
-    }
-    url
-}
-
 impl Hub {
     /// Takes the first of the revisions and paths that exists.
     async fn find(&self, api: &Url, readings: Vec<(String, String)>) -> Result<Found, Invalid> {
@@ -245,13 +234,4 @@ impl Hub {
 
 fn is_hex(text: &str, digits: usize) -> bool {
     text.len() == digits && text.bytes().all(|digit| digit.is_ascii_hexdigit())
-}
-
-fn next_page(response: &Response) -> Result<Option<Url>, Invalid> {
-    let links = response.headers().get_all(header::LINK).into_iter().filter_map(|links| links.to_str().ok());
-    let next = links
-        .flat_map(|links| links.split('<'))
-        .filter_map(|link| link.split_once('>'))
-        .find(|(_, facts)| facts.replace('"', "").contains("rel=next"));
-    next.map(|(target, _)| client::resolve(response, target)).transpose()
 }

@@ -1,12 +1,12 @@
 //! Inputs at URLs. Each is read once, as a stream, and nothing of it reaches the sender's disk. Internal to strew.
 
-mod client;
+pub mod client;
 mod downloads;
 mod http;
 mod hub;
 mod hub_address;
 mod ranges;
-mod retry;
+pub mod retry;
 mod s3;
 mod stream;
 
@@ -135,7 +135,7 @@ fn variable(name: &str) -> Option<String> {
 }
 
 /// Reads the `text` of the setting `name`. The error leaves it out, since it may hold a password.
-fn parse_endpoint(name: &str, text: &str) -> Result<reqwest::Url, Invalid> {
+pub fn parse_endpoint(name: &str, text: &str) -> Result<reqwest::Url, Invalid> {
     match reqwest::Url::parse(text) {
         Ok(url) if matches!(url.scheme(), "http" | "https") => Ok(url),
         _ if text.is_empty() => invalid!("{name} is empty; give an http:// or https:// URL, or unset it"),

@@ -256,6 +256,10 @@ impl Broadcast {
                 return;
             }
         }
+        self.place_as(id, node, is_only_source, now);
+    }
+
+    pub fn place_as(&mut self, id: NodeId, node: &Node, is_only_source: bool, now: Seconds) {
         self.graph.add(id, self.zone_of(node), is_only_source);
         self.picture.add(id, node.speeds);
         if is_only_source {

@@ -9,6 +9,7 @@ pub mod daemon;
 pub mod database;
 mod dest_map;
 mod graph;
+mod lease;
 mod membership;
 mod outbox;
 mod picture;

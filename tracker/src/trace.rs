@@ -1,4 +1,4 @@
-//! What the tracker notes about a broadcast only to show it.
+//! What the tracker notes of a broadcast's progress, mostly to show it.
 
 use strew_protocol::{Seconds, gauges::BlockMap, spec::NodeId};
 

@@ -150,6 +150,11 @@ impl Session {
         }
     }
 
+    /// What the tracker can do.
+    pub fn features(&self) -> Features {
+        self.tracker.features
+    }
+
     /// Says what to upgrade, if the tracker lacks the feature that `user` needs.
     fn require(&self, feature: Feature, user: &str) -> Result<(), Invalid> {
         if !self.tracker.features.has(feature) {
@@ -271,7 +276,7 @@ impl ReconnectingSession {
 
     /// What the tracker can do. Without a connection, that is nothing.
     pub fn features(&self) -> Features {
-        self.session.as_ref().map(|session| session.tracker.features).unwrap_or_default()
+        self.session.as_ref().map(Session::features).unwrap_or_default()
     }
 
     /// Drops the connection, and makes a new one at once.

@@ -11,6 +11,7 @@ use strew_protocol::{
     Invalid, Seconds,
     control::{Complaint, Measurement, Summary},
     gauges::BlockMap,
+    hash::BlockHash,
     link::{Saving, ToSource},
     lock,
     manifest::{Manifest, PageError, SignedPage},
@@ -18,7 +19,7 @@ use strew_protocol::{
     times::SignedTimes,
 };
 
-use super::{Content, Deferral, Request, Selection, deferred::Deferred};
+use super::{Content, Deferral, Request, Selection, Verdict, deferred::Deferred};
 use crate::{
     ingest::Spool,
     transfer::{Action, Event, LinkId, Transfer},
@@ -37,7 +38,19 @@ pub struct Exchange {
     had_leechers: Option<bool>,
     progress_at: Seconds,
     deferred: Deferred,
+    digest: DigestState,
     outputs: VecDeque<Output>,
+}
+
+/// An object is complete only once its digest has been found right.
+#[derive(Clone, Copy, PartialEq)]
+enum DigestState {
+    /// It waits for the next block.
+    Idle,
+    Checking,
+    /// Also for content that has no digest.
+    Right,
+    Wrong,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -79,6 +92,9 @@ pub enum Input {
     /// A pack has been served with blanks.
     ServedInPart,
     DiskFailed(io::Error),
+    /// An object's block has come from the upstream, and is stored.
+    Fed(Block, BlockHash),
+    DigestChecked(Verdict),
 }
 
 pub enum Output {
@@ -88,6 +104,10 @@ pub enum Output {
     AskAgain(LinkId, Block, Request),
     /// A [`Reuse`](super::Reuse) must answer for each of these blocks.
     LookFor(Vec<Block>),
+    /// [`Content::check_digest`] must answer.
+    CheckDigest {
+        end: Block,
+    },
     Notice(Notice),
 }
 
@@ -116,6 +136,8 @@ pub enum Notice {
     WantsWindow(usize),
     /// Whether anyone fetches from this node.
     Leechers(bool),
+    /// An object's bytes are not those that its digest names, or differ from what the upstream has given to another node.
+    WrongDigest,
 }
 
 impl Exchange {
@@ -129,6 +151,10 @@ impl Exchange {
         if let Role::Leecher { reuses: true, .. } = role {
             transfer.look_before_asking();
         }
+        let is_object = content.is_arriving_object();
+        if is_object {
+            transfer.keep_in_order();
+        }
         transfer.handle(Event::WindowLimit(content.allowance.window_blocks), now);
         content.is_whole_copy.store(role == Role::Holder, Relaxed);
         Self {
@@ -140,6 +166,7 @@ impl Exchange {
             had_leechers: Some(false),
             progress_at: now + PROGRESS_INTERVAL,
             deferred: Deferred::default(),
+            digest: if is_object { DigestState::Idle } else { DigestState::Right },
             outputs: VecDeque::new(),
         }
     }
@@ -187,8 +214,52 @@ impl Exchange {
             }
             Input::ServedInPart => self.note_damage(),
             Input::DiskFailed(error) => self.notify(Notice::WriteFailed(error.to_string())),
+            Input::Fed(block, hash) => self.accept_fed(block, hash, now),
+            Input::DigestChecked(_) if self.digest == DigestState::Wrong => {}
+            Input::DigestChecked(Verdict::Unfinished) => self.digest = DigestState::Idle,
+            Input::DigestChecked(Verdict::Wrong) => self.refuse_object(),
+            Input::DigestChecked(Verdict::Right) => {
+                self.digest = DigestState::Right;
+                self.complete_if_whole();
+            }
         }
         self.review_selection();
+        self.review_digest();
+    }
+
+    fn accept_fed(&mut self, block: Block, hash: BlockHash, now: Seconds) {
+        if self.digest == DigestState::Wrong {
+            return;
+        }
+        let Some(has_new_page) = self.content.list_fed(block, hash) else { return self.refuse_object() };
+        if has_new_page {
+            let sealed = self.content.manifest().seal().is_some();
+            self.transfer.handle(Event::Page { blocks: block + 1, sealed }, now);
+        }
+        self.transfer.handle(Event::Reused(block), now);
+    }
+
+    fn review_digest(&mut self) {
+        if self.digest != DigestState::Idle {
+            return;
+        }
+        let held = self.transfer.held();
+        let next = self.content.next_block_to_check().filter(|&block| held.contains(block));
+        if next.is_some() {
+            self.digest = DigestState::Checking;
+            self.outputs.push_back(Output::CheckDigest { end: held.first_missing() });
+        }
+    }
+
+    fn refuse_object(&mut self) {
+        self.digest = DigestState::Wrong;
+        self.notify(Notice::WrongDigest);
+    }
+
+    fn complete_if_whole(&mut self) {
+        if self.is_whole && self.digest == DigestState::Right {
+            self.notify(self.content.completion(self.transfer.idle_seconds()));
+        }
     }
 
     fn review_selection(&mut self) {
@@ -254,7 +325,7 @@ impl Exchange {
                 Some(Action::Complete) => {
                     self.is_whole = true;
                     self.content.is_whole_copy.store(true, Relaxed);
-                    self.notify(self.content.completion(self.transfer.idle_seconds()));
+                    self.complete_if_whole();
                 }
                 Some(action) => return Some(Output::Link(action)),
                 None => {
@@ -287,6 +358,7 @@ impl Exchange {
         let sealed = manifest.seal().is_some();
         drop(manifest);
         match accepted {
+            Ok(()) if self.content.has_unfit_pages() => self.refuse_object(),
             Ok(()) => {
                 match times {
                     Some(times) => self.accept_times(link, index, &times, now),

@@ -6,6 +6,7 @@ mod bases;
 mod deferred;
 mod exchange;
 mod making_deltas;
+mod object;
 mod reading;
 mod repeats;
 mod requests;
@@ -17,7 +18,7 @@ mod writing;
 use std::{
     collections::BTreeMap,
     sync::{
-        Arc, Condvar, Mutex, MutexGuard,
+        Arc, Condvar, Mutex, MutexGuard, OnceLock,
         atomic::{AtomicBool, AtomicU64, Ordering::Relaxed},
     },
 };
@@ -39,13 +40,14 @@ pub use self::{
     deferred::Deferral,
     exchange::{Exchange, Input, Notice, Output, Role},
     making_deltas::has_scattered_changes,
+    object::{Checked, Verdict},
     reading::{ReadError, Upload},
     requests::{Form, Request},
     reuse::{Reuse, ReuseSource},
     selection::Selection,
     writing::Arrival,
 };
-use self::{bases::Bases, selection::Selected};
+use self::{bases::Bases, object::DigestCheck, selection::Selected};
 use crate::{
     blocks::{Allowance, Backoff, Compression, Pool, RecentBlocks, RecentDeltas},
     disk::ContentFiles,
@@ -82,6 +84,7 @@ pub struct Content {
     saving: Mutex<Saving>,
     selected: Mutex<Selected>,
     written: Mutex<Written>,
+    digest_check: OnceLock<DigestCheck>,
     /// A block's writer holds the one for its number. More writers would only wait in the kernel.
     writers: Box<[Mutex<()>]>,
 }
@@ -133,6 +136,7 @@ impl Content {
             saving: Mutex::default(),
             selected: Mutex::default(),
             written: Mutex::default(),
+            digest_check: OnceLock::new(),
             writers: (0..threads::count()).map(|_| Mutex::default()).collect(),
             spec,
         })

@@ -2,6 +2,7 @@
 
 mod config;
 mod disks;
+mod objects;
 mod plug;
 mod programs;
 mod revoked;
@@ -42,17 +43,20 @@ use tracing::{info, warn};
 
 pub use self::{
     config::{Config, Mode},
+    objects::{ObjectState, Objects, Upstream},
     plug::{Plug, PlugEvent},
     status::{Monitor, Status, TransferStatus},
 };
 use self::{
     disks::Disks,
+    objects::{ObjectDriver, ObjectRequest},
     programs::Server,
     status::{Look, VitalsMeter},
     transfers::Transfers,
     values::Values,
 };
-pub use crate::node::{CopyStatus, Upkeep, Usage};
+pub use crate::links::on_disk;
+pub use crate::node::{CopyStatus, ObjectError, Upkeep, Usage};
 use crate::{
     disk::{PerPlace, Place},
     links::{Connections, Host, Incoming, Limits, Tcp},
@@ -75,6 +79,9 @@ pub struct Daemon {
     disks: Disks,
     transfers: Transfers,
     values: Values,
+    objects: ObjectDriver,
+    /// From upstreams straight to readers, since the tracker last heard of that.
+    passed_through_bytes: u64,
     clients: HashMap<ClientId, watch::Sender<Reply>>,
     clients_made: u64,
     /// Each ends with one thing for the loop to do.
@@ -83,7 +90,8 @@ pub struct Daemon {
     services: JoinSet<()>,
     inboxes: Inboxes,
     requests: mpsc::Sender<Request>,
-    plug: Option<mpsc::UnboundedSender<PlugEvent>>,
+    worker: plug::Socket,
+    mirror: plug::Socket,
     monitor: Monitor,
     vitals: VitalsMeter,
     _lock: std::fs::File,
@@ -100,7 +108,7 @@ struct Identity {
 struct Inboxes {
     links: mpsc::Receiver<Incoming>,
     requests: mpsc::Receiver<Request>,
-    plug_reports: Option<mpsc::Receiver<Vec<u8>>>,
+    objects: mpsc::Receiver<ObjectRequest>,
     looks: mpsc::Receiver<Look>,
 }
 
@@ -144,6 +152,7 @@ impl Daemon {
 
         let (links_tx, links_rx) = mpsc::channel(INBOX);
         let (requests_tx, requests_rx) = mpsc::channel(INBOX);
+        let (objects, objects_rx) = ObjectDriver::new();
         let (monitor, looks_rx) = Monitor::new(host.connections.meters.clone());
         services.spawn(host.connections.clone().accept(links_tx));
         if config.mode.has_socket() {
@@ -170,13 +179,16 @@ impl Daemon {
             disks,
             transfers: Transfers::new(),
             values: Values::default(),
+            objects,
+            passed_through_bytes: 0,
             clients: HashMap::new(),
             clients_made: 0,
             tasks: JoinSet::new(),
             services,
-            inboxes: Inboxes { links: links_rx, requests: requests_rx, plug_reports: None, looks: looks_rx },
+            inboxes: Inboxes { links: links_rx, requests: requests_rx, objects: objects_rx, looks: looks_rx },
             requests: requests_tx,
-            plug: None,
+            worker: plug::Socket::default(),
+            mirror: plug::Socket::default(),
             monitor,
             vitals: VitalsMeter::new(config.max_download),
             _lock: folder_lock,
@@ -213,13 +225,15 @@ impl Daemon {
             while let Some(action) = self.node.poll_action() {
                 self.perform(action);
             }
-            let Inboxes { links, requests, plug_reports, looks } = &mut self.inboxes;
+            let Inboxes { links, requests, objects, looks } = &mut self.inboxes;
             tokio::select! {
                 event = self.tracker.next() => self.handle_session_event(event)?,
                 Some(incoming) = links.recv() => self.handle_link(incoming),
                 Some((id, notice)) = self.transfers.notices.recv() => self.handle(Event::Transfer(id, notice)),
                 Some(request) = requests.recv() => self.handle_request(request),
-                Some(bytes) = async { plug_reports.as_mut()?.recv().await } => self.tracker.send(&Report::Plugin(bytes)),
+                Some(request) = objects.recv() => self.handle_object_request(request),
+                Some(bytes) = self.worker.next_report() => self.tracker.send(&Report::Plugin(bytes)),
+                Some(bytes) = self.mirror.next_report() => self.ask_for_mirror(bytes),
                 Some(look) = looks.recv() => look(self),
                 Some(ended) = self.tasks.join_next() => match ended {
                     Ok(TaskResult::Event(event)) => self.handle(event),
@@ -231,6 +245,7 @@ impl Daemon {
                     self.node.tick(self.clock.now());
                     self.transfers.drop_stale_links();
                     self.report_vitals();
+                    self.report_passed_through();
                 }
             }
         }
@@ -240,6 +255,7 @@ impl Daemon {
         if let Event::ClientGone(client) = event {
             self.clients.remove(&client);
             self.values.forget(client);
+            self.objects.forget(client);
         }
         self.node.handle(event, self.clock.now());
     }
@@ -260,6 +276,7 @@ impl Daemon {
             Action::StopTransfer(broadcast) => {
                 self.transfers.running.remove(&broadcast);
                 self.values.stop(broadcast);
+                self.objects.stop_feed(broadcast);
             }
             Action::ToTransfer(broadcast, event) => self.transfers.running[&broadcast].send_event(event),
             Action::Select(broadcast, selection) => self.transfers.running[&broadcast].select(selection),
@@ -271,6 +288,7 @@ impl Daemon {
                     replies.send_replace(reply);
                 }
             }
+            Action::Object(action) => self.perform_on_object(action),
             Action::Fetched(seconds) => self.host.connections.meters.fetch_seconds.observe(seconds),
             Action::Idle => transfers::give_memory_back(),
             Action::Info(text) => info!("{text}"),
@@ -297,10 +315,11 @@ impl Daemon {
             SessionEvent::Order(Order::Joined) => {
                 info!("joined the tracker as {}", self.identity.profile.name);
                 self.vitals.forget_reported();
-                self.send_to_plug(PlugEvent::Joined(self.tracker_address()));
+                self.send_to_plugs(PlugEvent::Joined(self.tracker_address()));
                 self.handle(Event::Order(Order::Joined));
             }
-            SessionEvent::Order(Order::Plugin(bytes)) => self.send_to_plug(PlugEvent::Message(bytes)),
+            SessionEvent::Order(Order::Plugin(bytes)) => self.worker.send(PlugEvent::Message(bytes)),
+            SessionEvent::Order(Order::Mirror(bytes)) => self.mirror.send(PlugEvent::Message(bytes)),
             SessionEvent::Order(Order::Examine { ticket, partners }) => self.examine(ticket, partners),
             SessionEvent::Order(order) => self.handle(Event::Order(order)),
         }
@@ -330,7 +349,7 @@ impl Daemon {
         if self.node.lost() != Some(&why) && self.mode.is_permanent() {
             warn!("{why}; still trying");
         }
-        self.send_to_plug(PlugEvent::Lost(why.clone()));
+        self.send_to_plugs(PlugEvent::Lost(why.clone()));
         self.handle(Event::Lost(why));
     }
 
@@ -346,9 +365,13 @@ impl Daemon {
         });
     }
 
-    fn handle_request(&mut self, Request { ask, replies, blocks }: Request) {
+    fn new_client(&mut self) -> ClientId {
         self.clients_made += 1;
-        let client = ClientId(self.clients_made);
+        ClientId(self.clients_made)
+    }
+
+    fn handle_request(&mut self, Request { ask, replies, blocks }: Request) {
+        let client = self.new_client();
         self.clients.insert(client, replies.clone());
         self.tasks.spawn(async move {
             replies.closed().await;

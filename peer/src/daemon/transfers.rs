@@ -86,6 +86,13 @@ impl Daemon {
                     notify,
                 }
             }
+            TransferKind::FetchObject { spec, key, files } => Start {
+                content: Content::for_object(spec, key, files, allowance),
+                role: Role::Leecher { seed: u64::from_le_bytes(signing::random()), reuses: false },
+                reuse: None,
+                disk,
+                notify,
+            },
             TransferKind::TakeIn { client, spec, files } => {
                 return self.values.take_in(
                     client,

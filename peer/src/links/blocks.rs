@@ -138,6 +138,9 @@ impl LinkIo {
         }
         self.content.fetched_bytes.fetch_add(len as u64, Relaxed);
         self.meter.received.inc_by(len as u64);
+        if self.content.is_arriving_object() {
+            self.meter.objects_from_peers.inc_by(len as u64);
+        }
         self.lanes.count_block();
         let arrival = Arrival {
             link: self.id,

@@ -12,7 +12,7 @@ use strew_protocol::{
 use strew_transport::{Clock, is_proven, prove};
 use tokio::{
     runtime,
-    sync::mpsc,
+    sync::{mpsc, watch},
     task::{AbortHandle, JoinSet},
     time,
 };
@@ -52,14 +52,15 @@ pub struct Start {
 /// Dropping it ends the transfer.
 pub struct Handle {
     pub content: Arc<Content>,
+    /// It changes when more of an object has been checked.
+    pub checks: watch::Receiver<()>,
     /// It is unbounded, so that the owner never waits. The driver waits for nothing, and so keeps it short.
     commands: mpsc::UnboundedSender<Command>,
     task: AbortHandle,
 }
 
 enum Command {
-    Event(Event),
-    Select(Selection),
+    Input(Input),
     Accept(Vec<Incoming>),
 }
 
@@ -74,6 +75,7 @@ struct Driver {
     inputs: mpsc::Sender<Input>,
     disk: runtime::Handle,
     notify: Box<dyn Fn(Notice) + Send>,
+    checks: watch::Sender<()>,
     clock: Clock,
 }
 
@@ -82,6 +84,7 @@ impl Handle {
         let clock = Clock::start();
         let (inputs_tx, inputs_rx) = mpsc::channel(INPUTS_MAX);
         let (commands_tx, commands_rx) = mpsc::unbounded_channel();
+        let (checks_tx, checks_rx) = watch::channel(());
         let reuse = reuse.map(|open| {
             let (pages_tx, pages_rx) = mpsc::unbounded_channel();
             let mut task = JoinSet::new();
@@ -99,18 +102,27 @@ impl Handle {
             inputs: inputs_tx,
             disk,
             notify,
+            checks: checks_tx,
             clock,
         };
         let task = tokio::spawn(driver.run(inputs_rx, commands_rx)).abort_handle();
-        Self { content, commands: commands_tx, task }
+        Self { content, checks: checks_rx, commands: commands_tx, task }
     }
 
     pub fn send_event(&self, event: Event) {
-        let _ = self.commands.send(Command::Event(event));
+        let _ = self.commands.send(Command::Input(Input::Event(event)));
     }
 
     pub fn select(&self, selection: Selection) {
-        let _ = self.commands.send(Command::Select(selection));
+        let _ = self.commands.send(Command::Input(Input::Select(selection)));
+    }
+
+    /// For a task that feeds the transfer.
+    pub fn inlet(&self) -> impl Fn(Input) + Send + use<> {
+        let commands = self.commands.clone();
+        move |input| {
+            let _ = commands.send(Command::Input(input));
+        }
     }
 
     pub fn accept(&self, links: Vec<Incoming>) {
@@ -171,8 +183,7 @@ impl Driver {
 
     fn handle_command(&mut self, command: Command) {
         match command {
-            Command::Event(event) => self.exchange.handle(Input::Event(event), self.clock.now()),
-            Command::Select(selection) => self.exchange.handle(Input::Select(selection), self.clock.now()),
+            Command::Input(input) => self.exchange.handle(input, self.clock.now()),
             Command::Accept(links) => {
                 self.exchange.note_links_offered();
                 for incoming in links {
@@ -218,6 +229,16 @@ impl Driver {
                 if let Some((pages, _)) = &self.reuse {
                     let _ = pages.send(blocks);
                 }
+            }
+            Output::CheckDigest { end } => {
+                let content = self.content.clone();
+                let inputs = self.inputs.clone();
+                let checks = self.checks.clone();
+                self.disk.spawn_blocking(move || {
+                    let input = content.check_digest(end);
+                    checks.send_replace(());
+                    let _ = inputs.blocking_send(input);
+                });
             }
             Output::Notice(notice) => {
                 if let Notice::Complete { .. } = notice {

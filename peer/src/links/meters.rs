@@ -13,6 +13,8 @@ pub struct Meters {
     bytes: IntCounterVec,
     rejected: IntCounter,
     pub(crate) over_tcp: IntCounter,
+    mirror_bytes: IntCounterVec,
+    pub mirror_served_bytes: IntCounter,
     pub(crate) fetch_seconds: Histogram,
     quic: Mutex<(HashMap<usize, quic::Connection>, Quic)>,
 }
@@ -24,6 +26,7 @@ pub(crate) struct Meter {
     pub received: IntCounter,
     pub rejected: IntCounter,
     pub over_tcp: IntCounter,
+    pub objects_from_peers: IntCounter,
 }
 
 /// Of the connections to other peers.
@@ -42,7 +45,16 @@ impl Default for Meters {
                 Opts::new("strew_block_bytes_total", "Block bytes on the network, by the other end's zone.");
             let seconds =
                 HistogramOpts::new("strew_transfer_seconds", "From a fetch's start until it is durable.");
+            let mirror = Opts::new(
+                "strew_mirror_bytes_total",
+                "Bytes of the mirror's objects, by where they came from.",
+            );
             prometheus::Result::Ok(Self {
+                mirror_bytes: IntCounterVec::new(mirror, &["source"])?,
+                mirror_served_bytes: IntCounter::new(
+                    "strew_mirror_served_bytes_total",
+                    "Bytes of objects that clients were sent.",
+                )?,
                 bytes: IntCounterVec::new(bytes, &["direction", "zone"])?,
                 rejected: IntCounter::new("strew_blocks_rejected_total", "Blocks that failed verification.")?,
                 over_tcp: IntCounter::new("strew_tcp_bytes_total", "Block bytes sent or received over TCP.")?,
@@ -66,7 +78,16 @@ impl Meters {
             received: bytes("received"),
             rejected: self.rejected.clone(),
             over_tcp: self.over_tcp.clone(),
+            objects_from_peers: self.mirror_peer_bytes(),
         }
+    }
+
+    pub fn mirror_peer_bytes(&self) -> IntCounter {
+        self.mirror_bytes.with_label_values(&["peers"])
+    }
+
+    pub fn mirror_upstream_bytes(&self) -> IntCounter {
+        self.mirror_bytes.with_label_values(&["upstream"])
     }
 
     /// Sent, and received.
@@ -98,11 +119,13 @@ impl Meters {
         all
     }
 
-    pub fn collectors(&self) -> [Box<dyn Collector>; 4] {
+    pub fn collectors(&self) -> [Box<dyn Collector>; 6] {
         [
             Box::new(self.bytes.clone()),
             Box::new(self.rejected.clone()),
             Box::new(self.over_tcp.clone()),
+            Box::new(self.mirror_bytes.clone()),
+            Box::new(self.mirror_served_bytes.clone()),
             Box::new(self.fetch_seconds.clone()),
         ]
     }

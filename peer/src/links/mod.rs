@@ -19,7 +19,7 @@ pub use self::{
     connections::{Connections, Incoming},
     driver::{Handle, Host, Start},
     lanes::LANES_MAX,
-    limits::Limits,
+    limits::{Limit, Limits},
     meters::Meters,
     reuse::OpenReuse,
     tcp::Tcp,

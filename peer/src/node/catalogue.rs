@@ -159,6 +159,16 @@ impl Catalogue {
         self.by_dest.range((dest.clone(), FIRST)..=(dest.clone(), LAST)).map(|&(_, name)| self.named(name))
     }
 
+    pub fn with_dest_prefix<'a>(
+        &'a self,
+        prefix: &'a Dest,
+    ) -> impl Iterator<Item = (CopyName, &'a CopyInfo)> {
+        let from_prefix = self.by_dest.range((prefix.clone(), FIRST)..);
+        from_prefix
+            .take_while(|(dest, _)| dest.as_str().starts_with(prefix.as_str()))
+            .map(|&(_, name)| self.named(name))
+    }
+
     /// The copies that could lie at the dest.
     pub fn own(&self, dest: &Dest) -> Vec<CopyName> {
         self.of_dest(dest).filter(|(_, copy)| copy.place == Place::Dest).map(|(name, _)| name).collect()
@@ -234,9 +244,12 @@ impl Catalogue {
         self.blocks
     }
 
+    /// Objects are left out, since an older tracker would have them deleted.
     pub fn holdings(&self) -> BTreeMap<BroadcastId, Holding> {
         let mut holdings = BTreeMap::new();
-        for (name, copy) in self.all().filter(|(_, copy)| !copy.record.is_damaged) {
+        for (name, copy) in
+            self.all().filter(|(_, copy)| !copy.record.is_damaged && !copy.record.dest.is_object())
+        {
             let holding = holdings.entry(name.broadcast).or_insert(Holding::Stored);
             if let Some(Version { serial, .. }) = copy.record.version.filter(|_| self.is_current(name)) {
                 *holding = Holding::Delivered { serial };

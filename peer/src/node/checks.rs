@@ -9,6 +9,7 @@ use super::{
     admission::Priority,
     disks::{Purpose, Queue},
     entry::State,
+    parts::Remains,
 };
 use crate::disk::{CopyName, DiskError, Done, Job, Place};
 
@@ -129,6 +130,11 @@ impl Node {
         self.act(Action::Warn(format!(
             "in a copy of {dest}, {why}; it is withdrawn, and fetched again if it is needed"
         )));
+        if dest.is_object() {
+            // The upstream has it, so there is no last copy to save.
+            self.catalogue.update(name, |copy| copy.record.is_damaged = true);
+            return self.abandon(broadcast, Remains::Nothing);
+        }
         self.change_record(name, |record| record.is_damaged = true);
         self.catalogue.update(name, |copy| copy.is_fresh = false);
         self.report_condition(broadcast, before);

@@ -50,6 +50,8 @@ pub enum Goal {
     /// A program wants it, and the dest is left alone.
     Get,
     Publish(ClientId),
+    /// A reader of the mirror wants it.
+    Object,
 }
 
 pub enum State {
@@ -167,7 +169,7 @@ impl Entry {
 }
 
 impl FetchOrder {
-    /// Bundles and values have no path, and lie in the cache.
+    /// Bundles, values and objects have no path, and lie in the cache.
     pub fn goes_to_dest(&self) -> bool {
         self.goal == Goal::Deliver && !self.hold.dest.is_hidden()
     }

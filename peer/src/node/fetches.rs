@@ -10,6 +10,7 @@ use strew_protocol::{
     control::{Report, Summary},
     lock,
     manifest::Manifest,
+    object::Object,
     spec::BroadcastId,
 };
 
@@ -185,6 +186,12 @@ impl Node {
         }
         let kind = match order.goal {
             Goal::Publish(client) => TransferKind::TakeIn { client, spec, files },
+            Goal::Object => {
+                self.act(Action::Info(format!("fetching {} in broadcast {}", order.hold.dest, id.broadcast)));
+                let object =
+                    Object::of(&order.hold.dest, &spec.plan).expect("the order was taken for an object's");
+                TransferKind::FetchObject { spec, key: object.key, files }
+            }
             Goal::Deliver | Goal::Get => {
                 self.act(Action::Info(format!("fetching {} in broadcast {}", order.hold.dest, id.broadcast)));
                 reuse.extend(self.twin_parts(id, &order, place));
@@ -193,6 +200,7 @@ impl Node {
             }
         };
         self.start_transfer(id, name, place, allowance, kind);
+        self.note_object_arriving(id.broadcast);
     }
 
     /// A sender that has been killed counts as alive for a while, and may be started again sooner.
@@ -236,7 +244,9 @@ impl Node {
         for place in Place::ALL {
             others.extend(self.catalogue.in_place(place).rev().take(candidates));
         }
-        others.retain(|(_, copy)| is_usable(copy) && copy.record.dest != order.hold.dest);
+        others.retain(|(_, copy)| {
+            is_usable(copy) && copy.record.dest != order.hold.dest && !copy.record.dest.is_object()
+        });
         likeliest_first(&mut others);
         others.dedup_by_key(|(name, _)| *name);
         let mut manifest_budget = (size.unwrap_or(0) / MANIFEST_BYTES_RATIO).max(SMALL_BYTES);
@@ -405,7 +415,9 @@ impl Node {
 }
 
 fn reused_copies_max(order: &FetchOrder) -> usize {
-    if order.size().is_some_and(|size| size <= SMALL_BYTES) {
+    if order.goal == Goal::Object {
+        0
+    } else if order.size().is_some_and(|size| size <= SMALL_BYTES) {
         REUSED_COPIES_MAX_IF_SMALL
     } else {
         REUSED_COPIES_MAX

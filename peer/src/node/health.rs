@@ -120,7 +120,13 @@ impl Node {
             }
         }
         for (name, label) in inventory.parts {
-            self.abandoned_parts.push(Part { name, place, label, files: Weak::new(), since: self.now });
+            let part = Part { name, place, label, files: Weak::new(), since: self.now };
+            // An object is not resumed from a part, which would only take room beyond the quota.
+            if part.label.dest.is_object() {
+                self.discard_part(part);
+            } else {
+                self.abandoned_parts.push(part);
+            }
         }
         for name in inventory.garbage {
             self.start_deletion(

@@ -9,6 +9,7 @@
 //! | `catalogue`, `retention` | Which copies there are, and which of them may go |
 //! | `checks` | What is damaged |
 //! | `programs` | The answers to this node's programs |
+//! | `objects` | The answers to the mirror's readers, and when the node downloads for the cluster |
 //! | `disks`, `health` | When a disk job starts; what follows when a folder changes under the node; what it tells of that |
 
 mod admission;
@@ -19,6 +20,7 @@ mod disks;
 mod entry;
 mod fetches;
 mod health;
+mod objects;
 mod orders;
 mod parts;
 mod programs;
@@ -43,6 +45,7 @@ use strew_protocol::{
     control::{Holding, Order, Report},
     dest::Dest,
     features::Features,
+    object::ObjectKey,
     spec::{BroadcastId, NodeId, Spec},
 };
 
@@ -51,6 +54,7 @@ pub use self::{
     catalogue::{CopyStatus, Usage},
     disks::{JobId, RUNNING_JOBS_MAX},
     entry::TransferId,
+    objects::{ObjectAction, ObjectError, ObjectEvent},
     programs::ClientId,
 };
 use self::{
@@ -60,6 +64,7 @@ use self::{
     disks::Disks,
     entry::Entry,
     health::Health,
+    objects::Objects,
     parts::{Deletion, Part},
     programs::Programs,
     selections::PartialFetch,
@@ -112,6 +117,7 @@ pub enum Event {
     /// For `Ask::Publish`. The driver has made the key that will sign the value.
     Publish(ClientId, Box<Spec>),
     ClientGone(ClientId),
+    Object(ObjectEvent),
 }
 
 pub enum Action {
@@ -137,6 +143,7 @@ pub enum Action {
     /// The transfer must read its blocks from disk again.
     ForgetRecent(BroadcastId),
     Reply(ClientId, Reply),
+    Object(ObjectAction),
     /// A fetch has become durable, this long after it began.
     Fetched(Seconds),
     /// The last transfer has ended, so this is the time to give memory back.
@@ -157,6 +164,11 @@ pub enum TransferKind {
         spec: Spec,
         files: Arc<ContentFiles>,
         reuse: Vec<ReuseSource>,
+    },
+    FetchObject {
+        spec: Spec,
+        key: ObjectKey,
+        files: Arc<ContentFiles>,
     },
     Serve {
         copy: Box<StoredCopy>,
@@ -195,6 +207,7 @@ pub struct Node {
     disks: Disks,
     checks: Checks,
     programs: Programs,
+    objects: Objects,
     health: Health,
     actions: VecDeque<Action>,
 }
@@ -248,6 +261,7 @@ impl Node {
             disks: Disks::default(),
             checks: Checks::default(),
             programs: Programs::default(),
+            objects: Objects::default(),
             health: Health::default(),
             actions: VecDeque::new(),
             settings,
@@ -269,7 +283,11 @@ impl Node {
             Event::LinkWaiting(broadcast) => self.handle_waiting_link(broadcast),
             Event::Ask(client, ask) => self.handle_ask(client, ask),
             Event::Publish(client, spec) => self.start_publishing(client, *spec),
-            Event::ClientGone(client) => self.forget_client(client),
+            Event::ClientGone(client) => {
+                self.forget_client(client);
+                self.forget_reader(client);
+            }
+            Event::Object(event) => self.handle_object_event(event),
         }
         self.settle();
     }
@@ -282,6 +300,7 @@ impl Node {
         self.review_questions();
         self.reassure_programs();
         self.cancel_unwanted_fetches();
+        self.report_feeds();
         self.probe_disks();
         self.retry_deletions();
         // A part from before a restart must get its chance, and that takes the tracker.
@@ -317,6 +336,7 @@ impl Node {
             && self.abandoned_parts.is_empty()
             && self.failed_deletions.is_empty()
             && self.programs.is_empty()
+            && self.objects.is_empty()
             && self.disks.is_at_rest()
     }
 

@@ -29,10 +29,11 @@ impl Node {
             let holding = match entry.order.as_ref().map(|order| order.goal) {
                 Some(Goal::Deliver) => Holding::Fetching,
                 Some(Goal::Get) => Holding::Getting,
-                Some(Goal::Publish(_)) | None => continue,
+                Some(Goal::Publish(_) | Goal::Object) | None => continue,
             };
             holdings.entry(broadcast).or_insert(holding);
         }
+        self.report_object_holdings();
         self.act(Action::Join {
             holdings: holdings.into_iter().collect(),
             applied: self.catalogue.applied(),
@@ -75,6 +76,7 @@ impl Node {
                 self.verify(Verification { errand, broadcast, repairs })
             }
             Order::Found { request, answer } => self.handle_answer(request, answer),
+            Order::Object(order) => self.handle_object_order(order),
             _ => {}
         }
     }
@@ -96,6 +98,7 @@ impl Node {
         self.send_to_all_transfers(&transfer::Event::Tracker { connected: true });
         self.programs.ask_all_again();
         self.send_questions();
+        self.ask_for_objects_again();
     }
 
     pub(super) fn add_order(&mut self, order: FetchOrder) {
@@ -162,6 +165,9 @@ impl Node {
         entry.order = None;
         entry.sources = None;
         let dest = entry.dest.clone();
+        if dest.is_object() {
+            return self.lend_to_readers(broadcast);
+        }
         self.lend_to_waiting(broadcast);
         self.prune_again(&dest);
     }
@@ -174,6 +180,7 @@ impl Node {
             self.lend_to_waiting(broadcast);
         }
         self.fail_programs(broadcast, &why);
+        self.fail_object(broadcast, &why);
         self.report(Report::Dropped { broadcast, error: Some(why) });
         self.abandon(broadcast, Remains::Nothing);
         // The tracker now takes the node for holding nothing, and its copy may be the last.

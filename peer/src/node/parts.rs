@@ -69,6 +69,7 @@ impl Abandoned {
 impl Node {
     /// Ends all work on a content at once. A copy that has become a version stays.
     pub(super) fn abandon(&mut self, broadcast: BroadcastId, remains: Remains) {
+        self.fail_object(broadcast, "its fetch has been given up");
         let stored = self.catalogue.of_content(broadcast).next().map(|(_, copy)| &copy.record.dest);
         let Some(dest) = self.entries.get(&broadcast).map(|entry| &entry.dest).or(stored).cloned() else {
             return;
@@ -111,7 +112,9 @@ impl Node {
     }
 
     fn clean_up_fetch(&mut self, fetch: Fetch, label: Label, remains: Remains) {
-        let is_resumable = remains != Remains::Nothing && !self.has_stored_since(&label.dest, fetch.started);
+        let is_resumable = remains != Remains::Nothing
+            && !label.dest.is_object()
+            && !self.has_stored_since(&label.dest, fetch.started);
         let files = fetch.files.as_ref().map_or_else(Weak::new, Arc::downgrade);
         let own = Part { name: fetch.name, place: fetch.place, label, files, since: self.now };
         let own = match self.catalogue.get(fetch.name) {

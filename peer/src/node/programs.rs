@@ -234,8 +234,11 @@ impl Node {
             Wanted::Id(id) => {
                 // A value may be destroyed at any time.
                 let mut copies = self.catalogue.with_id(id);
-                let found = copies
-                    .find(|(_, copy)| !copy.record.is_damaged && copy.record.dest.publisher().is_none());
+                let found = copies.find(|(_, copy)| {
+                    !copy.record.is_damaged
+                        && copy.record.dest.publisher().is_none()
+                        && !copy.record.dest.is_object()
+                });
                 let found = found.map(|(name, _)| name.broadcast);
                 drop(copies);
                 match found {
@@ -258,8 +261,9 @@ impl Node {
         }
     }
 
+    /// An object of the mirror is only for those whom its upstream allows to read it.
     fn lend_or_ask(&mut self, client: ClientId, broadcast: BroadcastId) {
-        if self.catalogue.intact(broadcast).is_some() {
+        if self.catalogue.intact(broadcast).is_some_and(|(_, copy)| !copy.record.dest.is_object()) {
             self.lend(client, broadcast);
         } else {
             self.ask(client, Subject::Find(Wanted::Broadcast(broadcast)));
@@ -267,6 +271,12 @@ impl Node {
     }
 
     fn lend(&mut self, client: ClientId, broadcast: BroadcastId) {
+        let held = self.use_copy(broadcast);
+        self.pin_and_reply(client, held);
+    }
+
+    /// Counts the copy as used just now. The caller pins it.
+    pub(super) fn use_copy(&mut self, broadcast: BroadcastId) -> Held {
         let (name, copy) = self.catalogue.intact(broadcast).expect("only an intact copy is lent");
         let version = copy.record.version.map(|version| version.number);
         let about = About { broadcast, dest: copy.record.dest.clone(), version, seal: copy.record.seal };
@@ -277,7 +287,7 @@ impl Node {
             copy.used_at = now;
             copy.is_fresh = false;
         });
-        self.pin_and_reply(client, about, place, name);
+        self.held(about, place, name)
     }
 
     /// The files that this program has selected are there. The fetch stays for as long as it does.
@@ -292,14 +302,18 @@ impl Node {
         let fetch = self.fetch_of(id).expect("the fetch is under way");
         let Fetch { place, name, .. } = *fetch;
         self.programs.lent_parts.insert(client, name);
-        self.pin_and_reply(client, about, place, name);
+        self.pin_and_reply(client, self.held(about, place, name));
     }
 
-    fn pin_and_reply(&mut self, client: ClientId, about: About, place: Place, name: CopyName) {
-        let path = self.settings.roots[place].join(STORE_FOLDER).join(name.to_string());
-        self.programs.clients.insert(client, Client::Lent(about.broadcast, about.dest.clone()));
-        *self.programs.pins.entry(about.broadcast).or_default() += 1;
-        self.reply(client, Reply::Done(Held { about, path }));
+    fn held(&self, about: About, place: Place, name: CopyName) -> Held {
+        Held { about, path: self.settings.roots[place].join(STORE_FOLDER).join(name.to_string()) }
+    }
+
+    fn pin_and_reply(&mut self, client: ClientId, held: Held) {
+        let About { broadcast, dest, .. } = held.about.clone();
+        self.programs.clients.insert(client, Client::Lent(broadcast, dest));
+        *self.programs.pins.entry(broadcast).or_default() += 1;
+        self.reply(client, Reply::Done(held));
     }
 
     pub(super) fn lend_to_waiting(&mut self, broadcast: BroadcastId) {

@@ -133,7 +133,9 @@ impl Node {
 
     /// Whether it is being fetched, checked, served, or read by a program.
     fn is_in_use(&self, broadcast: BroadcastId) -> bool {
-        self.entries.get(&broadcast).is_some_and(|entry| entry.is_in_use()) || self.programs.uses(broadcast)
+        self.entries.get(&broadcast).is_some_and(|entry| entry.is_in_use())
+            || self.programs.uses(broadcast)
+            || self.objects.uses(broadcast)
     }
 
     /// Frees `size` bytes of the quota, the least recently used first. If it cannot, it evicts nothing.
@@ -173,7 +175,7 @@ impl Node {
         Ok(())
     }
 
-    fn quota(&self) -> u64 {
+    pub(super) fn quota(&self) -> u64 {
         self.settings.quota.unwrap_or(self.disks.state[Place::Cache].space.total_bytes / QUOTA_PARTS)
     }
 

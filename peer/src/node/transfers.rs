@@ -148,7 +148,7 @@ impl Node {
             self.stop_transfer(broadcast);
         }
         let has_links = !matches!(kind, TransferKind::TakeIn { .. });
-        let is_fetch = matches!(kind, TransferKind::Fetch { .. });
+        let is_fetch = matches!(kind, TransferKind::Fetch { .. } | TransferKind::FetchObject { .. });
         let entry = self.entries.get_mut(&broadcast).expect("a transfer has an entry");
         entry.transfer =
             Some(Transfer { id, name, allowance, is_running: has_links, since: self.now, idle_since: None });
@@ -245,6 +245,7 @@ impl Node {
             }
             Notice::WriteFailed(cause) => self.explain_write_error(id, cause),
             Notice::Refused(why) => self.fail(broadcast, format!("the manifest is refused: {why}")),
+            Notice::WrongDigest => self.handle_wrong_digest(broadcast),
             Notice::Damaged => self.handle_damaged_block(id, name),
         }
     }

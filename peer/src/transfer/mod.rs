@@ -216,6 +216,11 @@ impl Transfer {
         self.leecher.looks = true;
     }
 
+    /// From now on, blocks are asked for nearly in order, since a reader waits for the first that is missing.
+    pub fn keep_in_order(&mut self) {
+        self.leecher.is_in_order = true;
+    }
+
     pub fn origin(plan: Plan, now: Seconds) -> Self {
         Self { source: Source::new(&plan, true), is_complete: true, ..Self::leecher(plan, NodeId(0), 0, now) }
     }

@@ -23,6 +23,7 @@ impl Report {
                 );
                 Some(Cow::Owned(Self::Dropped { broadcast: *broadcast, error: Some(error) }))
             }
+            Self::Object(_) | Self::Mirror(_) if !features.has(Feature::Mirror) => None,
             Self::Troubles(_) if !features.has(Feature::Health) => None,
             &Self::Damaged { broadcast } if !features.has(Feature::Health) => {
                 Some(Cow::Owned(Self::Dropped { broadcast, error: None }))
@@ -58,6 +59,9 @@ impl Order {
         if matches!(self, Self::VersionPage { .. }) {
             return features.has(Feature::VersionPages).then_some(Cow::Borrowed(self));
         }
+        if matches!(self, Self::Object(_) | Self::Mirror(_)) {
+            return features.has(Feature::Mirror).then_some(Cow::Borrowed(self));
+        }
         if let Self::CatchUp(hold) = self
             && !features.has(Feature::CatchUp)
         {
@@ -85,6 +89,8 @@ impl Order {
                 }
             }
             Self::Status(status) => {
+                // The reader would refuse such a dest.
+                status.broadcasts.retain(|info| features.has(Feature::Mirror) || !info.dest.is_object());
                 for (_, target) in status.broadcasts.iter_mut().flat_map(|info| &mut info.nodes) {
                     target.state.limit_to(features);
                 }

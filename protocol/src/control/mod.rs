@@ -26,6 +26,7 @@ use crate::{
     keys::{KeyId, Role},
     manifest::Seal,
     name::Name,
+    object::{ObjectOrder, ObjectReport},
     signing::{PublicKey, Signature},
     spec::{BroadcastId, Spec, Strategy},
 };
@@ -178,6 +179,9 @@ pub enum Report {
         under: Option<Dest>,
         after: Option<Dest>,
     },
+    Object(ObjectReport),
+    /// For the part of the tracker's process that speaks with upstreams. It may hold a caller's token.
+    Mirror(Vec<u8>),
 }
 
 impl Report {
@@ -219,12 +223,17 @@ impl Report {
             | Self::VersionPage { .. }
             | Self::Survey
             | Self::Status
+            | Self::Object(_)
+            | Self::Mirror(_)
             | Self::Plugin(_) => true,
         }
     }
 
     /// Whether it may cost the tracker time in proportion to the cluster.
     pub fn is_question(&self) -> bool {
+        if let Self::Object(report) = self {
+            return *report == ObjectReport::List;
+        }
         !matches!(
             self,
             Self::Progress { .. }
@@ -249,6 +258,7 @@ impl Report {
                 | Self::Displaced { .. }
                 | Self::Cancelled { .. }
                 | Self::Troubles(_)
+                | Self::Mirror(_)
         )
     }
 
@@ -353,6 +363,9 @@ pub enum Order {
         versions: Vec<VersionInfo>,
         next: Option<Dest>,
     },
+    Object(ObjectOrder),
+    /// Answers `Mirror`. An empty one says that this tracker mirrors nothing.
+    Mirror(Vec<u8>),
 }
 
 /// Something about a node's folders or disks that its operator should know.

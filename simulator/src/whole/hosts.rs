@@ -149,6 +149,7 @@ impl World {
                 self.stop_transfer(transfer);
             }
             self.end_programs_on(host);
+            self.mirror.end_readers_on(host);
         }
         let loses_power = std::mem::take(&mut self.hosts[host].loses_power);
         self.trace(|| format!("n{host} {}", if loses_power { "loses power" } else { "is killed" }));
@@ -273,6 +274,7 @@ impl World {
                 Action::Disk(place, id, job) => self.run_job(host, place, id, job),
                 Action::StartTransfer(start) => self.start_node_transfer(host, *start),
                 Action::StopTransfer(broadcast) => {
+                    self.mirror.stop_feed(host, broadcast);
                     if let Some(transfer) = self.process(host).transfers.remove(&broadcast) {
                         self.stop_transfer(transfer);
                     }
@@ -297,6 +299,7 @@ impl World {
                     self.links.content(transfer).forget_recent();
                 }
                 Action::Reply(client, reply) => self.reply_to_program(host, client, reply),
+                Action::Object(action) => self.perform_on_object(host, action),
                 Action::Info(text) | Action::Warn(text) => self.trace(|| format!("n{host}: {text}")),
                 Action::Fetched(_) => self.count("fetches"),
                 Action::Idle => {}
@@ -345,6 +348,10 @@ impl World {
                     self.on_disk(host, place, open, move |world, reuse| world.start_reuse(transfer, reuse));
                 }
                 transfer
+            }
+            TransferKind::FetchObject { spec, key, files } => {
+                let role = Role::Leecher { seed: self.rng.random(), reuses: false };
+                self.start_transfer(owner, Content::for_object(spec, key, files, allowance), role)
             }
             TransferKind::TakeIn { client, spec, files } => {
                 return self.take_in_value(

@@ -128,6 +128,14 @@ impl World {
                     self.request((id, link), block, request);
                 }
                 (Output::LookFor(blocks), _) => self.look_for(id, blocks),
+                (Output::CheckDigest { end }, _) => {
+                    let content = self.transfer(id).content.clone();
+                    self.on_disk_of(
+                        id,
+                        move || content.check_digest(end),
+                        move |world, input| world.tell_transfer(id, input),
+                    );
+                }
                 (Output::Notice(notice), Owner::Node { host, id, .. }) => {
                     self.on_process(host, now, move |world| {
                         world.tell_node(host, node::Event::Transfer(id, notice))

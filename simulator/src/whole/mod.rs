@@ -8,6 +8,7 @@ mod commands;
 mod faults;
 mod hosts;
 mod links;
+mod mirror;
 mod programs;
 mod samples;
 mod senders;
@@ -20,7 +21,8 @@ use rand_chacha::ChaCha8Rng;
 use strew_protocol::{Seconds, dest::Dest};
 
 use self::{
-    checker::Books, hosts::Host, links::Links, programs::Programs, senders::SendCommand, tracker::TrackerHost,
+    checker::Books, hosts::Host, links::Links, mirror::Mirror, programs::Programs, senders::SendCommand,
+    tracker::TrackerHost,
 };
 
 /// Unix time at the start.
@@ -46,6 +48,7 @@ struct World {
     senders: BTreeMap<u64, SendCommand>,
     errands: BTreeMap<u64, commands::Errand>,
     programs: Programs,
+    mirror: Mirror,
     books: Books,
     tally: Tally,
     failure: Option<String>,
@@ -79,7 +82,50 @@ pub fn run(seed: u64, traces: bool) -> Result<Tally, String> {
     Ok(world.tally)
 }
 
+/// As [`run`], for a cluster whose programs pull through the mirror. Once all has healed, every node pulls once more.
+pub fn run_mirror(seed: u64, traces: bool) -> Result<Tally, String> {
+    let mut world = World::new(seed, traces);
+    let troubled_seconds = world.rng.random_range(2.0..80.0);
+    for _ in 0..world.rng.random_range(2..10) {
+        let at = world.rng.random_range(0.0..troubled_seconds);
+        world.after(at, World::start_pull);
+        for fault in [World::start_fault, World::start_upstream_fault] {
+            if world.rng.random_bool(0.5) {
+                let soon = at + world.delay();
+                world.after(soon, fault);
+            }
+        }
+    }
+    let wait = |world: &mut World, goal: &str, until: Seconds| {
+        world.run_until(goal, |world| (world.now < until).then(String::new))
+    };
+    wait(&mut world, "the troubles end", START + troubled_seconds + faults::DURATION_MAX + 5.0)?;
+    world.heal();
+    world.run_until("every pull ends", |world| world.mirror.waiting_reader())?;
+
+    let fed_bytes = |world: &World| world.tally.get("bytes from the upstream").copied().unwrap_or(0);
+    let fed_before = fed_bytes(&world);
+    let size = world.pull_everywhere();
+    let started_by = world.now + strew_mirror::memory::LIFETIME + 2.0;
+    wait(&mut world, "the last pull begins", started_by)?;
+    world.run_until("the last pull ends", |world| world.mirror.waiting_reader())?;
+    let last_fed_bytes = fed_bytes(&world) - fed_before;
+    world.tally.insert("bytes that the last pull has", if last_fed_bytes > 0 { size } else { 0 });
+    world.tally.insert("bytes that the last pull has cost the upstream", last_fed_bytes);
+    world.run_until("the nodes rest", World::unrest)?;
+    Ok(world.tally)
+}
+
 impl World {
+    /// Why the nodes are not done, or what they hold beyond their quotas.
+    fn unrest(&self) -> Option<String> {
+        let is_restless = |host: &Host| {
+            let node = host.process.as_ref().map(|process| &process.node);
+            node.is_none_or(|node| !node.is_at_rest() || node.usage().cache_bytes > host.quota)
+        };
+        self.hosts.iter().position(is_restless).map(|host| format!("n{host} is at work, or over its quota"))
+    }
+
     fn new(seed: u64, traces: bool) -> Self {
         let mut rng = ChaCha8Rng::seed_from_u64(seed);
         let dests = ["a", "b/c", "b/d/e"].iter().take(rng.random_range(1..=3));
@@ -94,6 +140,7 @@ impl World {
             senders: BTreeMap::new(),
             errands: BTreeMap::new(),
             programs: Programs::default(),
+            mirror: Mirror::default(),
             books: Books::default(),
             tally: Tally::new(),
             failure: None,

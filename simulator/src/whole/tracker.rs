@@ -63,6 +63,7 @@ impl World {
     pub(super) fn stop_tracker(&mut self) {
         self.tracker.process = None;
         self.tracker.wake_at = None;
+        self.stop_resolver();
         for (session, Session { party, .. }) in std::mem::take(&mut self.tracker.sessions) {
             let noticed = self.rng.random_range(0.0..2.0);
             self.after(noticed, move |world| world.lose_session(party, session));

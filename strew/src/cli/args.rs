@@ -66,8 +66,8 @@ pub enum Command {
     Get(Get),
     /// Print the path of each version of a dest as it arrives on this node
     Watch(super::commands::watch::Args),
-    /// List the versions of each dest, and who holds which
-    Ls(List),
+    /// List the versions of each dest and who holds which, and what the mirror has cached
+    Ls(Ls),
     /// Show the broadcasts under way, and the nodes that are behind
     Status(List),
     /// Put an earlier version at its dest: roll back, or promote a canary
@@ -162,6 +162,8 @@ pub struct Tracker {
     #[command(flatten)]
     pub etcd: super::etcd::Flags,
     #[command(flatten)]
+    pub upstreams: super::mirror::UpstreamFlags,
+    #[command(flatten)]
     pub web: super::web::Flags,
 }
 
@@ -194,7 +196,7 @@ pub struct Peer {
     /// The most that this node receives, over all transfers
     #[arg(long, value_name = "RATE", value_parser = units::parse_rate)]
     pub max_download: Option<u64>,
-    /// The most that the cache of what `get` has fetched may hold [default: a quarter of its disk]
+    /// The most that the cache of what `get` and the mirror have fetched may hold [default: a quarter of its disk]
     #[arg(long, value_name = "SIZE", value_parser = units::parse_size)]
     pub quota: Option<u64>,
     /// The memory for all transfers together; those that find too little wait their turn
@@ -203,6 +205,9 @@ pub struct Peer {
     /// Also carry blocks over TLS on TCP, on the same port number, with peers that offer it
     #[arg(long)]
     pub tcp: bool,
+    /// Serve the tracker's Hub and registries to stock clients, on loopback unless a host is given
+    #[arg(long, value_name = "[HOST:]PORT", value_parser = super::mirror::parse_address)]
+    pub mirror: Option<SocketAddr>,
     /// The most files and sockets to have open [default: the system's limit]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u64).range(64..))]
     pub max_open_files: Option<u64>,
@@ -377,6 +382,15 @@ pub struct Get {
     pub stall_timeout: Option<Duration>,
     #[command(flatten)]
     pub cluster: Cluster,
+}
+
+#[derive(Args)]
+pub struct Ls {
+    /// Only the files and blobs that the mirror has cached
+    #[arg(long, conflicts_with = "dest")]
+    pub mirror: bool,
+    #[command(flatten)]
+    pub list: List,
 }
 
 #[derive(Args)]

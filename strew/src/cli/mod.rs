@@ -3,6 +3,7 @@
 mod args;
 mod commands;
 mod etcd;
+mod mirror;
 mod output;
 mod progress;
 mod units;

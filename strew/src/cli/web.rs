@@ -111,7 +111,7 @@ impl Web {
     }
 }
 
-fn listen(host: IpAddr, port: u16) -> io::Result<TcpListener> {
+pub fn listen(host: IpAddr, port: u16) -> io::Result<TcpListener> {
     let address = SocketAddr::new(host, port);
     let socket = Socket::new(Domain::for_address(address), Type::STREAM, None)?;
     if host.is_ipv6() {

@@ -151,6 +151,26 @@ impl Sheet {
             "result",
             [("done", done as f64), ("incomplete", other as f64)],
         );
+        let list = tracker.look(|tracker, _| tracker.objects()).await?;
+        let cached = Vec::from_iter(
+            list.objects.iter().filter(|info| info.holders > 0).map(|info| info.object.key.size as f64),
+        );
+        self.add(
+            "strew_cluster_mirror_objects",
+            "Files and blobs that some live node has cached.",
+            cached.len() as f64,
+        );
+        self.add(
+            "strew_cluster_mirror_cached_bytes",
+            "Their size, each counted once.",
+            cached.iter().fold(0.0, |sum, size| sum + size),
+        );
+        self.labelled(
+            "strew_cluster_mirror_bytes_total",
+            "What all nodes have received of them, by where it came from.",
+            "source",
+            [("upstream", list.upstream_bytes as f64), ("peers", list.peer_bytes as f64)],
+        );
         Ok(())
     }
 

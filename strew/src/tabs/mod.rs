@@ -5,6 +5,7 @@ mod broadcasts;
 mod cluster;
 mod logs;
 mod metrics;
+mod mirror;
 mod parts;
 mod process;
 mod status;
@@ -21,7 +22,7 @@ use strew_protocol::{Seconds, frame, name::Name};
 use strew_tracker::{Tracker, daemon::Handle};
 use strew_ui::{Problem, Request, Ui};
 
-pub use self::{logs::OwnLog, metrics::probes, process::Setting};
+pub use self::{logs::OwnLog, metrics::probes, mirror::objects_json, process::Setting};
 
 /// The daemon that a UI shows.
 #[derive(Clone)]
@@ -88,12 +89,9 @@ fn with<S: Clone, F>(state: &S, load: fn(S, Request) -> F) -> impl Fn(Request) -
 
 pub fn attach(ui: &Ui, subject: &Subject, settings: Vec<Setting>, log: OwnLog) {
     let mut tabs = Vec::new();
-    tabs.extend(
-        subject
-            .tracker
-            .iter()
-            .flat_map(|leader| [broadcasts::tab(leader), cluster::peers(leader), cluster::storage(leader)]),
-    );
+    tabs.extend(subject.tracker.iter().flat_map(|leader| {
+        [broadcasts::tab(leader), cluster::peers(leader), cluster::storage(leader), mirror::tab(leader)]
+    }));
     tabs.extend(subject.master.iter().flat_map(apps::tabs));
     tabs.extend(subject.peer.iter().map(|monitor| status::tab(monitor, &subject.board)));
     tabs.extend([logs::tab(subject, log), process::environment(settings), process::threads()]);

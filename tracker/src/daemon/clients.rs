@@ -61,6 +61,7 @@ pub fn changes_records(report: &Report) -> bool {
         | Report::Preview(_)
         | Report::Survey
         | Report::Examine
+        | Report::Object(_)
         | Report::Plugin(_) => false,
         // That leaves the commands that change something, and a node's news.
         other => other.is_question(),

@@ -84,7 +84,7 @@ pub async fn lead(host: &mut Host, leadership: &mut Leadership) -> Result<Infall
     let tracker = start_machines(host, entries, None, clock.now())?;
     let term = Term { ledger: tracker.ledger(), epoch: leadership.epoch() };
     let mut leader = Leader {
-        sessions: Sessions::start(host.endpoint.clone(), term),
+        sessions: Sessions::start(host.endpoint.clone(), term, host.mirror.clone()),
         host,
         tracker,
         clients: Clients::default(),
@@ -360,7 +360,7 @@ impl Leader<'_> {
         // The very first commit has failed, so the term names a ledger that was never stored.
         if self.tracker.ledger() != ledger_before {
             let term = Term { ledger: self.tracker.ledger(), epoch: leadership.epoch() };
-            self.sessions = Sessions::start(self.host.endpoint.clone(), term);
+            self.sessions = Sessions::start(self.host.endpoint.clone(), term, self.host.mirror.clone());
         }
         self.await_nodes(nodes).await;
         Ok(())

@@ -25,6 +25,7 @@ use self::{
 pub use self::{
     etcd::EtcdConfig,
     plugin::{Effects, Handle, Plugin, Unavailable},
+    sessions::MirrorRequest,
 };
 use crate::database::Database;
 
@@ -38,6 +39,7 @@ pub struct Config {
     pub forget_after: Duration,
     pub etcd: Option<EtcdConfig>,
     pub plugin: Option<Box<dyn Plugin>>,
+    pub mirror: Option<mpsc::Sender<MirrorRequest>>,
 }
 
 pub struct Daemon {
@@ -51,6 +53,7 @@ struct Host {
     endpoint: Endpoint,
     forget_after: Duration,
     plugin: Option<Box<dyn Plugin>>,
+    mirror: Option<mpsc::Sender<MirrorRequest>>,
     calls: mpsc::Receiver<Call>,
 }
 
@@ -65,7 +68,13 @@ impl Daemon {
         Ok(Self {
             storage: Storage::new(database, etcd),
             handle: Handle(handle),
-            host: Host { endpoint, forget_after: config.forget_after, plugin: config.plugin, calls },
+            host: Host {
+                endpoint,
+                forget_after: config.forget_after,
+                plugin: config.plugin,
+                mirror: config.mirror,
+                calls,
+            },
         })
     }
 

@@ -59,6 +59,18 @@ pub enum Input {
     Ended,
 }
 
+/// A question for the mirror. It goes past the tracker, and so waits for neither its loop nor its storage.
+pub struct MirrorRequest {
+    pub bytes: Vec<u8>,
+    outlet: Outlet,
+}
+
+impl MirrorRequest {
+    pub fn answer(self, bytes: Vec<u8>) {
+        self.outlet.send(&Order::Mirror(bytes));
+    }
+}
+
 /// The sending half of a session.
 #[derive(Clone)]
 struct Outlet {
@@ -75,12 +87,13 @@ struct Server {
     term: Term,
     outlets: Arc<DashMap<SessionId, Outlet>>,
     inputs: mpsc::Sender<(SessionId, Input)>,
+    mirror: Option<mpsc::Sender<MirrorRequest>>,
 }
 
 impl Sessions {
-    pub fn start(endpoint: Endpoint, term: Term) -> Self {
+    pub fn start(endpoint: Endpoint, term: Term, mirror: Option<mpsc::Sender<MirrorRequest>>) -> Self {
         let ((inputs, inbox), outlets) = (mpsc::channel(INBOX), Arc::<DashMap<_, _>>::default());
-        let server = Server { endpoint, term, outlets: outlets.clone(), inputs };
+        let server = Server { endpoint, term, outlets: outlets.clone(), inputs, mirror };
         Self { outlets, inbox, _accepting: [server.accept()].into_iter().collect() }
     }
 
@@ -230,6 +243,11 @@ impl Server {
             }
             if let Err(Invalid(why)) = self.screen(client, connection, &mut report) {
                 outlet.send(&Order::Refused(why));
+                continue;
+            }
+            if let (Report::Mirror(bytes), Some(mirror)) = (&mut report, &self.mirror) {
+                let request = MirrorRequest { bytes: std::mem::take(bytes), outlet: outlet.clone() };
+                mirror.send(request).await.map_err(|_| FrameError::Closed)?;
                 continue;
             }
             let turn = turns.clone().acquire_owned().await.map_err(|_| FrameError::Closed)?;

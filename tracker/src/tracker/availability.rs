@@ -101,6 +101,7 @@ impl Tracker {
                 && (member.target.summary.held_bytes < size.max(1) || member.watch.is_starved(now))
         };
         if broadcast.sender.is_some()
+            || broadcast.hold.dest.is_object()
             || broadcast.fetching().next().is_none()
             || !broadcast.fetching().all(|(_, member)| is_stuck(member))
             || self.nodes.live_holders(id).next().is_some()

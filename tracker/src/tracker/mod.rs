@@ -11,6 +11,7 @@ mod health;
 mod hidden;
 mod looks;
 mod nodes;
+mod objects;
 mod overtaking;
 mod sends;
 mod stalls;
@@ -24,10 +25,11 @@ use rand::{RngExt, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 use strew_protocol::{
     Invalid, Seconds,
-    control::{Complaint, Found, Order, Profile, Report, TargetState},
+    control::{Complaint, Found, Hold, Order, Profile, Report, TargetState},
     features::{Feature, Features},
     invalid,
     keys::Role,
+    object::{ObjectHolding, ObjectOrder, ObjectReport},
     printable,
     spec::{BroadcastId, NodeId},
 };
@@ -79,6 +81,7 @@ pub struct Tracker {
     open_finds: OpenFinds,
     forgetting: Forgetting,
     hidden: hidden::Hidden,
+    objects: objects::Objects,
     /// Sessions that run `doctor`, with the nodes that have yet to answer.
     exams: BTreeMap<SessionId, BTreeSet<NodeId>>,
     history: History,
@@ -98,6 +101,8 @@ enum Party {
 struct Client {
     features: Features,
     stall_timeout: Option<Seconds>,
+    /// For the `Join` that follows.
+    objects: Vec<(Hold, ObjectHolding)>,
 }
 
 impl Tracker {
@@ -150,6 +155,7 @@ impl Tracker {
             open_finds: OpenFinds::default(),
             forgetting: Forgetting::default(),
             hidden: Default::default(),
+            objects: Default::default(),
             exams: BTreeMap::new(),
             history: History::default(),
             rng,
@@ -215,6 +221,7 @@ impl Tracker {
         if !self.has_recovered && self.recovered_at <= now {
             self.has_recovered = true;
             self.answer_all_finds(now);
+            self.answer_early_wants(now);
         }
         let is_due = self.housekeeping_at <= now;
         if is_due {
@@ -243,6 +250,7 @@ impl Tracker {
             self.review_errands(now);
             self.retry_due(now);
             self.sweep_hidden(now);
+            self.review_objects(elapsed, now);
             self.forget_removed(now);
             let catching_up = self.nodes.all().filter(|(_, node)| !node.backlog.is_empty());
             self.windows_to_fill.extend(catching_up.map(|(id, _)| id));
@@ -308,6 +316,13 @@ impl Tracker {
                 }
             }
             (_, Report::Plugin(_)) => self.out.send(session, Order::Plugin(Vec::new())),
+            (_, Report::Mirror(_)) => self.out.send(session, Order::Mirror(Vec::new())),
+            (_, Report::Object(ObjectReport::List)) => {
+                self.out.send(session, Order::Object(ObjectOrder::List(self.objects())));
+            }
+            (None, Report::Object(ObjectReport::Holdings(objects))) => {
+                self.clients.entry(session).or_default().objects = objects;
+            }
             (_, Report::Status) => {
                 self.send_troubles(session);
                 self.out.send(
@@ -349,6 +364,12 @@ impl Tracker {
         if matches!(report, Report::Delivered { .. } | Report::Overtaken { .. } | Report::Dropped { .. }) {
             self.windows_to_fill.insert(node);
         }
+        let ended_fetch = match report {
+            Report::Stored { broadcast, .. }
+            | Report::Dropped { broadcast, .. }
+            | Report::Cancelled { broadcast } => Some(broadcast),
+            _ => None,
+        };
         match report {
             Report::Progress { broadcast, summary } => self.set_summary(node, broadcast, summary, now),
             Report::Complain { broadcast, complaint } => {
@@ -389,7 +410,11 @@ impl Tracker {
                 self.out.send(session, Order::Found { request, answer });
             }
             Report::Examined { ticket, checkup } => self.examined(node, SessionId(ticket), checkup),
+            Report::Object(report) => self.handle_object_report(node, report, now),
             _ => invalid!("this connection is a peer's"),
+        }
+        if let Some(broadcast) = ended_fetch {
+            self.note_object_left(node, broadcast, now);
         }
         Ok(())
     }

@@ -56,6 +56,8 @@ impl Tracker {
         for broadcast in sends {
             self.commit(broadcast, now);
         }
+        let objects = self.clients.get_mut(&session).map(|client| std::mem::take(&mut client.objects));
+        self.take_up_objects(id, objects.unwrap_or_default(), now);
         self.resume_errands(id, now);
         self.answer_watchers();
         Ok(())
@@ -131,12 +133,16 @@ impl Tracker {
 
     pub(super) fn set_summary(&mut self, id: NodeId, broadcast: BroadcastId, summary: Summary, now: Seconds) {
         if let (Some(broadcast), Some(node)) = (self.broadcasts.get_mut(&broadcast), self.nodes.get_mut(id)) {
+            let fetched_before = node.fetched_bytes;
             broadcast.set_summary(id, node, summary, now);
+            self.objects.count_peer_bytes(broadcast.hold.spec.broadcast, node.fetched_bytes - fetched_before);
         }
     }
 
     pub(super) fn stored(&mut self, id: NodeId, broadcast: BroadcastId, summary: Summary, now: Seconds) {
-        let is_known = self.broadcasts.contains(broadcast) || self.versions.get(broadcast).is_some();
+        let is_known = self.broadcasts.contains(broadcast)
+            || self.versions.get(broadcast).is_some()
+            || self.objects.contains(broadcast);
         let Some(node) = self.nodes.get_mut(id) else { return };
         if !is_known {
             return self.out.send(node.session, Order::Abandon { broadcast });
@@ -237,7 +243,8 @@ impl Tracker {
         error: Option<String>,
         now: Seconds,
     ) {
-        let dest = self.dest_of(broadcast);
+        // Nobody orders an object, so there is nothing to try again.
+        let dest = self.dest_of(broadcast).filter(|dest| !dest.is_object());
         let Some(node) = self.nodes.get_mut(id) else { return };
         let was_at_dest = matches!(node.holdings.remove(&broadcast), Some(Holding::Delivered { .. }));
         if let Some(dest) = dest {

@@ -42,6 +42,9 @@ pub struct Leecher {
     spares: Vec<Contact>,
     has_tracker: bool,
     pub(super) looks: bool,
+    pub(super) is_in_order: bool,
+    /// One past the highest block that has been requested.
+    requested_end: Block,
     /// Blocks that are being looked for on this node.
     sought: BlockSet,
     /// Blocks that are not to be asked for yet.
@@ -120,6 +123,8 @@ impl Leecher {
             spares: Vec::new(),
             has_tracker: true,
             looks: false,
+            is_in_order: false,
+            requested_end: 0,
             sought: BlockSet::default(),
             deferred: BlockSet::default(),
             claimed: BlockSet::default(),

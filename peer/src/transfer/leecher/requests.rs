@@ -13,6 +13,9 @@ use crate::transfer::{Action, LinkId, Shared, first_window};
 /// The rarest block is sought among this many of the earliest. That bounds the cost of a choice,
 /// and keeps disk writes close together.
 const CANDIDATES: usize = 128;
+/// For a reader, they are those that arrive in this time, but at least this many.
+const IN_ORDER_SECONDS: Seconds = 1.0;
+const IN_ORDER_CANDIDATES_MIN: usize = 8;
 /// How far one block moves the links' weights.
 const WEIGHT_GAIN: f64 = 1.0 / 16.0;
 /// Requests beyond the bandwidth-delay product, and beyond each link's first.
@@ -113,11 +116,12 @@ impl Leecher {
         let cursor = unclaimed.peek().copied();
         let mut candidates =
             unclaimed.filter(|&block| !self.overdue.contains(block) || !link.is_asked_for(block));
+        let count = self.candidate_count(shared, cursor);
         let block = if shared.plan.strategy == Strategy::Swarm {
             // Ties fall at random, or leechers that start together would all want the same block.
             let salt = self.rng.next_u32();
             let rank = |&block: &Block| (self.holders.get(block), (block ^ salt).wrapping_mul(0x9e37_79b9));
-            candidates.take(CANDIDATES).min_by_key(rank)
+            candidates.take(count).min_by_key(rank)
         } else {
             let first = candidates.next();
             drop(candidates);
@@ -127,7 +131,20 @@ impl Leecher {
         block
     }
 
+    /// A reader waits for the very first block, and for any that later ones have left behind.
+    fn candidate_count(&self, shared: &Shared, earliest: Option<Block>) -> usize {
+        if !self.is_in_order {
+            return CANDIDATES;
+        }
+        let count = ((self.estimator.rate() * IN_ORDER_SECONDS) as usize)
+            .min(shared.held.len() as usize)
+            .clamp(IN_ORDER_CANDIDATES_MIN, CANDIDATES);
+        let is_awaited = |block: Block| block == 0 || block + (2 * count as Block) < self.requested_end;
+        if earliest.is_some_and(is_awaited) { 1 } else { count }
+    }
+
     fn request(&mut self, shared: &mut Shared, index: usize, block: Block) {
+        self.requested_end = self.requested_end.max(block + 1);
         for other in self.links.iter().filter(|link| self.overdue.contains(block) && link.is_asked_for(block))
         {
             shared.act(Action::ToSource(other.id, ToSource::Cancel(block)));

@@ -17,7 +17,7 @@ use strew_transport::{
 };
 
 use crate::{
-    cli::{Outcome, args, output, stop_signal, web::Web},
+    cli::{Outcome, args, mirror, output, stop_signal, web::Web},
     tabs::Subject,
 };
 
@@ -47,6 +47,7 @@ pub async fn tracker(args: args::Tracker, worker_timeout: Option<Duration>, web:
         data_dir: args.data_dir.clone(),
         forget_after: args.forget_after,
         plugin: worker_timeout.map(|timeout| Box::new(MasterPlugin::new(timeout)) as _),
+        mirror: strew_mirror::resolver::start(args.upstreams.config(&args.data_dir)?)?,
         etcd: args.etcd.config(),
     })?;
     web.start(&args.web, &args.data_dir, Subject::tracker(daemon.handle(), worker_timeout.is_some()))?;
@@ -56,7 +57,8 @@ pub async fn tracker(args: args::Tracker, worker_timeout: Option<Duration>, web:
 
 pub async fn peer(args: args::Peer, web: Web) -> Result<Outcome> {
     let stop = stop_signal(None)?;
-    let (daemon, name) = open_peer(&args)?;
+    let (mut daemon, name) = open_peer(&args)?;
+    let _mirror = mirror::serve(&args, &mut daemon)?;
     web.start(&args.web, &args.data_dir, Subject::peer(&name, daemon.monitor(), None))?;
     daemon.run(async { drop(stop.await) }).await?;
     Ok(Outcome::Done)
@@ -80,6 +82,7 @@ pub async fn worker(args: args::Worker, web: Web) -> Result<Outcome> {
         uses_cgroups: true,
     };
     let (mut peer, name) = open_peer(&args.peer)?;
+    let _mirror = mirror::serve(&args.peer, &mut peer)?;
     let runner = Runner::open(config, &mut peer)?;
     web.start(
         &args.peer.web,

@@ -143,6 +143,7 @@ fn start(folder: &Path, peers: u32, daemons: &mut Daemons) -> Result<(Trackers, 
         forget_after: Duration::from_secs(3600),
         etcd: None,
         plugin: Some(Box::new(MasterPlugin::new(Duration::from_secs(60)))),
+        mirror: None,
     })?;
     let trackers: Trackers = tracker.address().to_string().parse()?;
     let master = Subject::tracker(tracker.handle(), true);

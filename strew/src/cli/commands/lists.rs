@@ -8,8 +8,10 @@ use strew_protocol::{
     control::{
         BroadcastInfo, Order, PeerInfo, Report, Target, TargetState, Trouble, VersionInfo, rack_numbers,
     },
+    features::Feature,
     manifest::Kind,
     name::{self, Name},
+    object::{ObjectList, ObjectOrder},
     printable,
 };
 use strew_transport::{
@@ -18,6 +20,7 @@ use strew_transport::{
     session::{ReconnectingSession, SessionError, SessionEvent, Trackers},
 };
 
+use super::objects;
 use crate::cli::{
     Outcome, args,
     output::{self, or_dash},
@@ -63,6 +66,10 @@ pub async fn follow(
                     versions.clear();
                     tracker.set_stall_timeout(stall_timeout)?;
                     questions.iter().for_each(|question| tracker.send(question));
+                    // An older tracker has no objects, and never hears the question.
+                    if matches!(questions, [Report::Object(_)]) && !tracker.features().has(Feature::Mirror) {
+                        answers.push(Order::Object(ObjectOrder::List(ObjectList::default())));
+                    }
                 }
                 SessionEvent::Order(Order::Refused(why)) => bail!(why),
                 SessionEvent::Order(Order::NotYet) => {
@@ -161,7 +168,11 @@ pub async fn peers(args: args::Peers, json: bool) -> Result<Outcome> {
     Ok(Outcome::Done)
 }
 
-pub async fn ls(args: args::List, json: bool) -> Result<Outcome> {
+pub async fn ls(args: args::Ls, json: bool) -> Result<Outcome> {
+    if args.mirror {
+        return objects::ls(&args, json).await.map(|()| Outcome::Done);
+    }
+    let args = args.list;
     let question = Report::VersionPage { under: args.dest.clone(), after: None };
     let answers = ask(args.cluster.load()?, &[question], false, args.timeout).await?;
     let [Order::Versions(versions)] = &answers[..] else { return Err(unexpected()) };
@@ -196,6 +207,13 @@ pub async fn ls(args: args::List, json: bool) -> Result<Outcome> {
         };
         let heading = ["DEST", "VERSION", "ID", "SIZE", "SENT", "TO", "CURRENT ON", "KEPT ON", "MISSING ON"];
         output::table(heading, versions.iter().enumerate().filter(matters).map(row));
+    }
+    if !json && args.dest.is_none() {
+        let list = objects::list(&args).await?;
+        if !list.objects.is_empty() {
+            output::line("");
+            objects::print_table(&list);
+        }
     }
     Ok(Outcome::Done)
 }

@@ -9,6 +9,7 @@ pub mod keys;
 mod limit;
 pub mod lists;
 pub mod manual;
+mod objects;
 mod report;
 pub mod send;
 pub mod sim;

@@ -5,6 +5,7 @@ use std::{
     os::unix::fs::PermissionsExt,
 };
 
+use strew_mirror::messages::UpstreamCheck;
 use strew_protocol::{
     Invalid,
     checkup::{Checkup, Survey, VERSION},
@@ -91,6 +92,17 @@ pub fn key(key: &Key) -> Vec<Finding> {
         found.push(Finding::warning("key", "every user of this machine can read it", "chmod 600 the file"));
     }
     found
+}
+
+pub fn upstream(UpstreamCheck { name, url, problem }: &UpstreamCheck) -> Finding {
+    match problem {
+        None => Finding::ok("mirror", printable(format!("the tracker reaches {name} at {url}"))),
+        Some(why) => Finding::failed(
+            "mirror",
+            printable(format!("the tracker cannot use {name} at {url}: {why}")),
+            "check the tracker's --mirror flags, and its route or HTTPS_PROXY; until then, only what is cached is served",
+        ),
+    }
 }
 
 pub fn tracker(survey: &Survey, session: &Session, unix_seconds: f64) -> Vec<Finding> {

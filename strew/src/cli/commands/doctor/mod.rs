@@ -7,9 +7,12 @@ use std::time::Duration;
 use anyhow::{Result, bail};
 use serde_json::{Value, json};
 use strew_client::internal::find_daemon;
+use strew_mirror::messages::{Numbered, Question, Reply, UpstreamCheck};
 use strew_protocol::{
     checkup::{self, Checkup, Survey},
     control::{Order, Report},
+    features::Feature,
+    frame,
     keys::Role,
 };
 use strew_transport::{
@@ -84,6 +87,7 @@ async fn examine(cluster: &args::Cluster) -> Result<Vec<Finding>> {
                 tokio::join!(endpoint.examine(survey.partners.clone(), None), collect(&mut session, &survey));
             machines.extend([Machine::own(own)].into_iter().chain(nodes));
             found.extend(findings::silent(&survey, &machines));
+            found.extend(check_upstreams(&mut session).await.iter().map(findings::upstream));
         }
         Err(why) => {
             let remedy = match why.is::<Refused>() {
@@ -125,6 +129,22 @@ async fn ask(
             _ => return Err(super::lists::unexpected()),
         }
     }
+}
+
+/// The tracker asks the upstreams, since it is the one that must reach them.
+async fn check_upstreams(session: &mut Session) -> Vec<UpstreamCheck> {
+    if !session.features().has(Feature::Mirror) {
+        return Vec::new();
+    }
+    session.send(&Report::Mirror(frame::encode(&(0_u64, Question::CheckUpstreams))));
+    let deadline = Instant::now() + PATIENCE;
+    while let Ok(Ok(order)) = timeout_at(deadline, session.next()).await {
+        if let Order::Mirror(bytes) = order {
+            let Ok((_, Reply::Upstreams(checks))) = frame::decode::<Numbered<Reply>>(&bytes) else { break };
+            return checks;
+        }
+    }
+    Vec::new()
 }
 
 async fn collect(session: &mut Session, survey: &Survey) -> Vec<Machine> {

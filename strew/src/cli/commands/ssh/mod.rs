@@ -206,6 +206,7 @@ fn start_tracker(key: Key, port: u16) -> Result<u16> {
         forget_after: KEY_LIFETIME,
         etcd: None,
         plugin: None,
+        mirror: None,
     })?;
     let port = tracker.address().port();
     tokio::spawn(tracker.run(std::future::pending()));
