@@ -22,7 +22,7 @@ use tokio::runtime::Runtime;
 use crate::{
     cluster::{Cluster, column, noise, snapshot},
     deploy::with_workers,
-    samples, samples_deploy,
+    samples, samples_deploy, samples_mirror,
 };
 
 fn encoded<T: Serialize + Debug>(kind: &str, values: impl IntoIterator<Item = T>) -> Vec<(String, Vec<u8>)> {
@@ -54,6 +54,16 @@ fn messages_2() -> Vec<(String, Vec<u8>)> {
         encoded("leecher", samples::leecher_frames_for_deltas()),
         encoded("program", samples::asks_for_some()),
         encoded("daemon", [strew_peer::local::Chunk::Times(samples::times())]),
+        encoded("report", samples_mirror::reports()),
+        encoded("order", samples_mirror::orders()),
+        samples_mirror::questions()
+            .iter()
+            .map(|question| ("resolver.question".into(), frame::encode(&(1_u64, question))))
+            .collect(),
+        samples_mirror::replies()
+            .iter()
+            .map(|reply| ("resolver.reply".into(), frame::encode(&(1_u64, reply))))
+            .collect(),
     ]
     .concat()
 }
@@ -107,6 +117,8 @@ fn a_side_of_version_1_is_sent_nothing_newer() {
         let Order::Targets { changed, .. } = &*order else { panic!("{order:?}") };
         assert!(matches!(changed[0].1.state, TargetState::Fetching | TargetState::Delivered), "{order:?}");
     }
+    assert!(samples_mirror::reports().iter().all(|report| report.for_reader(silent).is_none()));
+    assert!(samples_mirror::orders().iter().all(|order| order.for_reader(silent).is_none()));
     assert!(samples::orders().iter().all(|order| order.for_reader(silent).as_deref() == Some(order)));
 }
 

@@ -10,6 +10,10 @@ use std::{
 
 use serde::{Serialize, de::DeserializeOwned};
 use strew_deploy::messages::{Answer, ToMaster, ToWorker};
+use strew_mirror::{
+    messages::{self as mirror, Numbered},
+    name::{self as mirror_name, Request},
+};
 use strew_peer::{
     blocks::encoding::{
         self,
@@ -49,6 +53,8 @@ pub fn wire(bytes: &[u8]) -> bool {
         decodes::<Ask>,
         decodes::<Reply>,
         decodes::<Chunk>,
+        decodes::<Numbered<mirror::Question>>,
+        decodes::<Numbered<mirror::Reply>>,
     ];
     let stream = [&frame::greeting(), bytes].concat();
     for stream in [bytes, &stream] {
@@ -132,8 +138,21 @@ pub fn text(bytes: &[u8]) -> bool {
         text.parse::<Pattern>().is_ok(),
         Selector::from_lines(text).is_ok(),
         Key::parse(bytes).is_some(),
+        mirror_path(text),
     ];
     checks.map(|check| check(text)).contains(&true) || others.contains(&true)
+}
+
+/// No path on the mirror leads out of its place at the upstream.
+fn mirror_path(text: &str) -> bool {
+    let stays_inside = |prefix: &str| {
+        let request = Request { target: format!("{prefix}{text}"), ..Request::default() };
+        let Ok(name) = mirror_name::Name::parse(&request) else { return false };
+        let path = name.at_upstream().0.join("/");
+        assert!(path.split('/').all(|part| !matches!(part, "" | "." | "..")), "{path}");
+        true
+    };
+    ["/hf/o/n/resolve/", "/hf/api/models/", "/v2/r/"].map(stays_inside).contains(&true)
 }
 
 fn parses<T: FromStr + Display + PartialEq + Debug>(text: &str) -> bool {

@@ -99,7 +99,8 @@ impl Name {
             (_, Some(path)) => Self::parse_registry(&split(path)?, query, request),
             _ => Err(NameError::Unknown),
         };
-        let takes_form = |path: &[String]| path.iter().skip(2).take(2).any(|part| part == "paths-info");
+        let takes_form =
+            |path: &[String]| matches!(path, [_, _, call, _] | [_, _, _, call, _] if call == "paths-info");
         match name {
             Ok(Self::HubCall { ref path, .. }) if takes_form(path) => name,
             _ if request.form.is_some() => Err(NameError::ReadOnly),

@@ -100,6 +100,10 @@ pub enum ObjectOrder {
         why: String,
     },
     List(ObjectList),
+    /// The node has the only copy, and others are about to fetch it. So it should send each block once before any twice.
+    Ration {
+        broadcast: BroadcastId,
+    },
 }
 
 /// Its byte counts begin when the tracker does.

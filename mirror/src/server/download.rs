@@ -32,12 +32,12 @@ use crate::{
 };
 
 /// An object is cut into this many ranges, within these sizes.
-const RANGES: u64 = 64;
+const RANGES: u64 = 256;
 const RANGE_BYTES: (u64, u64) = (2 << 20, 8 << 20);
-/// Bytes that are ahead of the first missing one reach the swarm late, and so delay the end. So ranges start only this
-/// time ahead at the measured rate, or one part in this many of the object, but never more than the second time.
-const AHEAD_SECONDS: (f64, f64) = (0.25, 4.0);
-const AHEAD_PARTS: u64 = 24;
+/// Bytes that are ahead of the first missing one reach the swarm late, and so delay the end. So ranges start only one
+/// part in this many of the object ahead, within these times at the measured rate.
+const AHEAD_PARTS: u64 = 64;
+const AHEAD_SECONDS: (f64, f64) = (0.1, 4.0);
 const RUNNING_RANGES_MAX: usize = 12;
 /// What all of a node's downloads may hold ahead.
 const AHEAD_BYTES_MAX: usize = 128 << 20;

@@ -153,7 +153,7 @@ impl Exchange {
         }
         let is_object = content.is_arriving_object();
         if is_object {
-            transfer.keep_in_order();
+            transfer.fetch_as_object();
         }
         transfer.handle(Event::WindowLimit(content.allowance.window_blocks), now);
         content.is_whole_copy.store(role == Role::Holder, Relaxed);
@@ -236,7 +236,7 @@ impl Exchange {
             let sealed = self.content.manifest().seal().is_some();
             self.transfer.handle(Event::Page { blocks: block + 1, sealed }, now);
         }
-        self.transfer.handle(Event::Reused(block), now);
+        self.transfer.handle(Event::Fed(block), now);
     }
 
     fn review_digest(&mut self) {

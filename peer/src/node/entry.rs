@@ -121,6 +121,8 @@ pub struct Transfer {
     pub since: Seconds,
     /// Since when it has had no leecher.
     pub idle_since: Option<Seconds>,
+    /// Once it runs, it sends each block once before any twice.
+    pub will_ration: bool,
 }
 
 impl Entry {

@@ -220,6 +220,7 @@ impl Node {
                     broadcast.into_iter().for_each(|broadcast| self.cancel_object(broadcast));
                 }
             }
+            ObjectOrder::Ration { broadcast } => self.serve_rationed(broadcast),
             ObjectOrder::List(_) => {}
         }
     }

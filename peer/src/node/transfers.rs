@@ -50,7 +50,17 @@ impl Node {
             is_running: false,
             since: self.now,
             idle_since: None,
+            will_ration: false,
         });
+    }
+
+    /// Starts to serve a copy whose leechers are about to dial.
+    pub(super) fn serve_rationed(&mut self, broadcast: BroadcastId) {
+        self.send_to_transfer(broadcast, transfer::Event::Ration);
+        self.handle_waiting_link(broadcast);
+        if let Some(transfer) = self.entries.get_mut(&broadcast).and_then(|entry| entry.transfer.as_mut()) {
+            transfer.will_ration = true;
+        }
     }
 
     pub(super) fn admit_transfers(&mut self) {
@@ -150,11 +160,22 @@ impl Node {
         let has_links = !matches!(kind, TransferKind::TakeIn { .. });
         let is_fetch = matches!(kind, TransferKind::Fetch { .. } | TransferKind::FetchObject { .. });
         let entry = self.entries.get_mut(&broadcast).expect("a transfer has an entry");
-        entry.transfer =
-            Some(Transfer { id, name, allowance, is_running: has_links, since: self.now, idle_since: None });
+        let will_ration = entry.transfer.as_ref().is_some_and(|transfer| transfer.will_ration);
+        entry.transfer = Some(Transfer {
+            id,
+            name,
+            allowance,
+            is_running: has_links,
+            since: self.now,
+            idle_since: None,
+            will_ration,
+        });
         let sources = entry.sources.clone().filter(|_| is_fetch);
         self.health.has_had_transfers = true;
         self.act(Action::StartTransfer(Box::new(TransferStart { id, place, allowance, kind })));
+        if will_ration {
+            self.send_to_transfer(broadcast, transfer::Event::Ration);
+        }
         if has_links {
             self.act(Action::AcceptLinks(broadcast));
         }

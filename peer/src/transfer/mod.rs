@@ -84,6 +84,10 @@ pub enum Event {
     HeldInPart(Vec<Block>),
     /// The block has been stored from what the node already held.
     Reused(Block),
+    /// The block of an object has been stored from its upstream.
+    Fed(Block),
+    /// No other node has any block of this object.
+    Ration,
     /// The node does not already hold these.
     Missing(Vec<Block>),
     /// These are not to be asked for, until `Missing` names them.
@@ -216,9 +220,10 @@ impl Transfer {
         self.leecher.looks = true;
     }
 
-    /// From now on, blocks are asked for nearly in order, since a reader waits for the first that is missing.
-    pub fn keep_in_order(&mut self) {
-        self.leecher.is_in_order = true;
+    /// From now on, blocks are asked for nearly in order, since a reader waits for the first that is missing. And any
+    /// source may offer blocks, since any may be the one that gets them from the upstream.
+    pub fn fetch_as_object(&mut self) {
+        self.leecher.is_for_object = true;
     }
 
     pub fn origin(plan: Plan, now: Seconds) -> Self {
@@ -323,6 +328,14 @@ impl Transfer {
                 }
             }
             Event::Reused(block) => self.gain(None, block),
+            Event::Fed(block) => {
+                let is_new = shared.held.insert(block);
+                leecher.stored(shared, None, block);
+                if is_new {
+                    source.gain_from_upstream(shared, block);
+                }
+            }
+            Event::Ration => source.withhold_all(shared),
             Event::Missing(blocks) => blocks.into_iter().for_each(|block| leecher.note_missing(block)),
             Event::Corrupt(link) => leecher.lose(shared, link, Complaint::Corrupt),
             Event::Withdrawn(link, block) => {

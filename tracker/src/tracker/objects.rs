@@ -202,6 +202,12 @@ impl Tracker {
         // A node that asks has no copy, whatever it has said before.
         self.nodes.get_mut(id).expect("the node is alive").holdings.remove(&broadcast);
         self.objects.active.insert(broadcast);
+        if self.broadcasts.get(&broadcast).is_none_or(|running| running.is_over())
+            && let [only] =
+                Vec::from_iter(self.nodes.live_holders(broadcast).map(|(holder, _)| holder).take(2))[..]
+        {
+            self.order_object(only, ObjectOrder::Ration { broadcast });
+        }
         self.enlist(&hold, id, false, now);
         self.order_object(id, ObjectOrder::Fetch(hold.into()));
         if self.objects.feeder(broadcast).is_none() && !self.is_object_held(broadcast) {

@@ -42,7 +42,7 @@ pub struct Leecher {
     spares: Vec<Contact>,
     has_tracker: bool,
     pub(super) looks: bool,
-    pub(super) is_in_order: bool,
+    pub(super) is_for_object: bool,
     /// One past the highest block that has been requested.
     requested_end: Block,
     /// Blocks that are being looked for on this node.
@@ -88,6 +88,8 @@ struct Link {
     cursor: Option<Block>,
     /// Offered by the origin, and waiting for their hashes or for memory.
     offers: Vec<Block>,
+    /// Those of an object that it has offered. Each keeps one of its slots until it hears that we have it.
+    offered: BlockSet,
     /// Oldest first.
     requests: Vec<Request>,
     latency: LinkLatency,
@@ -123,7 +125,7 @@ impl Leecher {
             spares: Vec::new(),
             has_tracker: true,
             looks: false,
-            is_in_order: false,
+            is_for_object: false,
             requested_end: 0,
             sought: BlockSet::default(),
             deferred: BlockSet::default(),
@@ -198,6 +200,7 @@ impl Leecher {
             pages: 0,
             cursor: None,
             offers: Vec::new(),
+            offered: BlockSet::default(),
             requests: Vec::new(),
             latency: LinkLatency::default(),
             tally: Tally::default(),
@@ -262,7 +265,15 @@ impl Leecher {
                 let is_valid = self.learn(shared, index, pages, &[Run { first: block, count: 1 }]);
                 let link = &mut self.links[index];
                 link.offers.push(block);
-                is_valid && link.node == self.origin && link.offers.len() <= REQUESTS_MAX
+                if is_valid && self.is_for_object {
+                    link.offered.insert(block);
+                    if shared.held.contains(block) {
+                        shared.act(Action::ToSource(link.id, ToSource::Got(block)));
+                    }
+                }
+                is_valid
+                    && (link.node == self.origin || self.is_for_object)
+                    && link.offers.len() <= REQUESTS_MAX
             }
             ToLeecher::Refused { block, gone } => {
                 let link = &mut self.links[index];

@@ -133,7 +133,7 @@ impl Leecher {
 
     /// A reader waits for the very first block, and for any that later ones have left behind.
     fn candidate_count(&self, shared: &Shared, earliest: Option<Block>) -> usize {
-        if !self.is_in_order {
+        if !self.is_for_object {
             return CANDIDATES;
         }
         let count = ((self.estimator.rate() * IN_ORDER_SECONDS) as usize)
@@ -181,7 +181,7 @@ impl Leecher {
                 shared.act(Action::ToSource(link.id, ToSource::Got(block)));
             } else if self.overdue.contains(block) && link.is_asked_for(block) {
                 shared.act(Action::ToSource(link.id, ToSource::Cancel(block)));
-            } else if link.node == self.origin && link.has.contains(block) {
+            } else if link.node == self.origin && link.has.contains(block) || link.offered.contains(block) {
                 shared.act(Action::ToSource(link.id, ToSource::Got(block)));
             }
         }

@@ -1,5 +1,6 @@
 //! The serving half of a transfer: its leechers, what they are told, and the upload slots.
 
+mod feed;
 mod origin;
 
 use std::{
@@ -13,7 +14,7 @@ use strew_protocol::{
     spec::{Block, NodeId, Plan, Share, Strategy},
 };
 
-use self::origin::Origin;
+use self::{feed::Feed, origin::Origin};
 use super::{
     Action, LinkId, Shared, Span,
     blocks::{self, BlockSet, Counts},
@@ -59,6 +60,7 @@ pub struct Source {
     pub(super) estimator: RateEstimator,
     heartbeat_at: Seconds,
     origin: Option<Box<Origin>>,
+    feed: Option<Box<Feed>>,
 }
 
 struct Link {
@@ -117,6 +119,7 @@ impl Source {
             estimator: RateEstimator::new(plan.block_size),
             heartbeat_at: 0.0,
             origin: is_origin.then(|| Origin::new(plan).into()),
+            feed: None,
         }
     }
 
@@ -197,7 +200,9 @@ impl Source {
             true => Vec::new(),
             false => {
                 let served = shared.held.iter().chain(shared.held_in_part.without(&shared.held, 0));
-                blocks::runs(served.filter(|&block| link.share.contains(block)))
+                let is_withheld =
+                    |block| self.feed.as_ref().is_some_and(|feed| feed.withholds(block, link.share));
+                blocks::runs(served.filter(|&block| link.share.contains(block) && !is_withheld(block)))
             }
         };
         link.tell(shared, id, runs);
@@ -211,6 +216,7 @@ impl Source {
         self.slots.retain(|&(_, other, _)| other != id);
         self.job_count -= link.jobs.len();
         self.take_back(shared, &link);
+        self.take_back_fed(&link);
         Some(link)
     }
 
@@ -304,7 +310,17 @@ impl Source {
     }
 
     pub(super) fn schedule(&mut self, shared: &mut Shared) {
+        self.fill_slots(shared);
+        if self.feed.as_ref().is_some_and(|feed| !feed.has_offers()) && shared.sealed {
+            self.publish_fed(shared);
+        }
+    }
+
+    fn fill_slots(&mut self, shared: &mut Shared) {
         while self.has_free_slot(shared) {
+            if self.offer_fed(shared) {
+                continue;
+            }
             let Some(Reverse((round, id, block))) = self.queue.pop() else {
                 if self.offer(shared) {
                     continue;
@@ -335,7 +351,7 @@ impl Source {
             self.slots.len() as f64 + 0.5 > self.estimator.window(SLACK.min(shared.plan.breadth()) as f64)
         }) {
             if shared.now < at + patience {
-                if !self.queue.is_empty() || self.origin.is_some() {
+                if !self.queue.is_empty() || self.origin.is_some() || self.feed.is_some() {
                     shared.wake_source(at + patience);
                 }
                 return false;
@@ -378,6 +394,8 @@ impl Source {
     pub(super) fn note_page(&mut self, shared: &mut Shared, blocks: std::ops::Range<Block>) {
         match self.origin {
             Some(_) => self.produce(shared, blocks),
+            // Each offer names the pages, and telling all leechers of each would cost a few percent of the uplink.
+            None if self.feed.is_some() => {}
             None => self.announce(shared),
         }
     }
@@ -427,8 +445,9 @@ impl Source {
                 }
             }
             self.review_leechers(shared);
+            self.publish_fed(shared);
         }
-        if self.job_count > 0 || self.origin.is_some() {
+        if self.job_count > 0 || self.origin.is_some() || self.feed.is_some() {
             shared.wake_source(self.heartbeat_at);
         }
     }
@@ -457,6 +476,11 @@ impl Link {
             shared.act(Action::ToLeecher(id, ToLeecher::Have { pages: self.pages_told, runs }));
         }
         shared.act(Action::ToLeecher(id, ToLeecher::Have { pages: self.pages_told, runs }));
+    }
+
+    /// Whether it may be offered this block. With an overdue one it gets no more, so few blocks wait on a slow leecher.
+    fn is_prompt(&self, block: Block) -> bool {
+        self.jobs.len() < self.offers_max && self.jobs.iter().all(|job| job.has_slot && job.block != block)
     }
 
     fn stop_waiting(&mut self, block: Block) -> bool {

@@ -185,16 +185,9 @@ impl Source {
             self.stop_rationing(shared);
             return false;
         }
-        // A leecher with an overdue block gets no more, so few blocks wait on a slow one.
         let taker = |block: Block| {
-            let is_able = |link: &Link| {
-                link.is_open
-                    && link.is_rationed
-                    && !link.got.contains(block)
-                    && link.jobs.len() < link.offers_max
-            };
-            let is_prompt = |link: &Link| link.jobs.iter().all(|job| job.has_slot && job.block != block);
-            let takers = self.links.iter().filter(|(_, link)| is_able(link) && is_prompt(link));
+            let is_able = |link: &Link| link.is_open && link.is_rationed && !link.got.contains(block);
+            let takers = self.links.iter().filter(|(_, link)| is_able(link) && link.is_prompt(block));
             takers
                 .min_by_key(|(_, link)| (link.jobs.len(), link.offered_at.to_bits()))
                 .map(|(&id, _)| (id, block))

@@ -1,0 +1,125 @@
+//! What a node does with the blocks of an object that no other node has, as when it gets them from the upstream.
+//!
+//! Its uplink has room for one copy. So, like an origin, it offers each block to one leecher. The others hear of the
+//! block only when the swarm has had time to spread it, and so can still get it if its taker has gone.
+
+use std::collections::{BTreeSet, VecDeque};
+
+use strew_protocol::{
+    Seconds,
+    link::{Run, ToLeecher},
+    spec::{Block, Share},
+};
+
+use super::{Link, Source};
+use crate::transfer::{Action, BlockSet, Shared};
+
+/// The swarm gets this long to spread a block, or this many times a block's usual latency.
+const SPREADING_TIME_MIN: Seconds = 2.0;
+const SPREADING_LATENCIES: f64 = 10.0;
+/// Everyone waits for new blocks, so a request for an old one waits for this many offers.
+const OFFERS_PER_REQUEST: u32 = 24;
+
+#[derive(Default)]
+pub struct Feed {
+    /// The blocks that are held, and not yet in the log.
+    withheld: BlockSet,
+    unoffered: BTreeSet<Block>,
+    /// The oldest first.
+    offered: VecDeque<(Seconds, Block)>,
+    offers_in_a_row: u32,
+}
+
+impl Source {
+    pub(in crate::transfer) fn gain_from_upstream(&mut self, shared: &mut Shared, block: Block) {
+        let feed = self.feed.get_or_insert_default();
+        feed.withheld.insert(block);
+        feed.unoffered.insert(block);
+        // A link with a share leads into another zone, which gets these blocks in no other way.
+        for (&id, link) in &mut self.links {
+            if link.is_open && link.share != Share::ALL && link.share.contains(block) {
+                link.tell(shared, id, vec![Run { first: block, count: 1 }]);
+            }
+        }
+    }
+
+    /// It is too late for that once a leecher has heard of the blocks.
+    pub(in crate::transfer) fn withhold_all(&mut self, shared: &mut Shared) {
+        if self.links.is_empty() {
+            self.feed = None;
+            for block in Vec::from_iter(shared.held.iter()) {
+                self.gain_from_upstream(shared, block);
+            }
+        }
+    }
+
+    /// Offers one block, if there is one, and a taker, and no request that has waited long enough.
+    pub(super) fn offer_fed(&mut self, shared: &mut Shared) -> bool {
+        let Some(feed) = &mut self.feed else { return false };
+        let next_request = self.queue.peek().and_then(|request| self.links.get(&request.0.1));
+        if next_request
+            .is_some_and(|link| link.share != Share::ALL || feed.offers_in_a_row >= OFFERS_PER_REQUEST)
+        {
+            feed.offers_in_a_row = 0;
+            return false;
+        }
+        let Some(&block) = feed.unoffered.first() else { return false };
+        let is_able = |link: &Link| link.is_open && link.share == Share::ALL && link.is_prompt(block);
+        let takers = self.links.iter_mut().filter(|(_, link)| is_able(link));
+        let Some((&id, link)) = takers.min_by_key(|(_, link)| (link.jobs.len(), link.offered_at.to_bits()))
+        else {
+            return false;
+        };
+        feed.unoffered.remove(&block);
+        feed.offered.push_back((shared.now, block));
+        feed.offers_in_a_row += 1;
+        link.pages_told = shared.pages();
+        link.offered_at = shared.now;
+        link.spoke_at = shared.now;
+        shared.act(Action::ToLeecher(id, ToLeecher::Offer { pages: link.pages_told, block }));
+        self.start_job(shared, id, block, false);
+        true
+    }
+
+    /// The blocks that were on their way over a lost link have no other copy.
+    pub(super) fn take_back_fed(&mut self, link: &Link) {
+        if let Some(feed) = &mut self.feed {
+            feed.unoffered
+                .extend(link.jobs.iter().map(|job| job.block).filter(|&block| feed.withheld.contains(block)));
+        }
+    }
+
+    /// Tells all leechers of the blocks that have had their time, and of all once the last has been offered.
+    pub(super) fn publish_fed(&mut self, shared: &mut Shared) {
+        let Some(feed) = &mut self.feed else { return };
+        let is_over = feed.unoffered.is_empty() && shared.sealed && shared.held.len() == shared.known();
+        let delay = if is_over {
+            0.0
+        } else {
+            SPREADING_TIME_MIN.max(SPREADING_LATENCIES * self.estimator.latency())
+        };
+        let known_before = self.log.len();
+        while let Some((_, block)) = feed.offered.pop_front_if(|(at, _)| *at + delay <= shared.now) {
+            if feed.withheld.remove(block) {
+                feed.unoffered.remove(&block);
+                self.log.push(block);
+            }
+        }
+        if feed.withheld.is_empty() {
+            self.feed = None;
+        }
+        if self.log.len() > known_before {
+            self.announce_all(shared);
+        }
+    }
+}
+
+impl Feed {
+    pub fn withholds(&self, block: Block, share: Share) -> bool {
+        share == Share::ALL && self.withheld.contains(block)
+    }
+
+    pub fn has_offers(&self) -> bool {
+        !self.unoffered.is_empty()
+    }
+}
