@@ -16,8 +16,9 @@ use crate::{
     spec::{BlockSize, BroadcastId, Plan, Spec, Strategy},
 };
 
-/// A reader waits for a whole block at each hop, so blocks are no larger, unless there would be too many pages.
-const BLOCK_BYTES: u64 = 256 << 10;
+/// Each block costs a page and wakes its readers, and they wait for a whole one at each hop. So blocks have these sizes,
+/// unless there would be too many pages.
+const BLOCK_BYTES: (u64, u64) = (64 << 10, 256 << 10);
 const PAGES: u64 = 1 << 16;
 const BLOCK_BYTES_MAX: u64 = 2 << 20;
 
@@ -137,7 +138,11 @@ impl Object {
     pub fn hold(&self, broadcast: BroadcastId) -> Hold {
         let size = self.key.size;
         let fitting = BlockSize::fitting(Some(size)).bytes() as u64;
-        let bytes = fitting.min(BLOCK_BYTES).max(size / PAGES).min(BLOCK_BYTES_MAX).next_power_of_two();
+        let bytes = fitting
+            .clamp(BLOCK_BYTES.0, BLOCK_BYTES.1)
+            .max(size / PAGES)
+            .min(BLOCK_BYTES_MAX)
+            .next_power_of_two();
         let block_size = BlockSize::new(bytes).expect("it lies between two block sizes");
         let plan = Plan { block_size, ..Plan::new(Strategy::Swarm, Some(size)) };
         let spec = Spec { broadcast, origin: NO_ORIGIN, plan };

@@ -64,6 +64,7 @@ impl Release {
 
     /// Returns once there are bytes to send, or none are left.
     pub async fn ready(&mut self) -> Result<(), String> {
+        let mut silence = std::pin::pin!(time::sleep(TRICKLE_INTERVAL));
         while self.ready.is_empty() {
             tokio::select! {
                 piece = self.pieces.recv() => match piece {
@@ -75,7 +76,10 @@ impl Release {
                     self.reserve = lead;
                     self.trickle().await;
                 }
-                () = time::sleep(TRICKLE_INTERVAL) => self.trickle().await,
+                () = &mut silence => {
+                    silence.set(time::sleep(TRICKLE_INTERVAL));
+                    self.trickle().await;
+                }
             }
         }
         Ok(())

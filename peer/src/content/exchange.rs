@@ -26,6 +26,10 @@ use crate::{
 };
 
 const PROGRESS_INTERVAL: Seconds = 1.0;
+/// Each step of an object's check wakes a thread, its readers and their clients. So on a slow link, one waits for this
+/// much time or for this many bytes.
+const CHECK_INTERVAL: Seconds = 0.1;
+const CHECK_BYTES: u64 = 512 << 10;
 
 pub struct Exchange {
     content: Arc<Content>,
@@ -45,8 +49,8 @@ pub struct Exchange {
 /// An object is complete only once its digest has been found right.
 #[derive(Clone, Copy, PartialEq)]
 enum DigestState {
-    /// It waits for the next block.
-    Idle,
+    /// It waits for the next block, and unless there are many, until this time.
+    Idle(Seconds),
     Checking,
     /// Also for content that has no digest.
     Right,
@@ -166,7 +170,7 @@ impl Exchange {
             had_leechers: Some(false),
             progress_at: now + PROGRESS_INTERVAL,
             deferred: Deferred::default(),
-            digest: if is_object { DigestState::Idle } else { DigestState::Right },
+            digest: if is_object { DigestState::Idle(now) } else { DigestState::Right },
             outputs: VecDeque::new(),
         }
     }
@@ -216,7 +220,9 @@ impl Exchange {
             Input::DiskFailed(error) => self.notify(Notice::WriteFailed(error.to_string())),
             Input::Fed(block, hash) => self.accept_fed(block, hash, now),
             Input::DigestChecked(_) if self.digest == DigestState::Wrong => {}
-            Input::DigestChecked(Verdict::Unfinished) => self.digest = DigestState::Idle,
+            Input::DigestChecked(Verdict::Unfinished) => {
+                self.digest = DigestState::Idle(now + CHECK_INTERVAL)
+            }
             Input::DigestChecked(Verdict::Wrong) => self.refuse_object(),
             Input::DigestChecked(Verdict::Right) => {
                 self.digest = DigestState::Right;
@@ -224,7 +230,7 @@ impl Exchange {
             }
         }
         self.review_selection();
-        self.review_digest();
+        self.review_digest(now);
     }
 
     fn accept_fed(&mut self, block: Block, hash: BlockHash, now: Seconds) {
@@ -239,13 +245,14 @@ impl Exchange {
         self.transfer.handle(Event::Fed(block), now);
     }
 
-    fn review_digest(&mut self) {
-        if self.digest != DigestState::Idle {
-            return;
-        }
+    fn review_digest(&mut self, now: Seconds) {
+        let DigestState::Idle(due_at) = self.digest else { return };
         let held = self.transfer.held();
-        let next = self.content.next_block_to_check().filter(|&block| held.contains(block));
-        if next.is_some() {
+        let Some(next) = self.content.next_block_to_check().filter(|&block| held.contains(block)) else {
+            return;
+        };
+        let last_of_many = next + (CHECK_BYTES / self.content.spec.plan.block_size.bytes() as u64) as Block;
+        if due_at <= now || held.contains(last_of_many) || self.transfer.missing_blocks() == Some(0) {
             self.digest = DigestState::Checking;
             self.outputs.push_back(Output::CheckDigest { end: held.first_missing() });
         }
@@ -299,6 +306,7 @@ impl Exchange {
     }
 
     pub fn tick(&mut self, now: Seconds) {
+        self.review_digest(now);
         if self.transfer.next_wake() <= now {
             self.transfer.tick(now);
             self.review_selection();

@@ -26,8 +26,8 @@ use strew_protocol::{
 use super::{World, faults::DURATION_MAX};
 
 const TARGET: &str = "/hf/org/name/resolve/main/file";
-/// The last is larger than the smallest quota.
-const SIZES: [usize; 4] = [1, 16 << 10, 70_000, 150_000];
+/// Some are larger than the smaller quotas.
+const SIZES: [usize; 5] = [1, 64 << 10, 70_000, 200_000, 400_000];
 
 #[derive(Default)]
 pub struct Mirror {

@@ -17,6 +17,7 @@ use crate::transfer::{Action, BlockSet, Shared};
 /// The swarm gets this long to spread a block, or this many times a block's usual latency.
 const SPREADING_TIME_MIN: Seconds = 2.0;
 const SPREADING_LATENCIES: f64 = 10.0;
+const OVERDUE_LATENCIES: f64 = 3.0;
 /// Everyone waits for new blocks, so a request for an old one waits for this many offers.
 const OFFERS_PER_REQUEST: u32 = 24;
 
@@ -89,15 +90,18 @@ impl Source {
         }
     }
 
-    /// Tells all leechers of the blocks that have had their time, and of all once the last has been offered.
-    pub(super) fn publish_fed(&mut self, shared: &mut Shared) {
+    /// Tells all leechers of the blocks that have had their time. Telling them sooner at the end would take the uplink
+    /// from other objects, so then only a block that is stuck at its taker gets another.
+    pub(super) fn review_feed(&mut self, shared: &mut Shared) {
         let Some(feed) = &mut self.feed else { return };
-        let is_over = feed.unoffered.is_empty() && shared.sealed && shared.held.len() == shared.known();
-        let delay = if is_over {
-            0.0
-        } else {
-            SPREADING_TIME_MIN.max(SPREADING_LATENCIES * self.estimator.latency())
-        };
+        if feed.unoffered.is_empty() && shared.sealed {
+            let overdue_at = shared.now - OVERDUE_LATENCIES * self.estimator.latency();
+            let overdue =
+                self.links.values().flat_map(|link| &link.jobs).filter(|job| job.start.at < overdue_at);
+            feed.unoffered
+                .extend(overdue.map(|job| job.block).filter(|&block| feed.withheld.contains(block)));
+        }
+        let delay = SPREADING_TIME_MIN.max(SPREADING_LATENCIES * self.estimator.latency());
         let known_before = self.log.len();
         while let Some((_, block)) = feed.offered.pop_front_if(|(at, _)| *at + delay <= shared.now) {
             if feed.withheld.remove(block) {
@@ -117,9 +121,5 @@ impl Source {
 impl Feed {
     pub fn withholds(&self, block: Block, share: Share) -> bool {
         share == Share::ALL && self.withheld.contains(block)
-    }
-
-    pub fn has_offers(&self) -> bool {
-        !self.unoffered.is_empty()
     }
 }

@@ -310,13 +310,6 @@ impl Source {
     }
 
     pub(super) fn schedule(&mut self, shared: &mut Shared) {
-        self.fill_slots(shared);
-        if self.feed.as_ref().is_some_and(|feed| !feed.has_offers()) && shared.sealed {
-            self.publish_fed(shared);
-        }
-    }
-
-    fn fill_slots(&mut self, shared: &mut Shared) {
         while self.has_free_slot(shared) {
             if self.offer_fed(shared) {
                 continue;
@@ -445,7 +438,7 @@ impl Source {
                 }
             }
             self.review_leechers(shared);
-            self.publish_fed(shared);
+            self.review_feed(shared);
         }
         if self.job_count > 0 || self.origin.is_some() || self.feed.is_some() {
             shared.wake_source(self.heartbeat_at);
