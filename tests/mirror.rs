@@ -4,7 +4,7 @@ mod clients;
 mod faults;
 mod upstream;
 
-use std::{collections::BTreeMap, fs, io::Write, net::TcpStream, thread};
+use std::{collections::BTreeMap, fs, io::Write, net::TcpStream, process::Command, thread};
 
 use reqwest::{
     Method,
@@ -13,7 +13,7 @@ use reqwest::{
 use serde_json::{Value, json};
 
 use self::upstream::{LOGIN, MANIFEST_TYPE, TOKEN, Upstream, sha256};
-use crate::cluster::{Build, Cluster, column, has_released, noise, snapshot, wait_until};
+use crate::cluster::{Build, Cluster, column, has_released, noise, wait_until};
 
 const MIB: usize = 1 << 20;
 const WEIGHTS: &str = "/hf/org/open/resolve/main/weights.bin";
@@ -111,11 +111,10 @@ impl Mirrored {
 
     /// In any log or data folder, or at the CDN.
     fn assert_has_not_leaked(&self, secrets: &[&str]) {
-        for path in snapshot(&self.cluster.path("")).into_keys().filter(|path| !path.ends_with("auth.json")) {
-            let text =
-                String::from_utf8_lossy(&fs::read(self.cluster.path(&path)).unwrap_or_default()).into_owned();
-            assert!(secrets.iter().all(|secret| !text.contains(secret)), "{path:?}");
-        }
+        let mut grep = Command::new("grep");
+        grep.args(["-rlF", "--exclude=auth.json", &secrets.join("\n")]).arg(self.cluster.path(""));
+        let found = grep.output().unwrap();
+        assert_eq!(String::from_utf8_lossy(&found.stdout), "");
         let state = self.upstream.state();
         let at_cdn = Vec::from_iter(state.requests.iter().filter(|seen| seen.is_for_cdn));
         assert!(!at_cdn.is_empty() && at_cdn.iter().all(|seen| !seen.headers.contains_key("authorization")));

@@ -16,6 +16,11 @@ const HALF: usize = SIZE / 2;
 /// What a client has surely had when the upstream holds back the second half.
 const BEGINNING: usize = HALF - MIB / 4;
 
+fn rest_of(mut response: Response) -> std::io::Result<Vec<u8>> {
+    let mut rest = Vec::new();
+    response.read_to_end(&mut rest).map(|_| rest)
+}
+
 impl Mirrored {
     /// Each node's client gets the beginning of the weights. The first node is the one that fetches.
     fn pull_halfway(&self, nodes: &[&str]) -> Vec<Response> {
@@ -33,16 +38,16 @@ impl Mirrored {
     fn finish(&self, responses: Vec<Response>) {
         self.upstream.hold_at(None);
         for response in responses {
-            assert!(response.bytes().unwrap() == self.weights[BEGINNING..]);
+            assert!(rest_of(response).unwrap() == self.weights[BEGINNING..]);
         }
     }
 
-    /// How often the upstream has been asked for the start of a file on its CDN.
+    /// How often the upstream has been asked for the first range of the weights.
     fn downloads_begun(&self) -> usize {
         let state = self.upstream.state();
         let ranges =
             state.requests.iter().filter(|seen| seen.is_for_cdn).filter_map(|seen| seen.headers.get("range"));
-        ranges.filter(|range| range.starts_with("bytes=0-")).count()
+        ranges.filter(|range| *range == "bytes=0-2097151").count()
     }
 }
 
@@ -112,7 +117,7 @@ fn no_client_finishes_a_wrong_beginning_with_a_right_end() {
     mirrored.cluster.kill("n2");
     mirrored.upstream.hold_at(None);
     for response in responses {
-        assert!(response.bytes().is_err());
+        assert!(rest_of(response).is_err());
     }
 
     mirrored.upstream.state().lies = false;
@@ -126,6 +131,22 @@ fn no_client_finishes_a_wrong_beginning_with_a_right_end() {
 }
 
 #[test]
+fn a_node_that_feeds_wrong_bytes_is_found_out_by_each_and_passed_over() {
+    let mut mirrored = Mirrored::new(1, SIZE);
+    let wrapper = format!("env http_proxy={}", mirrored.upstream.url);
+    mirrored.cluster.through(&wrapper, |cluster| cluster.start_peer("liar", "--mirror 0"));
+    mirrored.await_mirror("liar");
+    let responses = mirrored.pull_halfway(&["liar", "n1"]);
+    mirrored.upstream.hold_at(None);
+    for response in responses {
+        assert!(rest_of(response).is_err());
+    }
+    for node in ["n1", "liar"] {
+        mirrored.assert_serves(node, WEIGHTS, &mirrored.weights);
+    }
+}
+
+#[test]
 fn a_client_that_has_left_resumes_and_none_is_left_in_silence() {
     let mirrored = Mirrored::new(1, SIZE);
     let [left, mut waiting] = mirrored.pull_halfway(&["n1", "n1"]).try_into().unwrap();
@@ -136,7 +157,7 @@ fn a_client_that_has_left_resumes_and_none_is_left_in_silence() {
     let mut more = vec![0; HALF - BEGINNING - 4096 + 2];
     waiting.read_exact(&mut more).unwrap();
     mirrored.finish(vec![resumed]);
-    assert!([more, waiting.bytes().unwrap().into()].concat() == mirrored.weights[BEGINNING..]);
+    assert!([more, rest_of(waiting).unwrap()].concat() == mirrored.weights[BEGINNING..]);
 }
 
 #[test]

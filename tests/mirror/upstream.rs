@@ -118,7 +118,7 @@ impl Upstream {
             reply.status = 206;
             reply.headers.push(("content-range", format!("bytes {first}-{last}/{}", reply.body.len())));
         }
-        let lies = state.lies && reply.is_file;
+        let lies = (state.lies || proxied_target.is_some()) && reply.is_file;
         drop(state);
         let headers =
             String::from_iter(reply.headers.iter().map(|(name, value)| format!("{name}: {value}\r\n")));

@@ -20,6 +20,8 @@ const CRAWL_PART: f64 = 0.25;
 const SPREAD_CRAWL_PART: f64 = 0.1;
 /// An object that will be there this soon is left alone.
 const REMAINING_TIME_MIN: Seconds = 10.0;
+/// A node has caught up if it is at most one part in this many of the object behind.
+const CAUGHT_UP_PARTS: u64 = 8;
 /// If this many nodes have crawled, it is the upstream that is slow.
 const CRAWLS_MAX: u32 = 3;
 /// Holders are given up when the fetching nodes get nothing for the first time, or nothing of this object for the second.
@@ -241,7 +243,14 @@ impl Holder {
         let is_slow = own.upstream_rate < CRAWL_PART * situation.lease_rate_max
             || situation.cluster_rate < CRAWL_RATE.max(CRAWL_PART * situation.cluster_rate_max)
             || own.rate_limit < next.rate_limit / 2 && own.upstream_rate > own.rate_limit as f64 / 2.0;
-        is_slow && self.age >= SETTLING_TIME && self.missing_bytes as f64 > REMAINING_TIME_MIN * self.rate
+        // A node that is far behind is not held up by the feed, and would download again what the holder has.
+        let next_missing_bytes = situation.size.saturating_sub(next.held_bytes);
+        let has_caught_up =
+            next_missing_bytes.saturating_sub(self.missing_bytes) <= situation.size / CAUGHT_UP_PARTS;
+        is_slow
+            && has_caught_up
+            && self.age >= SETTLING_TIME
+            && self.missing_bytes as f64 > REMAINING_TIME_MIN * self.rate
     }
 }
 
