@@ -6,11 +6,12 @@ import os
 import signal
 import subprocess
 import sys
+import tempfile
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
-from scenarios import Scenario
+from scenarios import MIB, Scenario
 
 
 def batch(tool: str, namespace: str | None, lines: list[str]) -> None:
@@ -23,6 +24,14 @@ def shape(device: str, mbit: float | None) -> list[str]:
     if mbit is None:
         return []
     return [f"qdisc add dev {device} root tbf rate {mbit}mbit burst 80kb latency 40ms"]
+
+
+def touch_memory(folder: Path, size: int) -> None:
+    """A virtual machine pays dearly for a page's first use, which would swamp the unshaped runs."""
+    with tempfile.TemporaryFile(dir=folder) as file:
+        zeros = bytes(MIB)
+        for _ in range(size // MIB):
+            file.write(zeros)
 
 
 class Network:

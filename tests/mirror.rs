@@ -177,6 +177,10 @@ fn headers_ranges_and_errors_are_those_of_the_upstream() {
         [&tag, "1048576", &commit, ""]
     );
     assert_eq!(upstream.state().sent_bytes, 0);
+    assert!(header(&head, "location").starts_with(&format!(
+        "http://{}/hf/org/open/resolve/{commit}/weights.bin?",
+        mirrored.mirrors["n1"]
+    )));
     mirrored.assert_serves("n1", &format!("/hf/datasets/org/open/resolve/{commit}/a/b%20c.txt"), b"");
 
     // The first is asked of an object that is cold.
@@ -282,6 +286,10 @@ fn what_is_cached_is_only_for_those_whom_the_upstream_allows() {
     mirrored.upstream.state().is_down = false;
     mirrored.upstream.state().requests.clear();
     assert_eq!(mirrored.get("n1", &mirrored.blob("image"), &[("authorization", &basic)]).status(), 200);
+    assert_eq!(
+        mirrored.get("n1", "/v2/mock/image/manifests/typo", &[("authorization", &basic)]).status(),
+        404
+    );
     assert!(!format!("{:?}", mirrored.upstream.state().requests).contains(LOGIN));
 }
 

@@ -28,8 +28,9 @@ const VERDICT_AGE_MAX: Seconds = 86_400.0;
 /// After an upstream has kept one question waiting, others do not wait for it for this long.
 const SLOW_LIFETIME: Seconds = 10.0;
 /// Different questions that wait for an answer, and all who wait for them.
-const PENDING_MAX: usize = 4096;
+const PENDING_BYTES_MAX: usize = 16 << 20;
 const WAITERS_MAX: usize = 1 << 18;
+const OUTAGES_MAX: usize = 1024;
 /// What an entry costs beside its text. It limits their number.
 const ENTRY_BYTES: usize = 1024;
 
@@ -72,6 +73,7 @@ pub struct Memory<W> {
     uses: u64,
     bytes: usize,
     pending: BTreeMap<Key, VecDeque<Waiter<W>>>,
+    pending_bytes: usize,
     waiters: usize,
     /// Each with the time until which it holds.
     outages: BTreeMap<Key, (Arc<Answer>, Seconds)>,
@@ -109,6 +111,11 @@ impl Key {
         let hash = |token: &String| blake3::derive_key("strew 2 mirror caller", token.as_bytes());
         Self { name, caller: request.authorization.as_ref().map(hash) }
     }
+
+    /// What it costs to keep, as an entry or as a question. Each has two copies of the name.
+    fn bytes(&self) -> usize {
+        ENTRY_BYTES + 2 * frame::encode(&self.name).len()
+    }
 }
 
 impl<W> Memory<W> {
@@ -121,6 +128,7 @@ impl<W> Memory<W> {
             uses: 0,
             bytes: 0,
             pending: BTreeMap::new(),
+            pending_bytes: 0,
             waiters: 0,
             outages: BTreeMap::new(),
             slow_upstreams: BTreeMap::new(),
@@ -138,7 +146,7 @@ impl<W> Memory<W> {
             return self.actions.push_back(Action::Reply(who, answer));
         }
         let is_full = self.waiters >= WAITERS_MAX
-            || self.pending.len() >= PENDING_MAX && !self.pending.contains_key(&key);
+            || self.pending_bytes >= PENDING_BYTES_MAX && !self.pending.contains_key(&key);
         if is_full {
             let busy =
                 || Answer::problem(503, "the mirror has too many open questions; try again soon").into();
@@ -147,6 +155,7 @@ impl<W> Memory<W> {
         }
         if !self.pending.contains_key(&key) {
             self.pending.insert(key.clone(), VecDeque::new());
+            self.pending_bytes += key.bytes();
             let previous = self.entries.get(&key).map(|entry| entry.answer.clone());
             self.actions.push_back(Action::Ask { key: key.clone(), request, previous });
         }
@@ -163,8 +172,12 @@ impl<W> Memory<W> {
     pub fn handle_answer(&mut self, key: Key, answer: Arc<Answer>, now: Seconds) {
         let waiters = self.pending.remove(&key).expect("only what has been asked is answered");
         self.waiters -= waiters.len();
+        self.pending_bytes -= key.bytes();
         let answer = if answer.is_outage() {
-            if self.settings.answers_alone && self.outages.len() < PENDING_MAX {
+            if self.settings.answers_alone
+                && self.outages.len() < OUTAGES_MAX
+                && !matches!(key.name, Name::HubCall { form: Some(_), .. })
+            {
                 self.outages.insert(key.clone(), (answer.clone(), now + OUTAGE_LIFETIME));
             }
             self.fallback(&key, now).unwrap_or(answer)
@@ -281,7 +294,7 @@ impl<W> Memory<W> {
 
     fn insert(&mut self, key: Key, answer: Arc<Answer>, fresh_until: Seconds) {
         self.remove(&key);
-        let bytes = ENTRY_BYTES + 2 * frame::encode(&key.name).len() + frame::encode(&answer).len();
+        let bytes = key.bytes() + frame::encode(&answer).len();
         self.uses += 1;
         self.bytes += bytes;
         self.by_use.insert(self.uses, key.clone());

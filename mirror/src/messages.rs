@@ -11,6 +11,8 @@ use crate::name::Request;
 
 /// The most bytes of an object in one reply. More would hold up the orders behind it.
 pub const RELAYED_BYTES_MAX: u64 = 512 << 10;
+/// A node that asks for no more than this only wants to keep a client waiting, with the first bytes of its range.
+pub const LEAD_BYTES_MAX: u64 = 4096;
 pub const COMMIT_HEADER: &str = "x-repo-commit";
 pub const DIGEST_HEADER: &str = "docker-content-digest";
 

@@ -127,6 +127,10 @@ fn no_client_finishes_a_wrong_beginning_with_a_right_end() {
         assert_eq!(resumed.status(), 200, "{node}");
         assert!(resumed.bytes().unwrap() == mirrored.weights);
     }
+    for (query, status) in [("", 409), ("?starts-over", 200)] {
+        let headers = [("range", "bytes=1000-"), ("user-agent", "unknown/None; hf_hub/2.8.0")];
+        assert_eq!(mirrored.get("n1", &format!("{WEIGHTS}{query}"), &headers).status(), status);
+    }
     mirrored.assert_serves("n1", "/hf/org/open/resolve/main/config.json", CONFIG);
 }
 

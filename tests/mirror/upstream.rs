@@ -102,6 +102,10 @@ impl Upstream {
         let mut lines = (&mut reader).lines().map_while(Result::ok).take_while(|line| !line.is_empty());
         let first = lines.next()?;
         let [method, target, _] = Vec::from_iter(first.split(' '))[..] else { return None };
+        // A client names the server only to a proxy, and as one this always lies.
+        let proxied_target = target.strip_prefix("http://").map(|rest| &rest[rest.find('/').unwrap()..]);
+        let is_for_cdn = is_for_cdn || target.starts_with(&format!("{}/", self.cdn_url));
+        let target = proxied_target.unwrap_or(target);
         let header =
             |line: String| line.split_once(": ").map(|(name, value)| (name.to_lowercase(), value.into()));
         let seen = Seen { target: target.into(), headers: lines.filter_map(header).collect(), is_for_cdn };

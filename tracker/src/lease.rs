@@ -51,6 +51,10 @@ pub struct Leasing {
     idle_for: Seconds,
     stalled_for: Seconds,
     spread_crawl_for: Seconds,
+    /// As `stalled_for`, but it counts the lease's holder too, and goes on when the lease moves.
+    unsupplied_for: Seconds,
+    /// As of the last review.
+    is_held: bool,
 }
 
 struct Holder {
@@ -138,6 +142,9 @@ impl Leasing {
         if upstream_bytes > 0 {
             self.has_fed = true;
             self.failing_since = None;
+            if holder.lease.route == Route::Direct {
+                self.failed.clear();
+            }
         }
     }
 
@@ -152,7 +159,9 @@ impl Leasing {
         }
         self.failed.clear();
         self.paused_until = now + RETRY_PAUSE;
-        (!self.has_fed || now - failing_since >= OUTAGE_TIMEOUT).then_some(Change::GiveUp)
+        let has_had_its_time = !self.has_fed || now - failing_since >= OUTAGE_TIMEOUT;
+        let may_come_from_peers = self.is_held && self.unsupplied_for < STALL_TIMEOUT;
+        (has_had_its_time && !may_come_from_peers).then_some(Change::GiveUp)
     }
 
     /// `elapsed` leaves out time in which the tracker was held up.
@@ -181,6 +190,9 @@ impl Leasing {
             && peer_rate < CRAWL_RATE.min(SPREAD_CRAWL_PART * self.fastest_feed)
             && situation.size.saturating_sub(held_bytes) as f64 > REMAINING_TIME_MIN * rate;
         let lasted = |time: Seconds, goes_on: bool| if goes_on && is_watched { time + elapsed } else { 0.0 };
+        let is_supplied =
+            situation.members.is_empty() || situation.members.iter().any(|member| member.rate > 0.0);
+        self.unsupplied_for = if is_supplied { 0.0 } else { self.unsupplied_for + elapsed };
         self.idle_for = lasted(self.idle_for, peer_rate == 0.0);
         self.stalled_for = lasted(self.stalled_for, rate == 0.0);
         self.spread_crawl_for = lasted(self.spread_crawl_for, is_crawling);
@@ -192,12 +204,13 @@ impl Leasing {
         if self.holder().is_some_and(|node| member(node).is_none()) {
             self.release(now);
         }
+        self.is_held = situation.is_held;
         let next = self.best_candidate(situation)?;
         let is_untried = !self.former_holders.contains_key(&next.node);
         let is_needed = match &self.holder {
             Some(holder) => holder.silent_for > SILENCE_TIMEOUT,
             None if now < self.paused_until && !is_untried => return None,
-            None if !situation.is_held || self.failing_since.is_some() => true,
+            None if !situation.is_held || !self.failed.is_empty() => true,
             None => self.idle_for >= IDLE_TIMEOUT || self.stalled_for >= STALL_TIMEOUT,
         };
         let holder = self.holder.as_ref().and_then(|holder| Some((holder, member(holder.node)?)));
@@ -327,6 +340,25 @@ mod tests {
         unreachable.members[0].rate = 0.0;
         unreachable.members[0].peer_rate = 0.0;
         assert_eq!(grants(unreachable, &[Some(10_000_000)]), [(5, 0)]);
+    }
+
+    #[test]
+    fn an_upstream_that_is_down_fails_nobody_who_gets_the_object_from_a_holder() {
+        let mut held = Situation { is_held: true, ..situation(1) };
+        let mut leasing = Leasing::default();
+        let mut given_up_at = None;
+        for second in 0..100 {
+            let rate = if second == 10 || second == 25 { 1e6 } else { 0.0 };
+            held.members[0].rate = rate;
+            held.members[0].peer_rate = rate;
+            leasing.watch(&held, 1.0);
+            if leasing.review(&held, second, second as f64).is_some()
+                && leasing.handle_failure(NodeId(0), second, second as f64).is_some()
+            {
+                given_up_at.get_or_insert(second);
+            }
+        }
+        assert!((45..55).contains(&given_up_at.unwrap()), "{given_up_at:?}");
     }
 
     #[test]

@@ -2,19 +2,20 @@
 
 mod config;
 mod hub;
+mod recent;
 mod registry;
 mod saved;
 
 use std::{
     collections::BTreeMap,
     ops::Range,
-    sync::{Arc, Mutex, mpsc::SyncSender},
-    time::{Duration, Instant},
+    sync::{Arc, mpsc::SyncSender},
+    time::Duration,
 };
 
 use futures_util::future::join_all;
 use reqwest::{Response, Url};
-use strew_protocol::{Invalid, frame, invalid, lock};
+use strew_protocol::{Invalid, frame, invalid};
 use strew_sources::{
     client::{self, Client},
     retry::Failure,
@@ -22,18 +23,18 @@ use strew_sources::{
 use strew_tracker::daemon::MirrorRequest;
 use strew_transport::Clock;
 use tokio::{
-    sync::{Semaphore, mpsc},
+    sync::{OnceCell, Semaphore, mpsc},
     task::JoinSet,
     time,
 };
 
 pub use self::config::{Config, Registry, UpstreamUrl};
-use self::{hub::Hub, registry::Registries};
+use self::{hub::Hub, recent::Recent, registry::Registries};
 use crate::{
     memory::{self, Action, Key, Memory, Settings},
-    messages::{Answer, Body, Numbered, Question, RELAYED_BYTES_MAX, Reply, UpstreamCheck},
+    messages::{Answer, Body, LEAD_BYTES_MAX, Numbered, Question, RELAYED_BYTES_MAX, Reply, UpstreamCheck},
     name::{HUB, Name, Request},
-    place::{self, Place},
+    place::{self, OpenError, Place},
 };
 
 /// Questions that wait for the resolver. Then QUIC holds their senders back.
@@ -48,9 +49,6 @@ const CHECK_TIMEOUT: Duration = Duration::from_secs(5);
 const ANSWER_MEBIBYTES_MAX: usize = 16;
 /// A question has a path and headers of 64 KiB at most, and a form of 1 MiB.
 const QUESTION_BYTES_MAX: usize = 2 << 20;
-/// Where the relayed objects' redirects have led is remembered for this long, and for this many.
-const PLACE_LIFETIME: Duration = Duration::from_secs(30);
-const PLACES_MAX: usize = 1024;
 
 struct Resolver {
     upstreams: Arc<Upstreams>,
@@ -65,7 +63,10 @@ struct Upstreams {
     client: Client,
     all: BTreeMap<String, Upstream>,
     registries: Registries,
-    places: Mutex<BTreeMap<Key, (Place, Instant)>>,
+    /// Where the relayed objects' redirects have led.
+    places: Recent<Key, Place>,
+    /// By their ranges. Every node asks for the same when an object is slow to begin.
+    leads: Recent<(Key, u64, u64), Arc<OnceCell<Vec<u8>>>>,
 }
 
 struct Upstream {
@@ -98,7 +99,8 @@ pub fn start(config: Config) -> Result<Option<mpsc::Sender<MirrorRequest>>, Inva
             client: place::http_client()?,
             all,
             registries,
-            places: Mutex::default(),
+            places: Recent::default(),
+            leads: Recent::default(),
         }),
         memory: Memory::new(Settings::TRACKER, saved::load(&folder)),
         saved: saved::start_writer(folder),
@@ -254,33 +256,32 @@ impl Upstreams {
             invalid!("the tracker relays at most {RELAYED_BYTES_MAX} bytes at once");
         }
         let key = Key::new(self.parse(request)?, request);
-        let _turn = self.all[key.name.upstream()].turns_for_bytes.acquire().await;
-        let known =
-            lock(&self.places).get(&key).filter(|(_, since)| since.elapsed() < PLACE_LIFETIME).cloned();
-        let (place, since) = match known {
-            Some(known) => known,
-            None => {
-                let (url, authorization, _) = self.locate(&key.name, request).await?;
-                (Place::new(url, authorization.as_deref()), Instant::now())
-            }
-        };
-        let mut body = match place.open(&self.client, &range, size).await {
-            Ok(body) => body,
-            Err(error) => {
-                lock(&self.places).remove(&key);
-                return Err(error.why().into());
-            }
-        };
-        self.remember_place(key, body.place.clone(), since);
-        body.read_all(range).await
+        if range.end - range.start > LEAD_BYTES_MAX {
+            return self.download(key, request, size, range).await;
+        }
+        let lead = self.leads.get_or_insert((key.clone(), range.start, range.end), Arc::default);
+        lead.get_or_try_init(|| self.download(key, request, size, range)).await.cloned()
     }
 
-    fn remember_place(&self, key: Key, place: Place, since: Instant) {
-        let mut places = lock(&self.places);
-        places.retain(|_, (_, since)| since.elapsed() < PLACE_LIFETIME);
-        if places.len() < PLACES_MAX {
-            places.insert(key, (place, since));
-        }
+    async fn download(
+        &self,
+        key: Key,
+        request: &Request,
+        size: u64,
+        range: Range<u64>,
+    ) -> Result<Vec<u8>, Failure> {
+        let _turn = self.all[key.name.upstream()].turns_for_bytes.acquire().await;
+        let place = match self.places.get(&key) {
+            Some(place) => place,
+            None => {
+                let (url, authorization, _) = self.locate(&key.name, request).await?;
+                Place::new(url, authorization.as_deref())
+            }
+        };
+        let opened = place.open(&self.client, &range, size).await;
+        let mut body = opened.inspect_err(|_| self.places.remove(&key)).map_err(OpenError::why)?;
+        self.places.get_or_insert(key, || body.place.clone());
+        body.read_all(range).await
     }
 
     async fn check(&self, name: &str, url: &Url) -> UpstreamCheck {

@@ -47,6 +47,9 @@ const CHUNKS_MAX: (usize, usize) = (4096, 2);
 const TRIES_MAX: u32 = 3;
 const FIRST_PAUSE: Duration = Duration::from_millis(200);
 const ASKED_PAUSE_MAX: Duration = Duration::from_secs(5);
+const QUICK_FAILURE: Duration = Duration::from_secs(1);
+/// The ranges that a node has asked the tracker for. More would hold up its orders.
+const RELAYS_MAX: usize = 16;
 /// A node that has found no route to an upstream takes that for granted for this long.
 const NO_ROUTE_LIFETIME: Duration = Duration::from_secs(60);
 
@@ -58,6 +61,7 @@ pub struct Downloads {
     tracker: Tracker,
     runtime: runtime::Handle,
     room_ahead: Arc<Semaphore>,
+    relays: Semaphore,
     /// By upstream. Only listed ones get this far.
     no_route: Mutex<HashMap<String, (Instant, String)>>,
 }
@@ -90,6 +94,7 @@ impl Downloads {
             tracker,
             runtime: runtime::Handle::current(),
             room_ahead: Arc::new(Semaphore::new(AHEAD_BYTES_MAX)),
+            relays: Semaphore::new(RELAYS_MAX),
             no_route: Mutex::default(),
         })
     }
@@ -98,6 +103,7 @@ impl Downloads {
 impl Source {
     /// The tracker downloads these few bytes.
     pub async fn relay(&self, range: Range<u64>) -> Result<Bytes, String> {
+        let _turn = self.downloads.relays.acquire().await;
         let len = range.end - range.start;
         let question =
             Question::Relay { request: Request::clone(&self.request), size: self.object.key.size, range };
@@ -209,10 +215,15 @@ impl Download {
         {
             return Err(why.clone());
         }
+        let began = Instant::now();
         let mut failures = 0;
         loop {
             match self.open(range).await? {
                 Ok(body) => return Ok(body),
+                // One connection that is reset says nothing about the route, and a quick failure is cheap to repeat.
+                Err(OpenError::Unreachable(_)) if failures == 0 && began.elapsed() < QUICK_FAILURE => {
+                    failures += 1
+                }
                 Err(OpenError::Unreachable(Invalid(why))) => {
                     lock(no_route).insert(upstream.into(), (Instant::now(), why.clone()));
                     return Err(why);

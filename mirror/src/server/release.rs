@@ -15,11 +15,15 @@ use super::{
     download::Source,
     reader::{self, Piece},
 };
+use crate::messages::LEAD_BYTES_MAX;
 
 /// A client of the Hub gives up after 10 s of silence.
 const TRICKLE_INTERVAL: Duration = Duration::from_secs(2);
 /// At that pace, this lasts for two hours.
 const RESERVE_BYTES: usize = 4096;
+/// Of a reserve as short as this, a byte goes only in one of this many intervals.
+const SCARCE_BYTES: usize = 256;
+const SCARCE_INTERVALS: u32 = 4;
 /// So small an object is not worth streaming, and a client gets a proper error if it is wrong.
 const SMALL_BYTES: u64 = 256 << 10;
 /// If the range's first bytes have not come after this many intervals, as when it lies far ahead, the tracker is asked.
@@ -139,7 +143,8 @@ impl Release {
 
     async fn trickle(&mut self) {
         self.silent_intervals += 1;
-        if self.reserve.len() > 1 {
+        let is_due = self.reserve.len() > SCARCE_BYTES || self.silent_intervals % SCARCE_INTERVALS == 1;
+        if self.reserve.len() > 1 && is_due {
             let byte = self.reserve.get_u8();
             if !self.has_begun {
                 self.sent_lead.push(byte);
@@ -147,7 +152,7 @@ impl Release {
             self.release_unverified(vec![byte].into()).await;
         } else if !self.has_begun && self.silent_intervals == LEAD_INTERVALS {
             let source = self.source.clone();
-            let lead = self.range.start..self.range.end.min(self.range.start + RESERVE_BYTES as u64);
+            let lead = self.range.start..self.range.end.min(self.range.start + LEAD_BYTES_MAX);
             self.lead.spawn(async move { source.relay(lead).await });
         }
     }

@@ -28,6 +28,9 @@ const CHALLENGE: &str = "Basic realm=\"strew mirror\"";
 /// What podman and skopeo answer to that when they have no password.
 const EMPTY_LOGIN: &str = "Basic Og==";
 
+/// Marks the URL that the Hub's client is given for a download.
+const STARTS_OVER: &str = "starts-over";
+
 pub type Response = http::Response<UnsyncBoxBody<Bytes, io::Error>>;
 
 impl Server {
@@ -64,16 +67,21 @@ impl Server {
             object: Object { key: key.clone(), name: name.shown() },
             request: Arc::new(Request { target: target.clone(), ..request }),
         };
-        self.object_response(head, &answer, source).await
+        let mut response = self.object_response(head, &answer, source).await?;
+        // The Hub's client downloads from there, and so gets the file that it has just been told of, also if its branch moves.
+        if head.method == Method::HEAD && !is_for_registry(head) {
+            set(&mut response, "location", &format!("{}{target}?{STARTS_OVER}", origin(head)));
+        }
+        Ok(response)
     }
 
-    /// A client has one login for the mirror, whichever registry it pulls from. So that goes only to one that demands it,
-    /// and `request` keeps it only then.
+    /// A client may have one login for the mirror, whichever registry it pulls from. So that goes only to one that demands
+    /// it, and `request` keeps it only then.
     async fn resolve(&self, name: &Name, request: &mut Request) -> Arc<Answer> {
         if name.repository().is_some() && request.authorization.is_some() {
             let anonymous = Request { authorization: None, ..request.clone() };
             let answer = self.tracker.resolve(name.clone(), anonymous.clone()).await;
-            if answer.is_success() {
+            if !matches!(answer.status, 401 | 403) {
                 *request = anonymous;
                 return answer;
             }
@@ -88,34 +96,28 @@ impl Server {
         source: Source,
     ) -> Result<Response, Answer> {
         let ObjectKey { digest, size } = source.object.key.clone();
-        let mut range = requested_range(head, answer, size)?;
-        let body = if head.method == Method::HEAD {
-            full(Bytes::new())
-        } else if size == 0 {
-            if Digest::of(digest.algorithm(), b"") != digest {
-                return Err(Answer::problem(
-                    502,
-                    "the upstream names no bytes, and a digest that is not theirs",
-                ));
+        if size == 0 && Digest::of(digest.algorithm(), b"") != digest {
+            return Err(Answer::problem(502, "the upstream names no bytes, and a digest that is not theirs"));
+        }
+        let range = requested_range(head, answer, size)?;
+        if head.method == Method::HEAD || size == 0 {
+            return Ok(ranged_response(answer, None, size, full(Bytes::new())));
+        }
+        let is_resuming = range.as_ref().is_some_and(|range| range.start > 0) && is_open_ended(head);
+        if !is_resuming || self.doubts.may_resume(&digest, None) {
+            let release = self.release(source.clone(), range.clone().unwrap_or(0..size)).await?;
+            // The transfer that the client's beginning has come from may have ended meanwhile.
+            if !is_resuming || release.may_resume() {
+                return Ok(ranged_response(answer, range, size, streamed(release)));
             }
-            full(Bytes::new())
-        } else {
-            // The transfer that a client's beginning has come from may end while the range's first bytes are awaited.
-            let is_resuming = |range: &mut Range<u64>| range.start > 0 && is_open_ended(head);
-            range.take_if(|range| is_resuming(range) && !self.doubts.may_resume(&digest, None));
-            let may_be_doubted = range.as_mut().is_some_and(is_resuming);
-            let mut release = self.release(source.clone(), range.clone().unwrap_or(0..size)).await?;
-            if may_be_doubted && !release.may_resume() {
-                range = None;
-                release = self.release(source, 0..size).await?;
-            }
-            let next = async |mut release: Release| {
-                let bytes = release.next().await.map_err(io::Error::other)?;
-                Ok(bytes.map(|bytes| (Frame::data(bytes), release)))
-            };
-            StreamBody::new(stream::try_unfold(release, next)).boxed_unsync()
-        };
-        Ok(ranged_response(answer, range, size, body))
+        }
+        if !can_start_over(head) {
+            return Err(Answer::problem(
+                409,
+                "an earlier response with this file was never verified; read it from its start",
+            ));
+        }
+        Ok(ranged_response(answer, None, size, streamed(self.release(source, 0..size).await?)))
     }
 
     /// The status waits for the first bytes, so that a failure until then is a proper error.
@@ -164,7 +166,22 @@ fn is_ping(head: &Parts) -> bool {
 }
 
 fn is_open_ended(head: &Parts) -> bool {
-    head.headers.get(header::RANGE).is_some_and(|range| range.as_bytes().ends_with(b"-"))
+    text(head, "range").ends_with('-')
+}
+
+/// Whether the client notices that it gets the whole for a range. The streams of the Hub's `HfFileSystem` do not.
+fn can_start_over(head: &Parts) -> bool {
+    !text(head, "user-agent").contains("hf_hub/") || head.uri.query() == Some(STARTS_OVER)
+}
+
+/// How the client has reached the mirror, which may be through a proxy that speaks TLS.
+fn origin(head: &Parts) -> String {
+    let scheme = if text(head, "x-forwarded-proto") == "https" { "https" } else { "http" };
+    Authority::try_from(text(head, "host")).map(|host| format!("{scheme}://{host}")).unwrap_or_default()
+}
+
+fn text<'a>(head: &'a Parts, header: &str) -> &'a str {
+    head.headers.get(header).and_then(|value| value.to_str().ok()).unwrap_or_default()
 }
 
 /// `None` for the whole, which is also the answer to several ranges, and to one that makes no sense.
@@ -212,10 +229,8 @@ fn plain_response(head: &Parts, answer: &Answer) -> Response {
         Body::Object(..) => unreachable!("an object is read from the cache"),
     };
     if let Some(target) = &answer.next_page {
-        let host = head.headers.get(header::HOST).and_then(|host| Authority::try_from(host.as_bytes()).ok());
         // The Hub's client takes the link as it is, and those of registries take only a path.
-        let origin =
-            host.filter(|_| !is_for_registry(head)).map(|host| format!("http://{host}")).unwrap_or_default();
+        let origin = if is_for_registry(head) { String::new() } else { origin(head) };
         set(&mut response, "link", &format!("<{origin}{target}>; rel=\"next\""));
     }
     response
@@ -265,6 +280,14 @@ fn ranged_response(
     }
     set(&mut response, "content-length", &range.map_or(size, |range| range.end - range.start).to_string());
     response
+}
+
+fn streamed(release: Release) -> UnsyncBoxBody<Bytes, io::Error> {
+    let next = async |mut release: Release| {
+        let bytes = release.next().await.map_err(io::Error::other)?;
+        Ok(bytes.map(|bytes| (Frame::data(bytes), release)))
+    };
+    StreamBody::new(stream::try_unfold(release, next)).boxed_unsync()
 }
 
 fn full(bytes: Bytes) -> UnsyncBoxBody<Bytes, io::Error> {

@@ -154,6 +154,7 @@ struct Shared {
     /// For each page, the number of blocks up to its end.
     page_ends: Vec<u32>,
     sealed: bool,
+    is_object: bool,
     now: Seconds,
     /// For the leecher half, and for the source half.
     wake_at: [Seconds; 2],
@@ -201,6 +202,7 @@ impl Transfer {
             held_in_part: BlockSet::default(),
             page_ends: Vec::new(),
             sealed: false,
+            is_object: false,
             now,
             wake_at: [now; 2],
             links_made: 0,
@@ -223,7 +225,7 @@ impl Transfer {
     /// From now on, blocks are asked for nearly in order, since a reader waits for the first that is missing. And any
     /// source may offer blocks, since any may be the one that gets them from the upstream.
     pub fn fetch_as_object(&mut self) {
-        self.leecher.is_for_object = true;
+        self.shared.is_object = true;
     }
 
     pub fn origin(plan: Plan, now: Seconds) -> Self {

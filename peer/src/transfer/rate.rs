@@ -101,6 +101,10 @@ impl RateEstimator {
         self.window_limit + self.window_limit.min(self.first_window)
     }
 
+    pub fn delivered(&self) -> u64 {
+        self.delivered
+    }
+
     pub fn rate(&self) -> f64 {
         self.rate
     }

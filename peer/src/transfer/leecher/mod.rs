@@ -42,7 +42,6 @@ pub struct Leecher {
     spares: Vec<Contact>,
     has_tracker: bool,
     pub(super) looks: bool,
-    pub(super) is_for_object: bool,
     /// One past the highest block that has been requested.
     requested_end: Block,
     /// Blocks that are being looked for on this node.
@@ -125,7 +124,6 @@ impl Leecher {
             spares: Vec::new(),
             has_tracker: true,
             looks: false,
-            is_for_object: false,
             requested_end: 0,
             sought: BlockSet::default(),
             deferred: BlockSet::default(),
@@ -265,14 +263,14 @@ impl Leecher {
                 let is_valid = self.learn(shared, index, pages, &[Run { first: block, count: 1 }]);
                 let link = &mut self.links[index];
                 link.offers.push(block);
-                if is_valid && self.is_for_object {
+                if is_valid && shared.is_object {
                     link.offered.insert(block);
                     if shared.held.contains(block) {
                         shared.act(Action::ToSource(link.id, ToSource::Got(block)));
                     }
                 }
                 is_valid
-                    && (link.node == self.origin || self.is_for_object)
+                    && (link.node == self.origin || shared.is_object)
                     && link.offers.len() <= REQUESTS_MAX
             }
             ToLeecher::Refused { block, gone } => {

@@ -45,6 +45,10 @@ impl Leecher {
 
     /// Pages come from one source at a time, and from the origin only if nobody else has them.
     fn request_pages(&mut self, shared: &mut Shared) {
+        // An object has a page for each block. Asking only when a block waits for its page brings several at once.
+        if shared.is_object && self.frontier <= shared.known() {
+            return;
+        }
         let first = shared.pages();
         let patience = 3.0 * self.estimator.latency() + JITTER;
         let asked = match &self.page_request {
@@ -133,7 +137,7 @@ impl Leecher {
 
     /// A reader waits for the very first block, and for any that later ones have left behind.
     fn candidate_count(&self, shared: &Shared, earliest: Option<Block>) -> usize {
-        if !self.is_for_object {
+        if !shared.is_object {
             return CANDIDATES;
         }
         let count = ((self.estimator.rate() * IN_ORDER_SECONDS) as usize)

@@ -14,10 +14,17 @@ use strew_protocol::{
 use super::{Link, Source};
 use crate::transfer::{Action, BlockSet, Shared};
 
+/// So few blocks cost the uplink little, and their readers would notice each detour.
+const UNRATIONED_BLOCKS_MAX: u64 = 4;
 /// The swarm gets this long to spread a block, or this many times a block's usual latency.
 const SPREADING_TIME_MIN: Seconds = 2.0;
 const SPREADING_LATENCIES: f64 = 10.0;
+/// With less breadth, leechers have so few sources that a taker may have no path to some. They then wait only this part.
+const WIDE_BREADTH: usize = 4;
+const NARROW_PART: f64 = 0.25;
 const OVERDUE_LATENCIES: f64 = 3.0;
+/// At first, one more offer may be on its way for each that has arrived, unless one takes this long.
+const START_TIMEOUT: Seconds = 0.5;
 /// Everyone waits for new blocks, so a request for an old one waits for this many offers.
 const OFFERS_PER_REQUEST: u32 = 24;
 
@@ -33,6 +40,9 @@ pub struct Feed {
 
 impl Source {
     pub(in crate::transfer) fn gain_from_upstream(&mut self, shared: &mut Shared, block: Block) {
+        if shared.plan.size.is_some_and(|size| shared.plan.block_size.count(size) <= UNRATIONED_BLOCKS_MAX) {
+            return self.gain(shared, block);
+        }
         let feed = self.feed.get_or_insert_default();
         feed.withheld.insert(block);
         feed.unoffered.insert(block);
@@ -62,6 +72,11 @@ impl Source {
             .is_some_and(|link| link.share != Share::ALL || feed.offers_in_a_row >= OFFERS_PER_REQUEST)
         {
             feed.offers_in_a_row = 0;
+            return false;
+        }
+        // Readers wait for the very first block, which would share the uplink with a whole window of others.
+        let is_starting = self.slots.front().is_some_and(|&(at, ..)| shared.now < at + START_TIMEOUT);
+        if is_starting && self.slots.len() as u64 > self.estimator.delivered() {
             return false;
         }
         let Some(&block) = feed.unoffered.first() else { return false };
@@ -101,7 +116,8 @@ impl Source {
             feed.unoffered
                 .extend(overdue.map(|job| job.block).filter(|&block| feed.withheld.contains(block)));
         }
-        let delay = SPREADING_TIME_MIN.max(SPREADING_LATENCIES * self.estimator.latency());
+        let part = if shared.plan.breadth() < WIDE_BREADTH { NARROW_PART } else { 1.0 };
+        let delay = part * SPREADING_TIME_MIN.max(SPREADING_LATENCIES * self.estimator.latency());
         let known_before = self.log.len();
         while let Some((_, block)) = feed.offered.pop_front_if(|(at, _)| *at + delay <= shared.now) {
             if feed.withheld.remove(block) {

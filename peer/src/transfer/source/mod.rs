@@ -387,8 +387,8 @@ impl Source {
     pub(super) fn note_page(&mut self, shared: &mut Shared, blocks: std::ops::Range<Block>) {
         match self.origin {
             Some(_) => self.produce(shared, blocks),
-            // Each offer names the pages, and telling all leechers of each would cost a few percent of the uplink.
-            None if self.feed.is_some() => {}
+            // An object's pages are named with its blocks. It has too many for each to be news.
+            None if shared.is_object => {}
             None => self.announce(shared),
         }
     }
