@@ -216,6 +216,22 @@ fn headers_ranges_and_errors_are_those_of_the_upstream() {
 }
 
 #[test]
+fn a_moved_tag_and_a_moved_branch_are_seen() {
+    let mirrored = Mirrored::new(1, 1);
+    let digest = || {
+        header(&mirrored.get("n1", "/v2/mock/image/manifests/latest", &[]), "docker-content-digest")
+            .to_owned()
+    };
+    let commit = || header(&mirrored.get("n1", WEIGHTS, &[]), "x-repo-commit").to_owned();
+    let before = (digest(), commit());
+    mirrored.upstream.add("weights.bin", b"new");
+    assert_eq!((digest(), commit()), before);
+    wait_until("the branch has moved", || commit() != before.1);
+    mirrored.assert_serves("n1", WEIGHTS, b"new");
+    assert_eq!(digest(), sha256(&mirrored.upstream.state().manifest()));
+}
+
+#[test]
 fn only_listed_upstreams_are_contacted_and_only_to_read() {
     let mirrored = Mirrored::new(1, 1);
     let other = Upstream::start();
@@ -357,6 +373,8 @@ fn a_master_and_a_worker_mirror_by_their_variables_and_count_the_bytes() {
         let metrics = mirrored.http.get(url).send().unwrap().text().unwrap();
         assert!(metrics.lines().any(|found| found == line), "{line} is not in {metrics}");
     }
+    let page = format!("{}mirror", mirrored.cluster.daemon("tracker").await_log("web UI at "));
+    assert!(mirrored.http.get(page).send().unwrap().text().unwrap().contains("hf/org/open/weights.bin"));
 }
 
 #[test]

@@ -186,7 +186,9 @@ fn containerd_and_skopeo_pull_from_docker_registry_with_the_packaged_settings() 
 
     let folder = tempfile::tempdir().unwrap();
     let top = folder.path().display();
-    fs::write(folder.path().join("config"), format!("version = 2\ndisabled_plugins = [\"io.containerd.grpc.v1.cri\", \"io.containerd.internal.v1.opt\"]")).unwrap();
+    let config =
+        "version = 2\ndisabled_plugins = ['io.containerd.grpc.v1.cri', 'io.containerd.internal.v1.opt']";
+    fs::write(folder.path().join("config"), config).unwrap();
     let line = format!(
         "-nm {} --config {top}/config --root {top}/root --state {top}/state --address {top}/socket",
         containerd.display()

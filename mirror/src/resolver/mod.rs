@@ -66,8 +66,11 @@ struct Upstreams {
     /// Where the relayed objects' redirects have led.
     places: Recent<Key, Place>,
     /// By their ranges. Every node asks for the same when an object is slow to begin.
-    leads: Recent<(Key, u64, u64), Arc<OnceCell<Vec<u8>>>>,
+    leads: Recent<(Key, u64, u64), SharedBytes>,
 }
+
+/// The first task that needs them downloads them.
+type SharedBytes = Arc<OnceCell<Vec<u8>>>;
 
 struct Upstream {
     url: Url,

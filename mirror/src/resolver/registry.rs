@@ -48,9 +48,12 @@ pub struct Registries {
     pub all: Vec<Registry>,
     auth_file: Option<PathBuf>,
     credentials: Mutex<Credentials>,
-    /// By repository and caller's credentials. Each is locked while it is renewed, so that happens once.
-    logins: Mutex<HashMap<(String, Option<String>), Arc<tokio::sync::Mutex<Option<Login>>>>>,
+    /// By repository and caller's credentials.
+    logins: Mutex<HashMap<(String, Option<String>), LoginSlot>>,
 }
+
+/// It is locked while it is renewed, so that happens once.
+type LoginSlot = Arc<tokio::sync::Mutex<Option<Login>>>;
 
 /// What a registry accepts for one repository.
 #[derive(Clone)]
@@ -220,7 +223,7 @@ impl Registries {
         Ok((response, login))
     }
 
-    fn login_slot(&self, call: &Call) -> Arc<tokio::sync::Mutex<Option<Login>>> {
+    fn login_slot(&self, call: &Call) -> LoginSlot {
         let mut logins = lock(&self.logins);
         if logins.len() >= LOGINS_MAX {
             logins.clear();

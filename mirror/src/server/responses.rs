@@ -99,7 +99,7 @@ impl Server {
         if size == 0 && Digest::of(digest.algorithm(), b"") != digest {
             return Err(Answer::problem(502, "the upstream names no bytes, and a digest that is not theirs"));
         }
-        let range = requested_range(head, answer, size)?;
+        let range = requested_range(head, answer, size).map_err(|refusal| *refusal)?;
         if head.method == Method::HEAD || size == 0 {
             return Ok(ranged_response(answer, None, size, full(Bytes::new())));
         }
@@ -185,7 +185,7 @@ fn text<'a>(head: &'a Parts, header: &str) -> &'a str {
 }
 
 /// `None` for the whole, which is also the answer to several ranges, and to one that makes no sense.
-fn requested_range(head: &Parts, answer: &Answer, size: u64) -> Result<Option<Range<u64>>, Answer> {
+fn requested_range(head: &Parts, answer: &Answer, size: u64) -> Result<Option<Range<u64>>, Box<Answer>> {
     let is_same = |tag: &HeaderValue| answer.header("etag").is_some_and(|own| tag == own);
     let range =
         head.headers.get(header::RANGE).filter(|_| head.headers.get(header::IF_RANGE).is_none_or(is_same));
@@ -201,7 +201,7 @@ fn requested_range(head: &Parts, answer: &Answer, size: u64) -> Result<Option<Ra
             let mut refusal =
                 Answer::problem(416, format!("the range begins after the last of {size} bytes"));
             refusal.set_header("content-range", format!("bytes */{size}"));
-            Err(refusal)
+            Err(refusal.into())
         }
         _ => Ok(None),
     }

@@ -184,7 +184,8 @@ impl Tracker {
             return;
         }
         let known = self.objects.by_key.get(&object.key).into_iter().flatten().copied();
-        let best = known.max_by_key(|&known| (self.is_object_held(known), self.broadcasts.contains(known)));
+        let running = known.clone().find(|&known| self.broadcasts.contains(known));
+        let best = running.or_else(|| known.max_by_key(|&known| self.is_object_held(known)));
         let hold = match best {
             Some(broadcast) => self.objects.swarms[&broadcast].hold.clone(),
             None if self.awaits_nodes(now) && self.objects.early_wants.len() < EARLY_WANTS_MAX => {

@@ -21,7 +21,7 @@ const SPREADING_TIME_MIN: Seconds = 2.0;
 const SPREADING_LATENCIES: f64 = 10.0;
 /// With less breadth, leechers have so few sources that a taker may have no path to some. They then wait only this part.
 const WIDE_BREADTH: usize = 4;
-const NARROW_PART: f64 = 0.25;
+const NARROW_PART: f64 = 0.5;
 const OVERDUE_LATENCIES: f64 = 3.0;
 /// At first, one more offer may be on its way for each that has arrived, unless one takes this long.
 const START_TIMEOUT: Seconds = 0.5;
