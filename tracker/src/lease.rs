@@ -205,8 +205,9 @@ impl Leasing {
             self.release(now);
         }
         self.is_held = situation.is_held;
-        let next = self.best_candidate(situation)?;
-        let is_untried = !self.former_holders.contains_key(&next.node);
+        // A holder that is alone and silent may not know of its lease, and gets a new one.
+        let next = self.best_candidate(situation).or_else(|| member(self.holder()?))?;
+        let is_untried = !self.former_holders.contains_key(&next.node) && self.holder() != Some(next.node);
         let is_needed = match &self.holder {
             Some(holder) => holder.silent_for > SILENCE_TIMEOUT,
             None if now < self.paused_until && !is_untried => return None,
@@ -318,7 +319,8 @@ mod tests {
         let (fast, slow) = (Some(10_000_000), Some(100_000));
         assert_eq!(grants(situation(3), &[fast; 3]), [(0, 0)]);
         assert_eq!(grants(situation(2), &[slow, fast]), [(0, 0), (4, 1)]);
-        assert_eq!(grants(situation(1), &[None]), [(0, 0)]);
+        assert_eq!(grants(situation(1), &[slow]), [(0, 0)]);
+        assert_eq!(grants(situation(1), &[None])[..2], [(0, 0), (4, 0)]);
         assert_eq!(grants(situation(6), &[slow; 6]), [(0, 0), (4, 1), (8, 2), (12, 3)]);
 
         let mut ahead = situation(4);

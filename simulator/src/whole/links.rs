@@ -305,7 +305,8 @@ impl World {
                 id,
                 move || content.receive(arrival),
                 move |world, input| {
-                    if let Input::Event(Event::Corrupt(_)) = input {
+                    // An upstream that has told two nodes different things has given them different pages.
+                    if matches!(input, Input::Event(Event::Corrupt(_))) && !world.mirror.has_lied {
                         world.fail("a source has sent bytes that it had not verified".into());
                     }
                     world.tell_transfer(id, input);

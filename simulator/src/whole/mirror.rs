@@ -35,7 +35,7 @@ pub struct Mirror {
     versions: Vec<(Seconds, Rc<Version>)>,
     down_until: Seconds,
     lies_until: Seconds,
-    has_lied: bool,
+    pub has_lied: bool,
     /// By host.
     no_route_until: BTreeMap<usize, Seconds>,
     crawls_until: BTreeMap<usize, Seconds>,

@@ -76,6 +76,14 @@ impl Objects {
         }
     }
 
+    fn release_lease_of(&mut self, id: NodeId, broadcast: BroadcastId, now: Seconds) {
+        if let Some(swarm) =
+            self.swarms.get_mut(&broadcast).filter(|swarm| swarm.leasing.holder() == Some(id))
+        {
+            swarm.leasing.release(now);
+        }
+    }
+
     /// The object's name is taken from the dest, which has made it fit to be shown.
     fn insert(&mut self, hold: Hold) -> &mut Swarm {
         let object = Object::of(&hold.dest, &hold.spec.plan).expect("it is an object's hold");
@@ -147,11 +155,9 @@ impl Tracker {
     fn resume_object(&mut self, id: NodeId, hold: &Hold, lease: Option<Lease>, now: Seconds) {
         let broadcast = hold.spec.broadcast;
         self.objects.active.insert(broadcast);
-        let leasing = &mut self.objects.swarms.get_mut(&broadcast).expect("it has been taken up").leasing;
         // Whatever the node was granted in its last session, it has only what it says now.
-        if leasing.holder() == Some(id) {
-            leasing.release(now);
-        }
+        self.objects.release_lease_of(id, broadcast, now);
+        let leasing = &mut self.objects.swarms.get_mut(&broadcast).expect("it has been taken up").leasing;
         if lease.is_some_and(|lease| !leasing.adopt(id, lease)) {
             self.order_object(id, ObjectOrder::Lease { broadcast, lease: None });
         }
@@ -200,7 +206,8 @@ impl Tracker {
             }
         };
         let broadcast = hold.spec.broadcast;
-        // A node that asks has no copy, whatever it has said before.
+        // A node that asks has no copy and no lease, whatever it has said or been told before.
+        self.objects.release_lease_of(id, broadcast, now);
         self.nodes.get_mut(id).expect("the node is alive").holdings.remove(&broadcast);
         self.objects.active.insert(broadcast);
         if self.broadcasts.get(&broadcast).is_none_or(|running| running.is_over())
