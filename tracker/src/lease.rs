@@ -22,8 +22,8 @@ const SPREAD_CRAWL_PART: f64 = 0.1;
 const REMAINING_TIME_MIN: Seconds = 10.0;
 /// A node has caught up if it is at most one part in this many of the object behind.
 const CAUGHT_UP_PARTS: u64 = 8;
-/// If this many nodes have crawled, it is the upstream that is slow.
-const CRAWLS_MAX: u32 = 3;
+/// If the lease has left this many nodes that crawled, it is the upstream that is slow.
+const CRAWLS_MAX: u32 = 2;
 /// Holders are given up when the fetching nodes get nothing for the first time, or nothing of this object for the second.
 const IDLE_TIMEOUT: Seconds = 6.0;
 const STALL_TIMEOUT: Seconds = 20.0;
@@ -321,7 +321,7 @@ mod tests {
         assert_eq!(grants(situation(2), &[slow, fast]), [(0, 0), (4, 1)]);
         assert_eq!(grants(situation(1), &[slow]), [(0, 0)]);
         assert_eq!(grants(situation(1), &[None])[..2], [(0, 0), (4, 0)]);
-        assert_eq!(grants(situation(6), &[slow; 6]), [(0, 0), (4, 1), (8, 2), (12, 3)]);
+        assert_eq!(grants(situation(6), &[slow; 6]), [(0, 0), (4, 1), (8, 2)]);
 
         let mut ahead = situation(4);
         ahead.members[0].held_bytes = 2;

@@ -28,7 +28,7 @@ use crate::{
 const PROGRESS_INTERVAL: Seconds = 1.0;
 /// Each step of an object's check wakes a thread, its readers and their clients. So on a slow link, one waits for this
 /// much time or for this many bytes.
-const CHECK_INTERVAL: Seconds = 0.1;
+const CHECK_INTERVAL: Seconds = 0.25;
 const CHECK_BYTES: u64 = 512 << 10;
 
 pub struct Exchange {
