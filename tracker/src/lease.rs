@@ -203,6 +203,11 @@ impl Leasing {
         let member = |node: NodeId| situation.members.iter().find(|member| member.node == node);
         if self.holder().is_some_and(|node| member(node).is_none()) {
             self.release(now);
+            // It has finished, so the round of tries is over, and the others get the rest from it.
+            if situation.is_held {
+                self.failed.clear();
+                self.failing_since = None;
+            }
         }
         self.is_held = situation.is_held;
         // A holder that is alone and silent may not know of its lease, and gets a new one.
@@ -361,6 +366,16 @@ mod tests {
             }
         }
         assert!((45..55).contains(&given_up_at.unwrap()), "{given_up_at:?}");
+    }
+
+    #[test]
+    fn nobody_downloads_once_a_node_has_finished_after_others_have_failed() {
+        let mut leasing = Leasing::default();
+        leasing.review(&situation(2), 0, 1.0);
+        leasing.handle_failure(NodeId(0), 0, 1.0);
+        leasing.review(&situation(2), 1, 1.0);
+        assert_eq!(leasing.holder(), Some(NodeId(1)));
+        assert_eq!(leasing.review(&Situation { is_held: true, ..situation(1) }, 2, 1.1), None);
     }
 
     #[test]
