@@ -13,6 +13,7 @@ use strew_protocol::{
     listing::{Entry, Item},
     manifest::{Kind, Manifest, Piece, Seal},
     name::Name,
+    object::ObjectReport,
     signing::{Signature, Signer},
     spec::{BroadcastId, NodeId, Plan, Share, Spec, Strategy},
     times::SignedTimes,
@@ -177,6 +178,8 @@ pub fn reports(proof: Signature) -> Vec<(Report, &'static str)> {
         (Report::Cancelled { broadcast }, "peer admin"),
         (Report::Troubles(troubles()), "peer admin"),
         (Report::VersionPage { under: None, after: Some(change().dest) }, "peer admin tracker"),
+        (Report::Object(ObjectReport::List), "peer admin tracker"),
+        (Report::Mirror(vec![1]), "peer admin tracker"),
     ]
 }
 

@@ -18,6 +18,7 @@ fn object() -> Object {
     Object { key: ObjectKey { digest, size: 1 << 30 }, name: "hf/o/n/f".into() }
 }
 
+/// Beside those that `samples` has.
 pub fn reports() -> Vec<Report> {
     let holdings = [ObjectHolding::Stored, ObjectHolding::Fetching(Some(LEASE))];
     let reports = [
@@ -27,9 +28,8 @@ pub fn reports() -> Vec<Report> {
         ObjectReport::FeedFailed { broadcast: BROADCAST, lease: 1, why: "why".into() },
         ObjectReport::WrongDigest { broadcast: BROADCAST },
         ObjectReport::PassedThrough { upstream_bytes: 1 },
-        ObjectReport::List,
     ];
-    reports.map(Report::Object).into_iter().chain([Report::Mirror(vec![1])]).collect()
+    reports.map(Report::Object).into()
 }
 
 pub fn orders() -> Vec<Order> {
