@@ -1,5 +1,5 @@
 //! Joins thousands of make-believe peers to a real tracker, each over its own QUIC connection, and
-//! times how long a broadcast takes to give them all their sources.
+//! times how long a broadcast takes to give them all their sources. Then fills the history, and times `strew history`.
 //!
 //! Usage: `cargo run --release --example tracker_load -- target/release/strew [PEERS]`
 
@@ -10,9 +10,10 @@ use std::{
     time::Instant,
 };
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use strew_protocol::{
     control::{Change, Join, Order, Profile, Register, Report},
+    history::Annotation,
     signing::{self, Signer},
     spec::{Plan, Strategy},
 };
@@ -26,6 +27,9 @@ use tokio::sync::{Semaphore, mpsc};
 const PEERS_PER_SOCKET: usize = 100;
 /// The generator shares its cores with the tracker, so it paces its own handshakes.
 const JOINS_AT_ONCE: usize = 200;
+const HISTORY_ENTRIES: usize = 100_000;
+/// The tracker paces each connection.
+const SENDERS: usize = 250;
 
 struct Tracker(Child);
 
@@ -45,7 +49,7 @@ async fn main() -> Result<()> {
     keys::init(folder.path())?;
     let flags = "tracker --key tracker.pem --data-dir data --host 127.0.0.1 --port 0 --no-webui".split(' ');
     let mut tracker =
-        Tracker(Command::new(binary).args(flags).current_dir(&folder).stderr(Stdio::piped()).spawn()?);
+        Tracker(Command::new(&binary).args(flags).current_dir(&folder).stderr(Stdio::piped()).spawn()?);
     let greeting =
         BufReader::new(tracker.0.stderr.take().context("no log")?).lines().next().context("no log")??;
     let trackers: Trackers = greeting.rsplit(' ').next().unwrap_or_default().parse()?;
@@ -90,6 +94,40 @@ async fn main() -> Result<()> {
         "the tracker's peak memory:{}",
         status.lines().find_map(|line| line.strip_prefix("VmHWM:")).unwrap_or_default()
     );
+
+    let started = Instant::now();
+    let senders = (0..SENDERS).map(|_| send_often(&endpoints[0], &trackers));
+    futures_util::future::try_join_all(senders).await?;
+    println!("{HISTORY_ENTRIES} sends have begun and ended in {:.1} s", started.elapsed().as_secs_f64());
+    for flags in ["", "team/7", "--json"] {
+        let started = Instant::now();
+        let line = format!("history --key admin.pem --tracker {trackers} {flags}");
+        let output = Command::new(&binary).args(line.split_whitespace()).current_dir(&folder).output()?;
+        ensure!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+        let seconds = started.elapsed().as_secs_f64();
+        println!("`history {flags}` has printed {} bytes in {seconds:.3} s", output.stdout.len());
+    }
+    Ok(())
+}
+
+async fn send_often(endpoint: &Endpoint, trackers: &Trackers) -> Result<()> {
+    let mut session = Session::connect(endpoint, trackers, None).await?;
+    let signer = Signer::from_seed(&signing::random());
+    let proof = strew_transport::prove(&signer, &session.connection);
+    for step in 0..HISTORY_ENTRIES / SENDERS {
+        session.send(&Report::Annotate(Annotation {
+            message: Some(format!("the checkpoint after step {step}, with the new tokenizer")),
+            source: Some(format!("/mnt/training/runs/policy/checkpoints/step-{step}")),
+            commit: None,
+        }));
+        let change = Change::new(format!("team/{step}").parse()?, "load0".parse()?);
+        let plan = Plan::new(Strategy::Swarm, Some(1));
+        session.send(&Report::Register(
+            Register { key: signer.public(), proof, zone: None, plan, change }.into(),
+        ));
+        session.send(&Report::Unregister);
+        while session.next().await? != Order::Unregistered {}
+    }
     Ok(())
 }
 

@@ -1,6 +1,7 @@
 //! A master, workers, and the programs that they run.
 
 pub mod output;
+mod results;
 
 use std::{fs, os::unix::fs::PermissionsExt};
 

@@ -22,7 +22,7 @@ use tokio::runtime::Runtime;
 use crate::{
     cluster::{Cluster, column, noise, snapshot},
     deploy::with_workers,
-    samples, samples_deploy, samples_mirror,
+    samples, samples_deploy, samples_mirror, samples_operating,
 };
 
 fn encoded<T: Serialize + Debug>(kind: &str, values: impl IntoIterator<Item = T>) -> Vec<(String, Vec<u8>)> {
@@ -64,6 +64,11 @@ fn messages_2() -> Vec<(String, Vec<u8>)> {
             .iter()
             .map(|reply| ("resolver.reply".into(), frame::encode(&(1_u64, reply))))
             .collect(),
+        encoded("report", [samples_operating::find_by_number()]),
+        encoded("order", samples_operating::orders()),
+        encoded("master", samples_operating::to_master()),
+        encoded("worker", samples_operating::to_worker()),
+        encoded("answer", samples_operating::answers()),
     ]
     .concat()
 }
@@ -117,6 +122,10 @@ fn a_side_of_version_1_is_sent_nothing_newer() {
         let Order::Targets { changed, .. } = &*order else { panic!("{order:?}") };
         assert!(matches!(changed[0].1.state, TargetState::Fetching | TargetState::Delivered), "{order:?}");
     }
+    for order in samples_operating::orders().iter().filter_map(|order| order.for_reader(silent)) {
+        assert!(matches!(*order, Order::Refused(_) | Order::Hold(_)), "{order:?}");
+    }
+    assert!(samples_operating::find_by_number().for_reader(silent).is_none());
     assert!(samples_mirror::reports().iter().all(|report| report.for_reader(silent).is_none()));
     assert!(samples_mirror::orders().iter().all(|order| order.for_reader(silent).is_none()));
     assert!(samples::orders().iter().all(|order| order.for_reader(silent).as_deref() == Some(order)));

@@ -71,6 +71,8 @@ fn a_path_names_a_file_or_a_folder_and_the_commit_is_shown() {
     let (cluster, hub) = (Cluster::new(1), hub());
     let sent = send(&cluster, &hub, "repo/onnx/model.onnx --to all").ok();
     assert!(sent.stderr.contains("is commit c1") && sent.json()["commit"] == "c1", "{sent:?}");
+    let entry = &cluster.json("history")[0];
+    assert!(entry["source"] == "hf://org/repo/onnx/model.onnx" && entry["commit"] == "c1", "{entry}");
     assert!(cluster.holds("n1", "model.onnx", &bytes("c1", "onnx/model.onnx")));
     send(&cluster, &hub, "repo@next/up/onnx --to all --include *.onnx").ok();
     assert!(cluster.holds("n1", "onnx/model.onnx", &bytes("c2", "onnx/model.onnx")));

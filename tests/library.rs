@@ -245,3 +245,76 @@ fn watch_prints_each_versions_own_path() {
     assert_eq!(cluster.run_on("n1", "watch model --count 1 --json").ok().json()["version"], 1);
     cluster.run("watch other --timeout 0.2").fails(1, "timed out");
 }
+
+#[test]
+fn a_publisher_sends_a_url_switches_lists_and_removes_while_a_node_watches() {
+    let cluster = Cluster::new(2);
+    crate::teams::issue_publisher(&cluster, "red", "--dest team");
+    let server = crate::urls::serve(|head, _| crate::urls::object(head, "", b"one"));
+    cluster.file("tree/kept", 10);
+    cluster.file("tree/skipped", 10);
+    std::os::unix::fs::symlink("kept", cluster.path("tree/kept-link")).unwrap();
+    Runtime::new().unwrap().block_on(async {
+        let red = connect(Config::default().tracker(&cluster.address).key(cluster.path("red.pem"))).await;
+        let mut watch = connect(on(&cluster, "n1")).await.watch("team/app");
+        red.send(format!("{}/app", server.url), "team/", "all").message("first").await.unwrap();
+        assert_eq!(fs::read(watch.next().await.unwrap()).unwrap(), b"one");
+
+        let tree = red.send(cluster.path("tree"), "team/app", "all").except("n2");
+        tree.include("kept*").follow_links(true).chmod("a+x").await.unwrap();
+        let second = watch.next().await.unwrap();
+        let link = fs::symlink_metadata(second.path().join("kept-link")).unwrap();
+        assert!(link.is_file() && link.permissions().mode() & 0o111 == 0o111);
+        assert!(second.version() == Some(2) && !second.path().join("skipped").exists());
+
+        assert_eq!(red.switch_to_previous("team/app", "all").await.unwrap_err().kind(), ErrorKind::Partial);
+        assert_eq!(watch.next().await.unwrap().version(), Some(1));
+        let switched = red.switch("team/app", 2, "all").together(true).await.unwrap();
+        assert_eq!(Vec::from_iter(switched.iter().map(|node| node.version)), [Some(2); 2]);
+        let [first, second] = &red.ls(None).await.unwrap()[..] else { panic!() };
+        assert_eq!((first.holder.as_deref(), first.message.as_deref()), (Some("red"), Some("first")));
+        assert_eq!(second.current, ["n1", "n2"]);
+
+        red.rm("team/app", "n2").await.unwrap();
+        assert!(!cluster.path("n2/out/team/app").exists());
+        assert!(red.rm("other", "all").await.unwrap_err().to_string().contains("may not touch"));
+        assert_eq!(red.get("team/app").await.unwrap_err().kind(), ErrorKind::Usage);
+    });
+}
+
+#[test]
+fn values_are_listed_and_destroyed_from_the_command_line() {
+    let cluster = Cluster::new(1);
+    Runtime::new().unwrap().block_on(async {
+        let client = connect(on(&cluster, "n1")).await;
+        let first = client.broadcast(&1).await.unwrap();
+        let second = client.broadcast(&2).await.unwrap();
+        let values = cluster.json("values");
+        let listed =
+            values.as_array().unwrap().iter().find(|value| value["handle"] == first.to_string()).unwrap();
+        assert_eq!((&listed["publisher"], &listed["holders"]), (&json!("n1"), &json!(1)));
+        cluster.run(&format!("values --rm {} {second}", listed["value"].as_str().unwrap())).ok();
+        assert_eq!(cluster.json("values"), json!([]));
+        assert_eq!(first.value(&client).await.unwrap_err().kind(), ErrorKind::Destroyed);
+    });
+}
+
+#[test]
+fn a_user_outside_the_daemons_group_is_told_to_join_it() {
+    if !rustix::process::geteuid().is_root() {
+        return crate::cluster::skip("root");
+    }
+    let mut cluster = Cluster::new(1);
+    fs::set_permissions(cluster.path(""), fs::Permissions::from_mode(0o755)).unwrap();
+    let as_nobody = "setpriv --reuid 65534 --regid 65534 --clear-groups";
+    for line in ["get app copy", "get app copy --data-dir n1/data", "watch app"] {
+        let ended = cluster.through(as_nobody, |cluster| {
+            let mut command = cluster.command(line);
+            cluster.start(command.env_remove("STREW_KEY").env("STREW_PEER_DATA_DIR", "n1/data")).wait()
+        });
+        assert!(
+            ended.stderr.contains("the daemon's group") && !ended.stderr.to_lowercase().contains("key"),
+            "{ended:?}"
+        );
+    }
+}

@@ -1,12 +1,15 @@
 //! The whole product: real processes, and real QUIC on loopback.
 
+mod alerts;
 mod arrival;
+mod backups;
 mod bad_input;
 mod browser;
 mod budgets;
 mod cluster;
 mod commands;
 mod concurrent_gets;
+mod controls;
 mod deltas;
 mod deploy;
 mod disk;
@@ -32,6 +35,7 @@ mod s3;
 mod samples;
 mod samples_deploy;
 mod samples_mirror;
+mod samples_operating;
 mod security;
 mod send;
 mod servers;
@@ -39,7 +43,9 @@ mod sim;
 mod slips;
 mod ssh;
 mod stalls;
+mod switches;
 mod tcp;
+mod teams;
 mod threads;
 mod trees;
 mod urls;

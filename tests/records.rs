@@ -25,14 +25,14 @@ const WAITER: &str = "echo >> $TOP/starts; until [ -e $TOP/go ]; do sleep 0.05; 
 fn open_copy(cluster: &Cluster, bytes: &[u8]) -> Result<Database, String> {
     let folder = tempfile::tempdir_in(cluster.path("")).unwrap().keep();
     fs::write(folder.join("tracker.redb"), bytes).unwrap();
-    Database::open(&folder, "tracker").map_err(|error| error.to_string())
+    Database::open(&folder, "tracker", false).map_err(|error| error.to_string())
 }
 
 #[test]
 fn damage_to_any_page_is_named_or_harmless() {
     let cluster = Cluster::empty();
     let folder = cluster.path("records");
-    let mut database = Database::open(&folder, "tracker").unwrap();
+    let mut database = Database::open(&folder, "tracker", false).unwrap();
     for number in 0..20 {
         database.commit(&[(vec![number], Some(noise("value", 300)))]).unwrap();
     }
@@ -69,7 +69,7 @@ fn damage_under_an_open_database_alters_no_record() {
     let folder = cluster.path("records");
     let updates: Vec<_> =
         (0..8000_u32).map(|key| (key.to_be_bytes().into(), Some(vec![b'v'; 1000]))).collect();
-    Database::open(&folder, "tracker").unwrap().commit(&updates).unwrap();
+    Database::open(&folder, "tracker", false).unwrap().commit(&updates).unwrap();
     let mut database = open_copy(&cluster, &fs::read(folder.join("tracker.redb")).unwrap()).unwrap();
     let entries = database.read().unwrap();
     let mut bytes = fs::read(database.path()).unwrap();

@@ -4,6 +4,7 @@ mod commands;
 mod deltas;
 mod folders;
 mod libraries;
+mod operating;
 mod upgrade;
 
 use crate::cluster::{

@@ -19,8 +19,8 @@ use strew_protocol::{
     times::SignedTimes,
 };
 
-const BROADCAST: BroadcastId = BroadcastId(0x0102_0304_0506_0708);
-const SEAL: Seal = Seal { id: Id([7; 32]), size: 1000, kind: Kind::File { mode: 0o644 } };
+pub const BROADCAST: BroadcastId = BroadcastId(0x0102_0304_0506_0708);
+pub const SEAL: Seal = Seal { id: Id([7; 32]), size: 1000, kind: Kind::File { mode: 0o644 } };
 const SUMMARY: Summary =
     Summary { held_bytes: 1, fetched_bytes: 2, reused_bytes: 3, sent_bytes: 4, idle_ms: 5, disk_ms: 6 };
 
@@ -73,7 +73,7 @@ fn troubles() -> Vec<Trouble> {
     vec![Trouble { text: "why".into(), is_over: true }]
 }
 
-fn version_info() -> VersionInfo {
+pub fn version_info() -> VersionInfo {
     VersionInfo {
         change: change(),
         number: 1,
@@ -89,15 +89,15 @@ pub fn signer() -> Signer {
     Signer::from_seed(&[1; 32])
 }
 
-fn name(text: &str) -> Name {
+pub fn name(text: &str) -> Name {
     text.parse().unwrap()
 }
 
-fn spec() -> Spec {
+pub fn spec() -> Spec {
     Spec { broadcast: BROADCAST, origin: signer().public(), plan: Plan::new(Strategy::Swarm, Some(1000)) }
 }
 
-fn change() -> Change {
+pub fn change() -> Change {
     Change { keep: Some(3), ..Change::new("a/b".parse().unwrap(), "n[1-2],pool=gpu".parse().unwrap()) }
 }
 
@@ -124,23 +124,23 @@ pub fn reports(proof: Signature) -> Vec<(Report, &'static str)> {
     let register = Register { key, proof, zone: None, plan: spec().plan, change: change() };
     vec![
         (Report::Join(join(proof).into()), "peer admin"),
-        (Report::Progress { broadcast, summary }, "peer admin"),
+        (Report::Progress { broadcast, summary }, "peer admin publisher"),
         (Report::Stored { broadcast, summary }, "peer admin"),
         (Report::Delivered { broadcast, serial: 2 }, "peer admin"),
         (Report::Dropped { broadcast, error: Some("why".into()) }, "peer admin"),
-        (Report::Complain { broadcast, complaint: Complaint::Corrupt(NodeId(5)) }, "peer admin"),
+        (Report::Complain { broadcast, complaint: Complaint::Corrupt(NodeId(5)) }, "peer admin publisher"),
         (Report::Removed { dest: dest.clone(), result: Ok(true) }, "peer admin"),
         (Report::Verified { errand: 1, problem: None, was_wanted: true }, "peer admin"),
         (Report::Find { request: 1, what: Wanted::Id(SEAL.id) }, "peer admin"),
-        (Report::Register(register.into()), "admin"),
-        (Report::Resume { broadcast, key, proof }, "admin"),
-        (Report::Seal(SEAL), "admin"),
-        (Report::Unregister, "admin"),
-        (Report::Peers { alive_min: 0 }, "peer admin tracker"),
-        (Report::Versions { under: Some(dest) }, "peer admin tracker"),
-        (Report::Status, "peer admin tracker"),
-        (Report::Preview(change().into()), "admin"),
-        (Report::Errand(change().into(), Task::Switch { number: 4 }), "admin"),
+        (Report::Register(register.into()), "admin publisher"),
+        (Report::Resume { broadcast, key, proof }, "admin publisher"),
+        (Report::Seal(SEAL), "admin publisher"),
+        (Report::Unregister, "admin publisher"),
+        (Report::Peers { alive_min: 0 }, "peer admin tracker publisher"),
+        (Report::Versions { under: Some(dest) }, "peer admin tracker publisher"),
+        (Report::Status, "peer admin tracker publisher"),
+        (Report::Preview(change().into()), "admin publisher"),
+        (Report::Errand(change().into(), Task::Switch { number: 4 }), "admin publisher"),
         (Report::Revoke(KeyId(77)), "admin"),
         (Report::Plugin(vec![1, 2]), "peer admin tracker"),
         (Report::Blocks { broadcast, map: BlockMap::new(9, |block| block > 4) }, "peer admin"),
@@ -157,11 +157,11 @@ pub fn reports(proof: Signature) -> Vec<(Report, &'static str)> {
         ),
         (Report::Publish { request: 1, spec: spec(), seal: SEAL }, "peer admin"),
         (Report::Release { request: 1, broadcast, destroys: true }, "peer admin"),
-        (Report::Survey, "peer admin tracker"),
+        (Report::Survey, "peer admin tracker publisher"),
         (Report::Examine, "admin"),
         (Report::Examined { ticket: 1, checkup: checkup() }, "peer admin"),
-        (Report::Hello(hello()), "peer admin tracker"),
-        (Report::StallTimeout(300), "peer admin tracker"),
+        (Report::Hello(hello()), "peer admin tracker publisher"),
+        (Report::StallTimeout(300), "peer admin tracker publisher"),
         (
             Report::Working(vec![
                 Work::Syncing(broadcast),
@@ -177,9 +177,28 @@ pub fn reports(proof: Signature) -> Vec<(Report, &'static str)> {
         (Report::Displaced { broadcast, why: "why".into(), repairs: true }, "peer admin"),
         (Report::Cancelled { broadcast }, "peer admin"),
         (Report::Troubles(troubles()), "peer admin"),
-        (Report::VersionPage { under: None, after: Some(change().dest) }, "peer admin tracker"),
+        (Report::VersionPage { under: None, after: Some(change().dest) }, "peer admin tracker publisher"),
         (Report::Object(ObjectReport::List), "peer admin tracker"),
         (Report::Mirror(vec![1]), "peer admin tracker"),
+        (Report::Annotate(crate::samples_operating::annotation()), "admin publisher"),
+        (Report::SwitchBack(change().into()), "admin publisher"),
+        (Report::Cancel(change().dest), "admin publisher"),
+        (
+            Report::Limit(
+                crate::samples_operating::selector(),
+                RateChange { upload: Some(NewRate(Some(9))), download: None },
+            ),
+            "admin",
+        ),
+        (Report::Forget(change().selector), "admin"),
+        (Report::History { under: Some(change().dest), before: 5, count_max: 6 }, "admin publisher"),
+        (Report::Backup { offset: 3 }, "admin"),
+        (Report::Values, "admin"),
+        (
+            Report::Described(vec![Description { broadcast, dest: change().dest, version: VERSION }]),
+            "peer admin",
+        ),
+        (Report::Staged { broadcast }, "peer admin"),
     ]
 }
 

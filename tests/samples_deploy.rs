@@ -7,9 +7,10 @@ const RUN: RunId = RunId { app: AppId { number: 1, unix_seconds: 2 }, part: Part
 const NEEDS: Resources = Resources { cores: 1, memory: 2, gpus: 3 };
 const CURSOR: Cursor = Cursor { run: RUN, stream: Stream::Stderr, offset: Some(5) };
 
-fn request() -> Box<Request> {
+pub fn request() -> Box<Request> {
     let executor = Program { command: vec!["job".into()], needs: NEEDS };
     Box::new(Request {
+        options: Default::default(),
         token: 1,
         name: "name".into(),
         bundle: Some(Bundle { id: Id([7; 32]), file: Some(("job".into(), 0o755)) }),

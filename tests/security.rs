@@ -7,7 +7,7 @@ use strew_protocol::{
     control::{Found, Join, Order, Report, Wanted},
     frame,
     keys::Role,
-    link::{BlockHeader, LeecherFrame, Open, Run, SourceFrame, ToLeecher, ToSource},
+    link::{BlockHeader, Dialler, LeecherFrame, Open, Run, SourceFrame, ToLeecher, ToSource},
     spec::Spec,
 };
 use strew_transport::{
@@ -41,6 +41,7 @@ fn peer_address(cluster: &Cluster) -> SocketAddr {
 #[test]
 fn each_message_is_taken_from_its_roles_alone() {
     let cluster = Cluster::new(1);
+    cluster.run("key issue keys/publisher.pem --role publisher --dest a --ca keys/ca.key").ok();
     let count = samples::reports(Default::default()).len();
     // postcard tells a variant that does not exist from one that is cut short.
     assert_eq!(
@@ -50,7 +51,7 @@ fn each_message_is_taken_from_its_roles_alone() {
     );
     Runtime::new().unwrap().block_on(async {
         for (index, role) in
-            (0..count).flat_map(|index| ["peer", "admin", "tracker"].map(|role| (index, role)))
+            (0..count).flat_map(|index| ["peer", "publisher", "admin", "tracker"].map(|role| (index, role)))
         {
             let mut session = connect(&cluster, &key(&cluster, role)).await.unwrap();
             let (report, roles) =
@@ -75,10 +76,10 @@ fn no_message_is_taken_without_a_valid_key() {
     let (ours, theirs) =
         (Authority::load(&cluster.path("keys/ca.key")).unwrap(), Authority::generate().unwrap());
     // It trusts our daemons, so that the refusal is theirs.
-    let foreign = theirs.issue(Role::Admin, None, Duration::from_secs(999)).unwrap();
+    let foreign = theirs.issue(Role::Admin, Duration::from_secs(999)).unwrap();
     let marker = "-----BEGIN CERTIFICATE";
     let foreign = [&foreign[..foreign.rfind(marker).unwrap()], &own[own.find(marker).unwrap()..]].concat();
-    let expired = ours.issue(Role::Admin, None, Duration::ZERO).unwrap();
+    let expired = ours.issue(Role::Admin, Duration::ZERO).unwrap();
 
     Runtime::new().unwrap().block_on(async {
         let is_answered = async |connecting: Connecting, first: Vec<u8>| {
@@ -285,4 +286,21 @@ fn a_source_of_bad_blocks_is_named_and_told_to_check_itself() {
     cluster.daemon("n1").signal(Signal::CONT);
     get.wait().ok();
     assert_eq!(cluster.read("copy"), Some(bytes));
+}
+
+#[test]
+fn a_peer_serves_no_publisher() {
+    let cluster = Cluster::new(1);
+    cluster.run("key issue keys/publisher.pem --role publisher --dest a --ca keys/ca.key").ok();
+    Runtime::new().unwrap().block_on(async {
+        let endpoint = Endpoint::client(&key(&cluster, "publisher")).unwrap();
+        let connection = endpoint.dial(peer_address(&cluster), Service::Peer).unwrap().await.unwrap();
+        let is_leechers = |open: &Open| matches!(open.dialler, Dialler::Leecher { .. });
+        let mut bytes = frame::greeting();
+        frame::put(&mut bytes, &samples::opens().into_iter().find(is_leechers).unwrap());
+        let (mut writer, mut reader) = connection.open_bi().await.unwrap();
+        writer.write_all(&bytes).await.unwrap();
+        reader.read_u8().await.unwrap_err();
+        assert!(format!("{:?}", connection.close_reason()).contains("may not fetch"));
+    });
 }

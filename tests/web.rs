@@ -39,6 +39,18 @@ fn request(method: &str, url: &str, headers: &[(&str, &str)]) -> (u16, String) {
     (response.status().as_u16(), response.text().unwrap())
 }
 
+pub fn metrics(cluster: &Cluster, daemon: &str) -> String {
+    get(&format!("{}metrics", url(cluster, daemon))).1
+}
+
+/// The value of one series in a daemon's metrics.
+#[track_caller]
+pub fn gauge(cluster: &Cluster, daemon: &str, series: &str) -> f64 {
+    let text = metrics(cluster, daemon);
+    let value = text.lines().find_map(|line| line.strip_prefix(series)?.strip_prefix(' '));
+    value.unwrap_or_else(|| panic!("no {series} in {text}")).parse().unwrap()
+}
+
 pub fn get(url: &str) -> (u16, String) {
     request("GET", url, &[])
 }

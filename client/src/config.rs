@@ -7,7 +7,7 @@ use strew_transport::{keys::Key, session::Trackers};
 
 use crate::{Error, variables::Variables};
 
-/// Which cluster, and as whom. On a node with a daemon, only `send` needs any of it.
+/// Which cluster, and as whom. On a node with a daemon, only `send`, `switch`, `rm` and `ls` need any of it.
 #[derive(Debug, Clone, Default)]
 pub struct Config {
     tracker: Option<String>,

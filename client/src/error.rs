@@ -20,7 +20,7 @@ pub enum ErrorKind {
     Usage,
     /// The handle's value has been destroyed, or no node holds it any more.
     Destroyed,
-    /// A send has reached some of its targets, but not all.
+    /// A send, a switch or a removal has reached some of its targets, but not all.
     Partial,
     /// Anything else. Later releases may give some of these a kind of their own.
     Other,

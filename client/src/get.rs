@@ -21,6 +21,7 @@ use crate::{
 pub struct Get {
     node: Arc<Node>,
     what: String,
+    version: Option<u64>,
     show: Show,
 }
 
@@ -38,6 +39,10 @@ pub struct Lent {
 }
 
 impl Lent {
+    pub(crate) fn in_store(held: Held) -> Self {
+        Self { held, own_copy: None }
+    }
+
     pub fn path(&self) -> &Path {
         self.own_copy.as_ref().map_or(&self.held.path, |(path, _)| path)
     }
@@ -47,11 +52,16 @@ impl Client {
     /// Fetches a dest or an id, once for each node, and checks every byte. Of a dest, it takes the node's own version
     /// if it has one, else the newest.
     pub fn get(&self, dest_or_id: impl Into<String>) -> Get {
-        Get { node: self.node.clone(), what: dest_or_id.into(), show: Box::new(drop) }
+        Get { node: self.node.clone(), what: dest_or_id.into(), version: None, show: Box::new(drop) }
     }
 }
 
 impl Get {
+    /// Takes the dest's version with this number.
+    pub fn version(self, number: u64) -> Self {
+        Self { version: Some(number), ..self }
+    }
+
     /// `show` is called about once a second while blocks arrive, and at the end.
     pub fn progress(self, show: impl FnMut(Progress) + Send + 'static) -> Self {
         Self { show: Box::new(show), ..self }
@@ -64,17 +74,22 @@ impl IntoFuture for Get {
 
     fn into_future(mut self) -> Self::IntoFuture {
         Box::pin(catch_panic(async move {
-            let what = parse_wanted(&self.what.parse().map_err(Error::usage)?);
+            let what = parse_wanted(&self.what.parse().map_err(Error::usage)?, self.version);
             let mut socket = self.node.socket().await?;
+            check_understood(&socket, &what)?;
             let lent = fetch(&self.node, &mut socket, what, &mut self.show).await?;
             let size = lent.held.about.seal.size;
             (self.show)(Progress { bytes: size, total: Some(size) });
-            Ok(Fetched { lent, _pin: (socket, self.node) })
+            Ok(Fetched::new(lent, socket, self.node))
         }))
     }
 }
 
 impl Fetched {
+    pub(crate) fn new(lent: Lent, socket: Socket, node: Arc<Node>) -> Self {
+        Self { lent, _pin: (socket, node) }
+    }
+
     /// The file or directory in the node's store. It never turns into another version. Only read it.
     ///
     /// A program that cannot reach the store, as in a container, gets a copy in its own temporary folder.
@@ -105,8 +120,23 @@ impl fmt::Debug for Fetched {
     }
 }
 
-pub fn parse_wanted(text: &Dest) -> Wanted {
-    text.as_str().parse().map_or_else(|_| Wanted::Dest(text.clone()), Wanted::Id)
+pub fn held(fetched: &Fetched) -> &Held {
+    &fetched.lent.held
+}
+
+pub fn parse_wanted(text: &Dest, version: Option<u64>) -> Wanted {
+    match version {
+        Some(number) => Wanted::Version(text.clone(), number),
+        None => text.as_str().parse().map_or_else(|_| Wanted::Dest(text.clone()), Wanted::Id),
+    }
+}
+
+/// An older daemon would hang up without a word.
+pub fn check_understood(socket: &Socket, what: &Wanted) -> Result<(), Error> {
+    if matches!(what, Wanted::Version(..)) && !socket.has_version_2() {
+        return Err(Error::failed("--version needs a newer daemon; upgrade the one on this node"));
+    }
+    Ok(())
 }
 
 /// The node's copy may have been edited, so it is checked, and fetched again if need be.

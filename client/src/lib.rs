@@ -1,6 +1,7 @@
 //! A program's way into a cluster. The `strew` crate and the Python package export the part that is stable.
 
 mod config;
+mod conversation;
 mod error;
 mod get;
 mod node;
@@ -9,9 +10,13 @@ mod path_lock;
 mod raw;
 mod scratch;
 mod send;
+mod source;
 mod target;
+mod targets;
 mod value;
 mod variables;
+mod versions;
+mod watch;
 
 use std::{future::poll_fn, pin::pin, sync::Arc, task::Poll};
 
@@ -19,8 +24,11 @@ pub use self::{
     config::Config,
     error::{Error, ErrorKind},
     get::{Fetched, Get},
-    send::{Delivery, SendPath, Sent},
+    send::{SendPath, Sent},
+    targets::Delivery,
     value::Broadcast,
+    versions::{Remove, Switch, Version},
+    watch::Watch,
 };
 
 /// For the command line and the Python package.
@@ -28,12 +36,15 @@ pub mod internal {
     pub use strew_protocol::threads;
 
     pub use crate::{
-        get::{fetch, follow, parse_wanted},
+        conversation::{Conversation, Listed},
+        get::{check_understood, held, parse_wanted},
         node::{Node, find_daemon, use_own_copy},
         raw::{Handle, Upload},
         scratch::Scratch,
+        source::{last_name, url_in},
         target::Target,
         variables::{Variables, parse_selector, read_text},
+        watch::next_version,
     };
 
     /// Runs `work`, and gives a panic in it as an error.

@@ -11,10 +11,10 @@ use std::{
 
 use strew_peer::{
     daemon::{self, Daemon, Mode},
-    local::{Ask, Reply, Socket},
+    local::{Ask, NoDaemon, Reply, Socket},
     origin::Input,
 };
-use strew_protocol::{Invalid, dest::Dest, lock};
+use strew_protocol::{dest::Dest, keys::Role, lock};
 use strew_transport::{keys::Key, session::PATIENCE};
 use tokio::{
     sync::{oneshot, watch},
@@ -33,6 +33,8 @@ const PEEK_TIMEOUT: Duration = Duration::from_secs(1);
 pub struct Node {
     pub(crate) config: Config,
     embedded: Option<Embedded>,
+    /// There is no daemon, and its key cannot run a peer.
+    only_publishes: bool,
 }
 
 /// It stops when it is dropped.
@@ -50,11 +52,12 @@ struct Supervised {
 }
 
 /// A program need not be able to read the key that the node's `strew.env` names.
-pub async fn find_daemon(key: Option<&Path>, data_dir: Option<&Path>) -> Result<Socket, Invalid> {
+pub async fn find_daemon(key: Option<&Path>, data_dir: Option<&Path>) -> Result<Socket, NoDaemon> {
     let cluster = key.filter(|key| {
         File::open(key).err().is_none_or(|error| error.kind() != std::io::ErrorKind::PermissionDenied)
     });
-    let cluster = cluster.map(Key::read).transpose()?.map(|key| key.cluster);
+    let cluster =
+        cluster.map(Key::read).transpose().map_err(|why| NoDaemon::Absent(why.0))?.map(|key| key.cluster);
     match data_dir {
         Some(folder) => match Socket::find(Some(folder), cluster).await {
             Err(why) => Socket::find(None, cluster).await.or(Err(why)),
@@ -80,14 +83,18 @@ impl Node {
     pub(crate) async fn open(config: Config) -> Result<Self, Error> {
         let embedded = match find_daemon(config.key.as_deref(), config.data_dir.as_deref()).await {
             Ok(_) => None,
+            Err(why @ NoDaemon::Forbidden(_)) if config.key.is_none() => return Err(Error::usage(why)),
             Err(why) if config.key.is_none() => {
                 return Err(Error::usage(format!(
                     "{why}; set STREW_TRACKER and STREW_KEY to do without one"
                 )));
             }
+            Err(_) if config.cluster()?.0.role() == Role::Publisher => {
+                return Ok(Self { config, embedded: None, only_publishes: true });
+            }
             Err(_) => Some(Embedded::start(&config)?),
         };
-        Ok(Self { config, embedded })
+        Ok(Self { config, embedded, only_publishes: false })
     }
 
     /// Of the temporary peer, if there is one. Other processes may use it as their daemon.
@@ -109,6 +116,11 @@ impl Node {
         if let Some(embedded) = &self.embedded {
             return Socket::find(Some(embedded.folder.path()), None).await.map_err(|why| self.explain(why));
         }
+        if self.only_publishes {
+            return Err(Error::usage(
+                "a key with the publisher role cannot fetch; run this on a node, or use peer.pem",
+            ));
+        }
         let deadline = Instant::now() + PATIENCE;
         loop {
             match find_daemon(self.config.key.as_deref(), self.config.data_dir.as_deref()).await {
@@ -116,6 +128,10 @@ impl Node {
                 found => return found.map_err(Error::failed),
             }
         }
+    }
+
+    pub(crate) fn has_failed(&self) -> bool {
+        self.embedded.as_ref().is_some_and(|embedded| embedded.task.failure().is_some())
     }
 
     /// If the temporary peer has stopped, its reason is the better one.

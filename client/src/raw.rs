@@ -57,6 +57,14 @@ impl Upload {
 }
 
 impl Handle {
+    pub fn new(broadcast: BroadcastId, id: Id) -> Self {
+        Self { broadcast, id }
+    }
+
+    pub fn number(self) -> BroadcastId {
+        self.broadcast
+    }
+
     /// The node's copy, checked against the id. Its path exists for as long as the node keeps it.
     pub async fn open(self, client: &Client) -> Result<(File, PathBuf), Error> {
         let mut socket = client.node.socket().await?;
@@ -80,7 +88,7 @@ impl Handle {
     /// An admin asks the tracker itself, since the node's daemon may have less right to.
     pub async fn release(self, client: &Client, destroys: bool) -> Result<(), Error> {
         let reply = match client.node.config.cluster() {
-            Ok((key, trackers)) if key.credential.role == Role::Admin => {
+            Ok((key, trackers)) if key.role() == Role::Admin => {
                 self.ask_tracker(&key, &trackers, destroys).await?
             }
             _ => {

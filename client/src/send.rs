@@ -1,42 +1,35 @@
-//! A file or a directory to a dest on many nodes.
+//! A file, a directory or a URL to a dest on many nodes.
 
-use std::{
-    path::{Path, PathBuf},
-    sync::Arc,
-    time::Duration,
-};
+use std::{path::PathBuf, pin::pin, sync::Arc, time::Duration};
 
-use strew_peer::{
-    ingest::Filter,
-    origin::{self, Input, State, WalkOptions},
-};
+use strew_peer::origin::{self, State};
 use strew_protocol::{
-    control::{Change, TargetState},
-    dest::{self, Dest},
-    name,
-    spec::Strategy,
+    control::Change,
+    dest,
+    spec::{Plan, Strategy},
 };
 use tokio::sync::oneshot;
 
 use crate::{
-    Client, Error, ErrorKind, Pending, Progress, Show, blocking, catch_panic,
+    Client, Delivery, Error, Pending, Progress, Show, blocking, catch_panic,
     node::{Node, use_own_copy},
-    variables::parse_selector,
+    source::{Source, last_name},
+    targets::{Targets, check_deliveries},
 };
 
 /// From [`Client::send`]. Await it. The options are those of `strew send`.
 #[must_use = "nothing is sent until this is awaited"]
 pub struct SendPath {
     node: Arc<Node>,
-    source: PathBuf,
+    source: Source,
     dest: String,
-    to: String,
-    excludes: Vec<String>,
+    targets: Targets,
     keep: Option<u32>,
     force: bool,
     once: bool,
     together: bool,
-    allows_partial: bool,
+    stall_timeout: Option<Duration>,
+    max_rate: Option<u64>,
     show: Show,
 }
 
@@ -54,23 +47,14 @@ pub struct Sent {
     pub elapsed: Duration,
     /// One for each selected node.
     pub targets: Vec<Delivery>,
-}
-
-/// How one target fared.
-#[derive(Debug, Clone)]
-#[non_exhaustive]
-pub struct Delivery {
-    /// The node's name.
-    pub name: String,
-    /// Why it does not hold the content. `None` means that it does, durably, or that `replaced_by` is set.
-    pub error: Option<String>,
-    /// The change that began after this send, and has taken its place at the dest on this node.
-    pub replaced_by: Option<String>,
+    /// Of a source on the Hub.
+    pub commit: Option<String>,
 }
 
 impl Client {
-    /// Puts a file or a directory at `dest` on the nodes that the selector `to` names, such as `all` or `pool=gpu`.
-    /// A file goes inside a `dest` that ends in `/`. It needs a tracker and an admin key.
+    /// Puts a file, a directory, or what is at an `http(s)://`, `s3://` or `hf://` URL at `dest`, on the nodes that the
+    /// selector `to` names, such as `all` or `pool=gpu`. A file goes inside a `dest` that ends in `/`. It needs a
+    /// tracker, and an admin's or a publisher's key.
     pub fn send(
         &self,
         source: impl Into<PathBuf>,
@@ -79,15 +63,15 @@ impl Client {
     ) -> SendPath {
         SendPath {
             node: self.node.clone(),
-            source: source.into(),
+            source: Source { path: source.into(), ..Source::default() },
             dest: dest.into(),
-            to: to.into(),
-            excludes: Vec::new(),
+            targets: Targets::new(to.into()),
             keep: None,
             force: false,
             once: false,
             together: false,
-            allows_partial: false,
+            stall_timeout: None,
+            max_rate: None,
             show: Box::new(drop),
         }
     }
@@ -101,7 +85,7 @@ impl SendPath {
 
     /// Leaves out what matches, as in `.gitignore`. Call it again for more patterns.
     pub fn exclude(mut self, glob: impl Into<String>) -> Self {
-        self.excludes.push(glob.into());
+        self.source.excludes.push(glob.into());
         self
     }
 
@@ -125,99 +109,150 @@ impl SendPath {
         Self { together, ..self }
     }
 
-    /// Succeeds if any target has it, in place of failing with [`ErrorKind::Partial`]. See [`Sent::targets`] then.
-    pub fn allow_partial(self, allows_partial: bool) -> Self {
-        Self { allows_partial, ..self }
+    /// Succeeds if any target has it, in place of failing with [`ErrorKind::Partial`](crate::ErrorKind::Partial).
+    /// See [`Sent::targets`] then.
+    pub fn allow_partial(mut self, allows_partial: bool) -> Self {
+        self.targets.allows_partial = allows_partial;
+        self
+    }
+
+    /// Sends only what matches, less what is excluded. Call it again for more patterns.
+    pub fn include(mut self, glob: impl Into<String>) -> Self {
+        self.source.includes.push(glob.into());
+        self
+    }
+
+    /// Sends what symlinks point to.
+    pub fn follow_links(mut self, follows_links: bool) -> Self {
+        self.source.follows_links = follows_links;
+        self
+    }
+
+    /// Changes permission bits on the way, as chmod would: `a+rX`, `a-w`.
+    pub fn chmod(mut self, mode: impl Into<String>) -> Self {
+        self.source.chmod = Some(mode.into());
+        self
+    }
+
+    /// Gives the files in a directory the time of delivery.
+    pub fn no_times(mut self, drops_times: bool) -> Self {
+        self.source.drops_times = drops_times;
+        self
+    }
+
+    /// Your copy of the version that the nodes hold, so that only changed values are sent.
+    pub fn base(mut self, path: impl Into<PathBuf>) -> Self {
+        self.source.base = Some(path.into());
+        self
+    }
+
+    /// Delivers nothing unless the source has exactly this size.
+    pub fn expect_size(mut self, bytes: u64) -> Self {
+        self.source.size = Some(bytes);
+        self
+    }
+
+    /// Leaves out the nodes that this selector names. Call it again for more.
+    pub fn except(mut self, selector: impl Into<String>) -> Self {
+        self.targets.exceptions.push(selector.into());
+        self
+    }
+
+    /// It is kept with the version.
+    pub fn message(mut self, text: impl Into<String>) -> Self {
+        self.targets.message = Some(text.into());
+        self
+    }
+
+    /// Gives up on a node that is connected but gets nowhere for this long, in place of 5 minutes.
+    pub fn stall_timeout(self, timeout: Duration) -> Self {
+        Self { stall_timeout: Some(timeout), ..self }
+    }
+
+    /// The most that each node, the sender too, sends or receives for this send.
+    pub fn max_rate(self, bytes_per_second: u64) -> Self {
+        Self { max_rate: Some(bytes_per_second), ..self }
     }
 
     async fn run(self, stop: impl Future<Output = ()>) -> Result<Sent, Error> {
-        let Self { node, source, dest, to, excludes, keep, force, once, together, allows_partial, mut show } =
-            self;
-        let ((key, trackers), zone) = (node.config.cluster()?, node.config.own_zone()?);
+        let Self {
+            node,
+            source,
+            dest,
+            targets,
+            keep,
+            force,
+            once,
+            together,
+            stall_timeout,
+            max_rate,
+            mut show,
+        } = self;
+        let (key, trackers) = node.config.cluster()?;
+        let zone = node.config.own_zone()?;
+        let message = targets.checked_message()?;
+        if stall_timeout.is_some_and(|timeout| timeout.as_secs() == 0) {
+            return Err(Error::usage("the stall timeout must be at least 1 s"));
+        }
         let mut change = Change {
             dest: dest.parse().map_err(Error::usage)?,
-            selector: parse_selector(&to)?,
+            selector: targets.selector()?,
             once,
             force,
             together,
             keep,
         };
-        let excludes =
-            excludes.iter().map(|glob| glob.parse()).collect::<Result<Vec<_>, _>>().map_err(Error::usage)?;
-        let path = source.clone();
-        let filter = Filter::new(&[], &excludes).map_err(Error::usage)?;
-        let options = WalkOptions { filter, ..WalkOptions::default() };
-        let mut input = blocking(move || Input::open(&path, &options)).await?.map_err(Error::failed)?;
+        let mut stop = pin!(stop);
+        let (mut input, pinned) = tokio::select! {
+            opened = source.open() => opened?,
+            () = &mut stop => return Err(Error::failed("the send has been dropped")),
+        };
         if input.tree().is_none() && dest::is_written_as_folder(dest.as_ref()) {
-            change.dest = inside(&dest, &source)?;
+            let name =
+                pinned.as_ref().map(|pinned| pinned.last_name.clone()).or_else(|| last_name(&source.path));
+            let name = name.ok_or_else(|| Error::usage(format!("add a name to the dest {dest}")))?;
+            change.dest = format!("{dest}/{name}").parse().map_err(Error::usage)?;
         }
-        use_own_copy(&mut input, node.config.key.as_deref(), node.config.data_dir.as_deref(), &change.dest)
+        if source.base.is_none() {
+            use_own_copy(
+                &mut input,
+                node.config.key.as_deref(),
+                node.config.data_dir.as_deref(),
+                &change.dest,
+            )
             .await;
-        let (plan, input) = blocking(move || (input.plan(Strategy::Swarm), input)).await?;
+        }
+        let (plan, input) =
+            blocking(move || (Plan { max_rate, ..input.plan(Strategy::Swarm) }, input)).await?;
+        plan.check().map_err(Error::usage)?;
         let tell = |state: &State| {
             show(Progress {
                 bytes: state.average_bytes(),
                 total: state.seal.map(|seal| seal.size).or(plan.size),
             })
         };
-        let state = origin::send(
-            origin::Config { key, trackers, zone, change, plan, stall_timeout: None },
-            input,
-            tell,
-            stop,
-        )
-        .await
-        .map_err(Error::failed)?;
-        let error = |state: &TargetState| match state {
-            TargetState::Delivered | TargetState::Replaced(_) => None,
-            TargetState::Failed(why) => Some(why.clone()),
-            _ => Some("the node is down".into()),
-        };
-        let failed = Vec::from_iter(
-            state.targets.iter().filter_map(|(name, target)| Some((name, error(&target.state)?))),
-        );
-        let failure = |kind| {
-            let cause = failed.first().map(|(name, why)| format!("; on {name}: {why}")).unwrap_or_default();
-            Error::new(
-                kind,
-                format!(
-                    "{dest} was not delivered to {}{cause}",
-                    name::fold(failed.iter().map(|&(name, _)| name))
-                ),
-            )
-        };
-        let (Some(seal), Some(version), true) =
-            (state.seal, state.version, failed.len() < state.targets.len())
-        else {
-            return Err(failure(ErrorKind::Other));
-        };
-        if !failed.is_empty() && !allows_partial {
-            return Err(failure(ErrorKind::Partial));
+        let config = origin::Config { key, trackers, zone, change, plan, stall_timeout, message };
+        let state = origin::send(config, input, tell, stop).await.map_err(Error::failed)?;
+        if let Some(why) = state.cancellation {
+            return Err(Error::failed(why));
         }
+        let nodes =
+            Vec::from_iter(state.targets.iter().map(|(name, target)| (name, &target.state, state.version)));
+        let deliveries =
+            check_deliveries(&format!("{dest} was not delivered to"), &nodes, targets.allows_partial)?;
+        let (Some(seal), Some(version)) = (state.seal, state.version) else {
+            return Err(Error::failed(format!("{dest} was not delivered")));
+        };
         show(Progress { bytes: seal.size, total: Some(seal.size) });
-        let targets = state
-            .targets
-            .iter()
-            .map(|(name, target)| Delivery {
-                name: name.to_string(),
-                error: error(&target.state),
-                replaced_by: target.state.replaced_by().map(String::from),
-            })
-            .collect();
         Ok(Sent {
             id: seal.id.to_string(),
             version,
             bytes: seal.size,
             elapsed: Duration::from_secs_f64(state.seconds),
-            targets,
+            targets: deliveries,
+            commit: pinned.map(|pinned| pinned.commit),
         })
     }
-}
-
-fn inside(folder: &str, file: &Path) -> Result<Dest, Error> {
-    let name = file.file_name().and_then(|name| name.to_str());
-    let name = name.ok_or_else(|| Error::usage(format!("add a name to the dest {folder}")))?;
-    format!("{folder}/{name}").parse().map_err(Error::usage)
 }
 
 impl IntoFuture for SendPath {

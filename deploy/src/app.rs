@@ -3,11 +3,14 @@
 use std::{fmt, net::IpAddr};
 
 use serde::{Deserialize, Serialize};
-use strew_protocol::{Invalid, Seconds, frame, hash::Id, invalid, name::Name, selector::Selector};
+use strew_protocol::{
+    Invalid, Seconds, dest::Dest, frame, hash::Id, invalid, name::Name, selector::Selector, spec::BroadcastId,
+};
 
 pub const EXECUTORS_MAX: u32 = 20_000;
 const REQUEST_BYTES_MAX: usize = 4 << 20;
 const NAME_BYTES_MAX: usize = 1024;
+const NEEDS_MAX: usize = 64;
 
 /// The time keeps ids apart when a master starts afresh.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -31,6 +34,26 @@ pub struct Request {
     pub gang: bool,
     pub retries: u32,
     pub supervise: bool,
+    /// Version 1 has no place for them, so they travel and are stored beside the request.
+    #[serde(skip)]
+    pub options: Options,
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+pub struct Options {
+    pub needs: Vec<Need>,
+    /// Its results will be asked for.
+    pub collects: bool,
+    /// The gang gets torchrun's variables.
+    pub torchrun: bool,
+}
+
+/// A dest that each of an application's workers must hold.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Need {
+    pub dest: Dest,
+    /// The master fills it in at the submit, so that all processes get the same version.
+    pub content: Option<BroadcastId>,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -114,6 +137,7 @@ impl Request {
         if self.env.iter().any(|(name, _)| name.is_empty() || name.contains('=')) {
             invalid!("a variable needs a name; write --env NAME=VALUE");
         }
+        self.options.check()?;
         let file_name = self.bundle.as_ref().and_then(|bundle| Some(bundle.file.as_ref()?.0.as_str()));
         if file_name.is_some_and(|name| matches!(name, "" | "." | "..") || name.contains('/')) {
             invalid!("the bundle's file needs a plain name");
@@ -132,6 +156,39 @@ impl Request {
 
     pub fn program(&self, part: Part) -> &Program {
         self.driver.as_ref().filter(|_| part == Part::Driver).unwrap_or(&self.executor)
+    }
+}
+
+impl Options {
+    fn check(&self) -> Result<(), Invalid> {
+        if self.needs.len() > NEEDS_MAX {
+            invalid!("an application needs at most {NEEDS_MAX} dests");
+        }
+        for (index, need) in self.needs.iter().enumerate() {
+            if let Some(other) = self.needs[..index].iter().find(|other| other.variable() == need.variable())
+            {
+                invalid!(
+                    "--needs {} and --needs {} would both be ${}",
+                    other.dest,
+                    need.dest,
+                    need.variable()
+                );
+            }
+        }
+        Ok(())
+    }
+
+    /// Whether a worker has to know of them. The rest is the master's business alone.
+    pub fn concern_workers(&self) -> bool {
+        self.collects || !self.needs.is_empty()
+    }
+}
+
+impl Need {
+    /// The name of the variable that has its path.
+    pub fn variable(&self) -> String {
+        let letter = |c: char| if c.is_ascii_alphanumeric() { c.to_ascii_uppercase() } else { '_' };
+        format!("STREW_NEEDS_{}", String::from_iter(self.dest.as_str().chars().map(letter)))
     }
 }
 

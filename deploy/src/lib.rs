@@ -6,6 +6,7 @@
 pub mod app;
 pub mod master;
 pub mod messages;
+pub mod results;
 pub mod runner;
 #[cfg(test)]
 mod tests;

@@ -7,13 +7,16 @@ use std::net::{IpAddr, SocketAddr};
 use serde::{Deserialize, Serialize};
 use strew_protocol::{Seconds, name::Name, selector::Selector};
 
-use crate::app::{AppId, AppState, Bundle, Program, Request, Resources, Run, RunId, RunState};
+use crate::app::{AppId, AppState, Bundle, Options, Program, Request, Resources, Run, RunId, RunState};
 
 /// What an empty message from a tracker means.
 pub const NO_MASTER: &str = "the tracker is no master; run `strew master` in its place";
 pub const GPUS_MAX: usize = 256;
 /// The most that one worker puts in one answer.
 pub const LOG_BYTES_MAX: u32 = 1 << 20;
+pub const RESULT_BYTES_MAX: u32 = 4 << 20;
+/// The runs that one question for results names.
+pub const RESULT_RUNS_MAX: usize = 256;
 /// As [`Chunk::kept`], it says that the run has no folder on its worker. Version 0.1 reads it as an empty log.
 pub const NO_LOG: (u64, u64) = (1, 0);
 
@@ -41,6 +44,10 @@ pub enum FromWorker {
     },
     /// Asks which of these folders may go.
     WorkDirCleanup(Vec<String>),
+    Results {
+        query: u64,
+        pieces: Vec<Piece>,
+    },
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -80,6 +87,13 @@ pub enum ToWorker {
     /// Of the folders asked about, those whose applications have ended.
     Clean(Vec<String>),
     Unregistered,
+    /// The variants from here on are only for workers with `Feature::Results`.
+    LaunchWith(Box<Launch>, Options),
+    ReadResults {
+        query: u64,
+        offsets: Vec<(RunId, u64)>,
+        bytes_max: u32,
+    },
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -125,6 +139,12 @@ pub enum Ask {
     },
     /// The answer leaves out what is on workers that are out of reach.
     Logs(Vec<Cursor>),
+    /// As `Prepare` and `Submit`, with the options of the request. These need `Feature::Results`, as does the next.
+    PrepareWith(Box<Request>, Options),
+    SubmitWith(Box<Request>, Options),
+    /// Asks for the results of runs that have ended, each from an offset on. The answer leaves out what is on workers
+    /// that are out of reach.
+    Results(Vec<(RunId, u64)>),
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -143,6 +163,15 @@ pub enum Answer {
     Logs(Vec<Chunk>),
     /// As `Refused`, until the master's storage works again. Only for commands with that feature.
     Unavailable(String),
+    Results(Vec<Piece>),
+}
+
+/// Some of one run's [results](crate::results).
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Piece {
+    pub run: RunId,
+    pub offset: u64,
+    pub bytes: Result<Vec<u8>, String>,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -204,6 +233,46 @@ pub struct Chunk {
     pub bytes: Vec<u8>,
     /// The first offset that the log still has, and its end. There may be gaps in between.
     pub kept: (u64, u64),
+}
+
+impl Ask {
+    /// Puts a request's options where they are encoded. Without any, every master can read it.
+    pub fn for_wire(self) -> Self {
+        let take = |request: &mut Request| std::mem::take(&mut request.options);
+        match self {
+            Self::Prepare(mut request) if request.options != Options::default() => {
+                let options = take(&mut request);
+                Self::PrepareWith(request, options)
+            }
+            Self::Submit(mut request) if request.options != Options::default() => {
+                let options = take(&mut request);
+                Self::SubmitWith(request, options)
+            }
+            other => other,
+        }
+    }
+
+    /// Undoes [`Self::for_wire`].
+    pub fn with_options_inside(self) -> Self {
+        match self {
+            Self::PrepareWith(request, options) => Self::Prepare(Request { options, ..*request }.into()),
+            Self::SubmitWith(request, options) => Self::Submit(Request { options, ..*request }.into()),
+            other => other,
+        }
+    }
+
+    /// What the user has typed, if a master can only do this with `Feature::Results`.
+    pub fn results_use(&self) -> Option<&'static str> {
+        match self {
+            Self::PrepareWith(_, options) | Self::SubmitWith(_, options) => Some(match options {
+                Options { torchrun: true, .. } => "--torchrun",
+                Options { collects: true, .. } => "--collect",
+                _ => "--needs",
+            }),
+            Self::Results(_) => Some("`collect`"),
+            _ => None,
+        }
+    }
 }
 
 impl Offer {

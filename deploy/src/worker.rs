@@ -7,7 +7,7 @@ use std::collections::BTreeMap;
 use strew_protocol::Seconds;
 
 use crate::{
-    app::{AppId, RunId, RunState},
+    app::{AppId, Options, RunId, RunState},
     messages::{Cursor, FromWorker, Launch, Offer, RunReport, ToWorker},
 };
 
@@ -40,11 +40,16 @@ pub enum Event {
 pub enum Action {
     Send(FromWorker),
     /// The driver answers with `StateChanged`, up to a state that is not active.
-    Start(Box<Launch>),
+    Start(Box<Launch>, Options),
     Kill(RunId),
     ReadLogs {
         query: u64,
         cursors: Vec<Cursor>,
+        bytes_max: u32,
+    },
+    ReadResults {
+        query: u64,
+        offsets: Vec<(RunId, u64)>,
         bytes_max: u32,
     },
     /// The driver answers with `OldFolders`.
@@ -124,12 +129,8 @@ impl Worker {
             }
             ToWorker::RegisterWorkerFailed(why) => self.cause = why,
             ToWorker::RequestWorkerState => self.register(now),
-            ToWorker::Launch(launch) if self.runs.contains_key(&launch.id) => {}
-            ToWorker::Launch(launch) => {
-                let state = if self.is_stopping { RunState::Killed } else { RunState::Launching };
-                self.runs.insert(launch.id, RunReport { id: launch.id, state, port: None });
-                self.out.extend((!self.is_stopping).then_some(Action::Start(launch)));
-            }
+            ToWorker::Launch(launch) => self.launch(launch, Options::default()),
+            ToWorker::LaunchWith(launch, options) => self.launch(launch, options),
             ToWorker::Kill(id) => {
                 match self.runs.entry(id).or_insert(RunReport { id, state: RunState::Killed, port: None }) {
                     run if run.state.is_active() => self.out.push(Action::Kill(id)),
@@ -143,12 +144,26 @@ impl Worker {
             ToWorker::ReadLogs { query, cursors, bytes_max } => {
                 self.out.push(Action::ReadLogs { query, cursors, bytes_max })
             }
+            ToWorker::ReadResults { query, offsets, bytes_max } => {
+                self.out.push(Action::ReadResults { query, offsets, bytes_max })
+            }
             ToWorker::Clean(mut folders) => {
                 let own: Vec<_> = self.apps().map(|app| app.to_string()).collect();
                 folders.retain(|folder| !own.contains(folder));
                 self.out.push(Action::Delete(folders));
             }
             ToWorker::Unregistered => self.exit_at = self.exit_at.map(|_| now),
+        }
+    }
+
+    fn launch(&mut self, launch: Box<Launch>, options: Options) {
+        if self.runs.contains_key(&launch.id) {
+            return;
+        }
+        let state = if self.is_stopping { RunState::Killed } else { RunState::Launching };
+        self.runs.insert(launch.id, RunReport { id: launch.id, state, port: None });
+        if !self.is_stopping {
+            self.out.push(Action::Start(launch, options));
         }
     }
 

@@ -78,6 +78,10 @@ impl Dest {
         self.0.strip_prefix(&other.0).is_some_and(|rest| rest.starts_with('/'))
     }
 
+    pub fn is_at_or_under(&self, other: &Self) -> bool {
+        self == other || self.is_inside(other)
+    }
+
     pub fn nests_with(&self, other: &Self) -> bool {
         self.is_inside(other) || other.is_inside(self)
     }

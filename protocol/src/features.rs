@@ -29,6 +29,11 @@ pub enum Feature {
     VersionPages = 7,
     /// Nodes share the objects of the mirror, and ask the tracker what names mean at its upstreams.
     Mirror = 8,
+    /// Publishers' keys, the history, selectors with exceptions, `cancel`, `limit`, `forget`, backups, and switches
+    /// that go back or together.
+    Operating = 9,
+    /// A master and its workers know what an application needs, and bring back its results.
+    Results = 10,
 }
 
 /// Bits that this build does not know are ignored. The default is what wire version 1 can do.
@@ -52,7 +57,9 @@ impl Features {
             | 1 << Feature::LateAnswers as u8
             | 1 << Feature::Health as u8
             | 1 << Feature::VersionPages as u8
-            | 1 << Feature::Mirror as u8,
+            | 1 << Feature::Mirror as u8
+            | 1 << Feature::Operating as u8
+            | 1 << Feature::Results as u8,
     );
 
     pub fn has(self, feature: Feature) -> bool {

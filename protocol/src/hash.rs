@@ -1,11 +1,13 @@
 //! BLAKE3 values: block hashes, and the id that they add up to.
 
-use std::{fmt, str::FromStr};
+use std::{fmt, ops::RangeInclusive, str::FromStr};
 
 use blake3::hazmat::{self, HasherExt, Mode};
 use serde::{Deserialize, Serialize};
 
 use crate::Invalid;
+
+const SHORT_DIGITS: usize = 12;
 
 /// Names content. For a file it is what `b3sum` prints.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -40,9 +42,16 @@ impl Id {
         }
     }
 
+    /// The ids that start with these hex digits, if there are at least as many as in a short id.
+    pub fn starting_with(digits: &str) -> Option<RangeInclusive<Self>> {
+        let first = format!("{digits:0<64}").parse().ok()?;
+        let last = format!("{digits:f<64}").parse().ok()?;
+        (digits.len() >= SHORT_DIGITS).then_some(first..=last)
+    }
+
     /// Enough digits to tell content apart by eye.
     pub fn short(&self) -> String {
-        self.to_string()[..12].to_owned()
+        self.to_string()[..SHORT_DIGITS].to_owned()
     }
 }
 

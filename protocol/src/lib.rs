@@ -12,6 +12,7 @@ pub mod features;
 pub mod frame;
 pub mod gauges;
 pub mod hash;
+pub mod history;
 pub mod keys;
 pub mod link;
 pub mod listing;

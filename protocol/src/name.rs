@@ -189,6 +189,15 @@ fn excerpt(text: &str) -> String {
     }
 }
 
+/// The end of an error that suggests a known name, if one differs from the unknown one only in case or in its domain.
+pub fn suggestion<'a>(unknown: &Name, mut known: impl Iterator<Item = &'a Name>) -> Option<String> {
+    fn host(name: &Name) -> &str {
+        name.0.split('.').next().unwrap_or_default()
+    }
+    let near = known.find(|name| host(name).eq_ignore_ascii_case(host(unknown)))?;
+    Some(format!("did you mean {near}? A selector takes a node's whole name"))
+}
+
 /// Folds names into ranges that [`expand`] reads back.
 pub fn fold<'a>(names: impl IntoIterator<Item = &'a Name>) -> String {
     let mut groups: BTreeMap<(&str, Option<&str>), Vec<&str>> = BTreeMap::new();

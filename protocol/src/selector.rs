@@ -15,21 +15,64 @@ use crate::{
     name::{self, Expander, NAMES_MAX, Name},
 };
 
-/// A node must have one of the names, if any are given, and one of the values of each label.
-/// The default selects all nodes.
+/// Starts the key of each label that stands for an exception.
+const EXCEPTION_KEY: &str = "strew.except.";
+
+/// A node must have one of the names, if any are given, and one of the values of each label, and no exception may
+/// select it. The default selects all nodes.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(from = "Encoded", into = "Encoded")]
 pub struct Selector {
     pub names: BTreeSet<Name>,
     pub labels: BTreeMap<Name, BTreeSet<Name>>,
+    /// They have none of their own.
+    pub exceptions: Vec<Selector>,
+}
+
+/// A selector on the wire and on disk, where version 1 has no place for exceptions. So the names of exception N are
+/// the values of the label `strew.except.N`, and its label KEY is `strew.except.N/KEY`. No node has such labels, so a
+/// tracker that knows nothing of them selects nobody, and never a node that was to be spared.
+#[derive(Serialize, Deserialize)]
+struct Encoded {
+    names: BTreeSet<Name>,
+    labels: BTreeMap<Name, BTreeSet<Name>>,
 }
 
 impl Selector {
+    pub fn of_names(names: impl IntoIterator<Item = Name>) -> Self {
+        Self { names: names.into_iter().collect(), ..Self::default() }
+    }
+
+    /// Leaves out the nodes that any of `exceptions` selects.
+    pub fn except(mut self, exceptions: impl IntoIterator<Item = Self>) -> Result<Self, Invalid> {
+        for exception in exceptions {
+            assert!(exception.exceptions.is_empty(), "an exception has none of its own");
+            if exception == Self::default() {
+                invalid!("--except all would leave no node");
+            }
+            for key in exception.labels.keys() {
+                if exception_key(self.exceptions.len(), Some(key)).is_err() {
+                    invalid!("the label {key} is too long for --except");
+                }
+            }
+            self.exceptions.push(exception);
+        }
+        Ok(self)
+    }
+
+    /// Every name that it mentions, in its exceptions too.
+    pub fn all_names(&self) -> impl Iterator<Item = &Name> {
+        self.names.iter().chain(self.exceptions.iter().flat_map(|exception| &exception.names))
+    }
+
     /// A node's zone counts as its label `zone`, unless it has such a label.
     pub fn selects(&self, node: &Profile) -> bool {
         let value =
             |key: &Name| node.labels.get(key).or(node.zone.as_ref().filter(|_| key.as_str() == "zone"));
         let has = |(key, values): (_, &BTreeSet<_>)| value(key).is_some_and(|v| values.contains(v));
-        (self.names.is_empty() || self.names.contains(&node.name)) && self.labels.iter().all(has)
+        (self.names.is_empty() || self.names.contains(&node.name))
+            && self.labels.iter().all(has)
+            && !self.exceptions.iter().any(|exception| exception.selects(node))
     }
 
     /// Reads a file's text: items on lines of their own, with comments after `#`.
@@ -59,7 +102,56 @@ impl fmt::Display for Selector {
         for (key, values) in &self.labels {
             items.extend(values.iter().map(|value| format!("{key}={value}")));
         }
-        f.pad(&if items.is_empty() { "all".into() } else { items.join(",") })
+        let mut text = if items.is_empty() { "all".into() } else { items.join(",") };
+        for exception in &self.exceptions {
+            text += &format!(" except {exception}");
+        }
+        f.pad(&text)
+    }
+}
+
+impl From<Selector> for Encoded {
+    fn from(Selector { names, mut labels, exceptions }: Selector) -> Self {
+        for (number, exception) in exceptions.into_iter().enumerate() {
+            let key_for = |key| exception_key(number, key).expect("`except` has checked its length");
+            if !exception.names.is_empty() {
+                labels.insert(key_for(None), exception.names);
+            }
+            labels.extend(exception.labels.iter().map(|(key, values)| (key_for(Some(key)), values.clone())));
+        }
+        Self { names, labels }
+    }
+}
+
+impl From<Encoded> for Selector {
+    fn from(encoded: Encoded) -> Self {
+        let mut labels = BTreeMap::new();
+        let mut exceptions = BTreeMap::<usize, Self>::new();
+        for (key, values) in encoded.labels {
+            match parse_exception_key(&key).filter(|_| !values.is_empty()) {
+                Some((number, None)) => exceptions.entry(number).or_default().names = values,
+                Some((number, Some(key))) => {
+                    exceptions.entry(number).or_default().labels.insert(key, values);
+                }
+                None => {
+                    labels.insert(key, values);
+                }
+            }
+        }
+        Self { names: encoded.names, labels, exceptions: exceptions.into_values().collect() }
+    }
+}
+
+fn exception_key(number: usize, label: Option<&Name>) -> Result<Name, Invalid> {
+    let label = label.map(|key| format!("/{key}")).unwrap_or_default();
+    format!("{EXCEPTION_KEY}{number}{label}").try_into()
+}
+
+fn parse_exception_key(key: &Name) -> Option<(usize, Option<Name>)> {
+    let rest = key.as_str().strip_prefix(EXCEPTION_KEY)?;
+    match rest.split_once('/') {
+        Some((number, label)) => Some((number.parse().ok()?, Some(label.parse().ok()?))),
+        None => Some((rest.parse().ok()?, None)),
     }
 }
 
@@ -107,8 +199,11 @@ mod tests {
     use super::*;
 
     fn selected(selector: &str) -> String {
+        selected_by(&selector.parse().unwrap())
+    }
+
+    fn selected_by(selector: &Selector) -> String {
         let nodes = [("a1", "gpu", "x"), ("a2", "gpu", "y"), ("a3", "cpu", "x"), ("b", "io", "y")];
-        let selector: Selector = selector.parse().unwrap();
         let profiles = nodes.map(|(name, pool, zone)| Profile {
             name: name.parse().unwrap(),
             zone: Some(zone.parse().unwrap()),
@@ -125,6 +220,17 @@ mod tests {
         assert_eq!(selected("pool=gpu,zone=y"), "a2");
         assert_eq!(selected("a[2-3],pool=gpu"), "a2");
         assert_eq!(selected("rack=1"), "");
+    }
+
+    #[test]
+    fn exceptions_survive_the_wire_and_select_nobody_where_they_are_unknown() {
+        let exceptions = ["a1", "pool=gpu,zone=y"].map(|text| text.parse().unwrap());
+        let selector = Selector::default().except(exceptions).unwrap();
+        assert_eq!(selected_by(&selector), "a3,b");
+        let bytes = crate::frame::encode(&selector);
+        assert_eq!(crate::frame::decode::<Selector>(&bytes).unwrap(), selector);
+        let Encoded { names, labels } = crate::frame::decode(&bytes).unwrap();
+        assert_eq!(selected_by(&Selector { names, labels, exceptions: Vec::new() }), "");
     }
 
     #[test]

@@ -1,10 +1,12 @@
 //! Runs the client's calls without the GIL, and stops them at Ctrl-C. The package beside it is the interface.
 
+mod options;
+
 use std::{
     os::fd::RawFd,
     path::PathBuf,
     sync::Mutex,
-    time::{Duration, Instant},
+    time::{Duration, Instant, UNIX_EPOCH},
 };
 
 use pyo3::{
@@ -12,10 +14,12 @@ use pyo3::{
     prelude::*,
 };
 use strew_client::{
-    Config, Error, ErrorKind, Progress,
+    Config, Delivery, Error, ErrorKind, Progress,
     internal::{self, Handle},
 };
 use tokio::{runtime::Runtime, sync::watch};
+
+use self::options::{ChangeOptions, SendOptions};
 
 /// How often Python gets to run its signal handlers, and a progress callback.
 const PULSE: Duration = Duration::from_millis(50);
@@ -89,7 +93,21 @@ struct Upload {
     runtime: &'static Runtime,
 }
 
-type Sent = (String, u64, u64, f64, Vec<(String, Option<String>)>);
+#[pyclass(frozen)]
+struct Watch {
+    watch: tokio::sync::Mutex<strew_client::Watch>,
+    runtime: &'static Runtime,
+}
+
+/// Each node's name and error.
+type Targets = Vec<(String, Option<String>)>;
+type Sent = (String, u64, u64, f64, Targets, Option<String>);
+type Names = Vec<String>;
+type Version = (String, u64, String, u64, f64, Option<String>, Option<String>, Names, Names, Names);
+
+fn targets_of(deliveries: Vec<Delivery>) -> Targets {
+    deliveries.into_iter().map(|delivery| (delivery.name, delivery.error)).collect()
+}
 
 #[pymethods]
 impl Client {
@@ -160,12 +178,14 @@ impl Client {
         &self,
         py: Python,
         what: String,
+        version: Option<u64>,
         timeout: Option<f64>,
         callback: Option<&Bound<PyAny>>,
     ) -> PyResult<(PathBuf, Pin)> {
         guarded(|| {
             let (tell, news) = watch::channel(None);
-            let get = self.client.get(what).progress(move |progress| _ = tell.send(Some(progress)));
+            let get = version.into_iter().fold(self.client.get(what), strew_client::Get::version);
+            let get = get.progress(move |progress| _ = tell.send(Some(progress)));
             let fetched = run(py, self.runtime, get.into_future(), timeout, callback.zip(Some(news)))?;
             Ok((fetched.path().into(), Pin(fetched)))
         })
@@ -174,30 +194,76 @@ impl Client {
     fn send(
         &self,
         py: Python,
-        what: (PathBuf, String, String),
-        options: (Vec<String>, Option<u32>, bool, bool, bool),
+        source: PathBuf,
+        change: ChangeOptions,
+        options: SendOptions,
         timeout: Option<f64>,
         callback: Option<&Bound<PyAny>>,
     ) -> PyResult<Sent> {
         guarded(|| {
-            let ((source, dest, to), (excludes, keep, force, once, together)) = (what, options);
             let (tell, news) = watch::channel(None);
-            let send = self
-                .client
-                .send(source, dest, to)
-                .force(force)
-                .once(once)
-                .together(together)
-                .allow_partial(true);
-            let send = excludes
-                .into_iter()
-                .fold(keep.into_iter().fold(send, |send, keep| send.keep(keep)), |send, glob| {
-                    send.exclude(glob)
-                });
+            let send = options.apply(change.send(&self.client, source))?;
             let send = send.progress(move |progress| _ = tell.send(Some(progress)));
             let sent = run(py, self.runtime, send.into_future(), timeout, callback.zip(Some(news)))?;
-            let targets = sent.targets.into_iter().map(|target| (target.name, target.error)).collect();
-            Ok((sent.id, sent.version, sent.bytes, sent.elapsed.as_secs_f64(), targets))
+            let seconds = sent.elapsed.as_secs_f64();
+            Ok((sent.id, sent.version, sent.bytes, seconds, targets_of(sent.targets), sent.commit))
+        })
+    }
+
+    /// Without a number, each node goes back to its previous version.
+    fn switch(
+        &self,
+        py: Python,
+        number: Option<u64>,
+        change: ChangeOptions,
+        timeout: Option<f64>,
+    ) -> PyResult<Targets> {
+        guarded(|| {
+            let switch = change.switch(&self.client, number);
+            run(py, self.runtime, switch.into_future(), timeout, None).map(targets_of)
+        })
+    }
+
+    fn rm(&self, py: Python, change: ChangeOptions, timeout: Option<f64>) -> PyResult<Targets> {
+        guarded(|| {
+            run(py, self.runtime, change.rm(&self.client).into_future(), timeout, None).map(targets_of)
+        })
+    }
+
+    fn ls(&self, py: Python, under: Option<&str>, timeout: Option<f64>) -> PyResult<Vec<Version>> {
+        let fields = |version: strew_client::Version| {
+            let strew_client::Version {
+                dest,
+                number,
+                id,
+                bytes,
+                holder,
+                message,
+                current,
+                kept,
+                missing,
+                ..
+            } = version;
+            let sent = version.sent.duration_since(UNIX_EPOCH).unwrap_or_default().as_secs_f64();
+            (dest, number, id, bytes, sent, holder, message, current, kept, missing)
+        };
+        guarded(|| {
+            Ok(run(py, self.runtime, self.client.ls(under), timeout, None)?.into_iter().map(fields).collect())
+        })
+    }
+
+    fn watch(&self, dest: String) -> Watch {
+        Watch { watch: self.client.watch(dest).into(), runtime: self.runtime }
+    }
+}
+
+#[pymethods]
+impl Watch {
+    fn next(&self, py: Python, timeout: Option<f64>) -> PyResult<(PathBuf, Pin)> {
+        guarded(|| {
+            let fetched =
+                run(py, self.runtime, async { self.watch.lock().await.next().await }, timeout, None)?;
+            Ok((fetched.path().into(), Pin(fetched)))
         })
     }
 }
@@ -226,6 +292,12 @@ impl Upload {
     }
 }
 
+/// The name of a file at this path or URL.
+#[pyfunction]
+fn last_name(source: PathBuf) -> PyResult<Option<String>> {
+    guarded(|| Ok(internal::last_name(&source)))
+}
+
 #[pyfunction]
 fn check_handle(text: &str) -> PyResult<String> {
     guarded(|| Ok(text.parse::<Handle>().map_err(raise)?.to_string()))
@@ -235,5 +307,6 @@ fn check_handle(text: &str) -> PyResult<String> {
 fn _native(module: &Bound<PyModule>) -> PyResult<()> {
     module.add("VERSION", env!("CARGO_PKG_VERSION"))?;
     module.add_function(wrap_pyfunction!(check_handle, module)?)?;
+    module.add_function(wrap_pyfunction!(last_name, module)?)?;
     module.add_class::<Client>()
 }

@@ -104,3 +104,23 @@ def test_a_handle_inside_pyspark_tasks(cluster):
     )
     assert total == "9900"
     assert cluster.log("n2").count("fetching value") == 1
+
+
+def test_arrays_take_no_descriptors_and_their_mappings_end_with_them(cluster):
+    cluster.run(
+        "n1",
+        """
+        import gc, resource
+        resource.setrlimit(resource.RLIMIT_NOFILE, (48, 48))
+        handles = [strew.broadcast(numpy.full(100, number)) for number in range(60)]
+        arrays = [handle.value for handle in handles]
+        assert [array[0] for array in arrays] == list(range(60)) and not arrays[0].flags.writeable
+        mapped = lambda: open("/proc/self/maps").read().count("/cache/")
+        assert mapped() == 60
+        handles[0].destroy()
+        assert arrays[0].sum() == 0 and mapped() == 60
+        del arrays[0]
+        gc.collect()
+        assert mapped() == 59
+        """,
+    )

@@ -39,3 +39,37 @@ def test_errors_say_what_failed(cluster):
     cluster.run("nowhere", "pytest.raises(strew.UsageError, strew.get, 'file').match('STREW_TRACKER')")
     cluster.daemons["tracker"].kill()
     cluster.run("n1", "pytest.raises(TimeoutError, strew.get, 'other', timeout=0.2)")
+
+
+def test_a_url_is_sent_listed_switched_watched_and_removed(cluster):
+    (cluster.folder / "site").mkdir()
+    (cluster.folder / "site/app").write_text("one")
+    (cluster.folder / "two").write_text("two")
+    cluster.run(
+        None,
+        """
+        import functools, http.server, threading
+        handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory="site")
+        server = http.server.HTTPServer(("127.0.0.1", 0), handler)
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        strew.send(f"http://127.0.0.1:{server.server_port}/app", to="all", message="first", chmod="a+x")
+        assert os.access("n1/dest/app", os.X_OK)
+        paths = strew.watch("app", timeout=120)
+        assert next(paths).read_text() == "one"
+
+        assert list(strew.send("two", "app", to="all", except_="n2").targets) == ["n1"]
+        assert next(paths).read_text() == "two"
+        assert strew.get("app", version=1).read_text() == "one"
+        listed = [(version.number, version.message, version.current) for version in strew.ls("app")]
+        assert listed == [(1, "first", ["n2"]), (2, None, ["n1"])]
+
+        with pytest.raises(strew.PartialError, match="n2: it has had no other version") as caught:
+            strew.switch("app", "previous", to="all")
+        assert caught.value.targets["n1"] is None and open("n1/dest/app").read() == "one"
+        assert strew.switch("app", 2, to="all", together=True) == ["n1", "n2"]
+        assert strew.rm("app", to="all", except_=["n1"]) == ["n2"]
+        assert os.path.exists("n1/dest/app") and not os.path.exists("n2/dest/app")
+        with pytest.raises(strew.UsageError, match="no version"):
+            strew.switch("app", "last", to="all")
+        """,
+    )

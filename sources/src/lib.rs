@@ -93,6 +93,7 @@ impl Url {
         let mut input = Input::stream(name, Stream::new(downloads, threads), size, tree);
         if let Some(pinned) = &pinned {
             input.set_known_files(pinned.known_files.clone());
+            input.set_commit(pinned.commit.clone());
         }
         Ok((input, pinned))
     }

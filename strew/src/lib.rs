@@ -29,17 +29,23 @@
 //! println!("version {} is in {}", sent.version, policy.path().display());
 //! # Ok(()) }
 //! ```
+//!
+//! With `default-features = false`, the crate has only this client: no command line, no web UI and no simulator.
 
 #![warn(missing_docs)]
 
+#[cfg(feature = "cli")]
 mod cli;
+#[cfg(feature = "cli")]
 mod tabs;
 
 pub use strew_client::{
-    Broadcast, Client, Config, Delivery, Error, ErrorKind, Fetched, Get, Progress, SendPath, Sent,
+    Broadcast, Client, Config, Delivery, Error, ErrorKind, Fetched, Get, Progress, Remove, SendPath, Sent,
+    Switch, Version, Watch,
 };
 
 /// Tabs of your own in a daemon's web UI. [`main_with_ui`] gives you the [`Ui`](ui::Ui).
+#[cfg(feature = "cli")]
 pub mod ui {
     pub use strew_ui::{AttachError, Problem, Request, Tab, Ui};
 }
@@ -48,6 +54,7 @@ pub mod ui {
 ///
 /// If the command serves a web UI, `started` gets that on a thread of its own, and may keep it to attach and
 /// detach tabs at any time.
+#[cfg(feature = "cli")]
 pub fn main_with_ui(started: impl FnOnce(ui::Ui) + Send + 'static) -> std::process::ExitCode {
     cli::main(Box::new(started))
 }

@@ -377,6 +377,21 @@ impl Broadcast {
         targets.filter_map(|(id, name)| Some((*id, name, &self.members.get(id)?.target.state)))
     }
 
+    /// A send that has a version goes on without its sender.
+    pub fn is_send_under_way(&self) -> bool {
+        let is_open_target =
+            |(&id, member): (&NodeId, &Member)| member.position.is_some() && self.is_delivering(id);
+        self.sender.is_some() || self.members.iter().any(is_open_target)
+    }
+
+    /// The names of a send's targets, each with whether it is done.
+    pub fn results(&self) -> impl Iterator<Item = (&Name, bool)> {
+        let targets = self.sender.iter().flat_map(|sender| &sender.record.targets);
+        targets.map(|(id, name)| {
+            (name, self.members.get(id).is_some_and(|member| member.target.state.is_done()))
+        })
+    }
+
     pub fn is_over(&self) -> bool {
         self.sender.is_none() && self.unsettled == 0
     }

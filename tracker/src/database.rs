@@ -11,6 +11,7 @@ use strew_protocol::{
     Invalid,
     data_folder::{create_private, folder_of, lock_folder, secret_path, staged_path},
 };
+use tracing::warn;
 
 const TABLE: TableDefinition<&[u8], &[u8]> = TableDefinition::new("records");
 /// redb checks pages only when it opens the file. Up to this size they stay in memory from then on, so
@@ -30,8 +31,8 @@ pub type Update = (Vec<u8>, Option<Vec<u8>>);
 
 impl Database {
     /// `daemon` names the files, so that a tracker and a peer may share a folder. A damaged database is
-    /// refused. One that cannot be written is not.
-    pub fn open(folder: &Path, daemon: &str) -> Result<Self, Invalid> {
+    /// refused, or else with `replaces_damaged` moved aside. One that cannot be written is not.
+    pub fn open(folder: &Path, daemon: &str, replaces_damaged: bool) -> Result<Self, Invalid> {
         let lock = lock_folder(folder, daemon, "--data-dir")?;
         let mut database = Self { db: None, path: folder.join(format!("{daemon}.redb")), _lock: lock };
         let is_new = match fs::metadata(&database.path) {
@@ -42,7 +43,17 @@ impl Database {
         if is_new {
             database.create().map_err(|error| database.write_error(error))?;
         }
-        database.read()?;
+        match database.read_entries() {
+            Err(error) if replaces_damaged && !is_from_system(&error) => {
+                database.db = None;
+                let aside = database.path.with_added_extension("damaged");
+                let replaced = fs::rename(&database.path, &aside).map_err(redb::Error::from);
+                replaced.and_then(|()| database.create()).map_err(|error| database.write_error(error))?;
+                warn!("the database is damaged ({error}), and has been moved to {}", aside.display());
+            }
+            Err(error) => return Err(database.read_error(error)),
+            Ok(_) => {}
+        }
         Ok(database)
     }
 
@@ -52,18 +63,25 @@ impl Database {
 
     /// Every key and its value, in the order of the keys. It needs no room on the disk.
     pub fn read(&mut self) -> Result<Vec<Entry>, Invalid> {
-        let entries = match self.writable() {
+        self.read_entries().map_err(|error| self.read_error(error))
+    }
+
+    fn read_entries(&mut self) -> Result<Vec<Entry>, redb::Error> {
+        match self.writable() {
             Ok(db) => read_entries(db),
             Err(error) if is_from_system(&error) => self.copy_to_memory().and_then(|db| read_entries(&db)),
             Err(error) => Err(error),
-        };
+        }
+    }
+
+    fn read_error(&self, error: redb::Error) -> Invalid {
         let path = self.path.display();
-        entries.map_err(|error| match error {
+        match error {
             error if is_from_system(&error) => Invalid(format!("cannot read {path}: {error}")),
             error => Invalid(format!(
-                "{path} is damaged ({error}); restore it from a backup, or move it away to start with no records"
+                "{path} is damaged ({error}); restore a backup with --restore, or move it away to start with no records"
             )),
-        })
+        }
     }
 
     /// All or nothing, and durable when it succeeds. After a failure, [`Self::read`] tells which it was.

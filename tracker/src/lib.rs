@@ -3,18 +3,21 @@
 //! [`Tracker`] decides and does no I/O; [`daemon`] drives it over QUIC. Internal to strew.
 
 mod backlog;
+pub mod backup;
 mod broadcast;
 mod broadcasts;
 pub mod daemon;
 pub mod database;
 mod dest_map;
 mod graph;
+mod history;
 mod lease;
 mod membership;
 mod outbox;
 mod picture;
 mod queries;
 mod racks;
+mod rate_rules;
 mod trace;
 mod tracker;
 mod versions;
@@ -22,4 +25,4 @@ pub mod views;
 mod watch;
 
 pub use outbox::{Action, Record, SessionId};
-pub use tracker::{Settings, Tracker};
+pub use tracker::{Conditions, Settings, Tracker, refusal_line};

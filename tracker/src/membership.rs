@@ -9,7 +9,7 @@ use std::{
 use serde::{Deserialize, Serialize};
 use strew_protocol::{
     Invalid, Seconds,
-    control::{Holding, Join, LABELS_MAX, Trouble, Work, v1},
+    control::{Holding, Join, LABELS_MAX, Trouble, Version, Work, v1},
     dest::Dest,
     gauges::Vitals,
     invalid,
@@ -44,6 +44,18 @@ pub struct Node {
     pub damaged: BTreeSet<BroadcastId>,
     /// The deliveries, by serial, that the tracker had no record of when the node joined.
     pub unrecorded: BTreeSet<(u64, BroadcastId)>,
+    /// What it has said of its copies that are not on record. That is shown, and never ordered to other nodes.
+    pub described: BTreeMap<BroadcastId, (Dest, Version)>,
+    /// See [`Record::MayBeAhead`].
+    pub may_be_ahead: bool,
+    /// For each content that it holds, the serial of the last change that has put it at its dest.
+    pub delivered_by: BTreeMap<BroadcastId, u64>,
+    /// The contents that were at their dests, and no longer are as they should be.
+    pub faults: BTreeMap<BroadcastId, Fault>,
+    /// Its version of strew, once it has joined.
+    pub release: Option<String>,
+    /// When this tracker first knew of it.
+    pub known_since: Seconds,
     /// How many `Remove` orders it has got since it joined, and has yet to answer.
     pub open_removals: BTreeMap<Dest, u32>,
     pub backlog: Backlog,
@@ -74,6 +86,12 @@ pub struct Node {
     ousted: Option<u64>,
 }
 
+pub struct Fault {
+    pub since: Seconds,
+    /// What a `verify` has found. Without `--repair` that changes nothing, so the node still counts as a holder.
+    pub finding: Option<String>,
+}
+
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct NodeRecord {
     pub key: PublicKey,
@@ -91,6 +109,12 @@ impl Node {
             holdings,
             damaged: BTreeSet::new(),
             unrecorded: BTreeSet::new(),
+            described: BTreeMap::new(),
+            may_be_ahead: false,
+            delivered_by: BTreeMap::new(),
+            faults: BTreeMap::new(),
+            release: None,
+            known_since: now,
             open_removals: BTreeMap::new(),
             backlog: Backlog::default(),
             troubles: Vec::new(),
@@ -115,6 +139,36 @@ impl Node {
     /// Whether it is down, and has left within this time or before this tracker started.
     pub fn may_have_left_within(&self, time: Range<Seconds>) -> bool {
         self.session.is_none() && (!self.has_joined || time.contains(&self.left_at))
+    }
+
+    pub fn note_fault(&mut self, broadcast: BroadcastId, now: Seconds) -> &mut Fault {
+        self.faults.entry(broadcast).or_insert(Fault { since: now, finding: None })
+    }
+
+    pub fn finding(&self, broadcast: BroadcastId) -> Option<&str> {
+        self.faults.get(&broadcast)?.finding.as_deref()
+    }
+
+    /// What the node has said about not having this content at its dest.
+    pub fn cause_of_lack(&self, broadcast: BroadcastId) -> Option<&str> {
+        self.failures.get(&broadcast).map(String::as_str).or(self.finding(broadcast))
+    }
+
+    /// Its versions of this dest that are not on record.
+    pub fn described_at<'a>(&'a self, dest: &'a Dest) -> impl Iterator<Item = (BroadcastId, Version)> + 'a {
+        let own = self.described.iter().filter(move |(_, (other, _))| other == dest);
+        own.map(|(&broadcast, &(_, version))| (broadcast, version))
+    }
+
+    /// The version that lies at this dest, if that is not on record.
+    pub fn unrecorded_at(&self, dest: &Dest) -> Option<Version> {
+        self.described_at(dest)
+            .find(|&(broadcast, _)| self.has_at_dest(broadcast))
+            .map(|(_, version)| version)
+    }
+
+    pub fn has_at_dest(&self, broadcast: BroadcastId) -> bool {
+        matches!(self.holdings.get(&broadcast), Some(Holding::Delivered { .. }))
     }
 
     pub fn ousted_by(&self, instance: u64) -> Option<u64> {
@@ -177,9 +231,15 @@ impl Membership {
             _ => {}
         }
         match self.names.get(name).filter(|&&owner| owner != id && !join.temporary) {
+            Some(owner) if self.nodes[owner].session.is_some() => invalid!(
+                "the name {name} belongs to another node, which is alive at {}; choose another --name, or stop that \
+                 node and have an admin run `strew forget {name}`",
+                self.nodes[owner].record.address
+            ),
             Some(owner) => invalid!(
-                "the name {name} belongs to another node, last seen at {}; choose another --name, start \
-                 with that node's --data-dir, or wait for the tracker's --forget-after",
+                "the name {name} belongs to another node, last seen at {}; if this one replaces it, it gets the name \
+                 as soon as an admin has run `strew forget {name}`; otherwise choose another --name, or start with \
+                 that node's --data-dir",
                 self.nodes[owner].record.address
             ),
             None => Ok(()),
@@ -200,7 +260,12 @@ impl Membership {
         let speeds = self.nodes.get(&id).map(|node| node.speeds).unwrap_or_default();
         let fetched_bytes = self.nodes.get(&id).map_or(0, |node| node.fetched_bytes);
         let rack = self.racks.rack_of(id).filter(|_| record.profile.zone.is_none());
-        let known = self.nodes.remove(&id).map(|node| node.record);
+        let may_be_ahead = self.nodes.get(&id).is_some_and(|node| node.may_be_ahead);
+        let known_since = self.nodes.get(&id).map_or(now, |node| node.known_since);
+        let (known, mut faults) = match self.nodes.remove(&id) {
+            Some(node) => (Some(node.record), node.faults),
+            None => (None, BTreeMap::new()),
+        };
         if !temporary {
             self.alive += 1;
             if known.as_ref() != Some(&record) {
@@ -209,15 +274,24 @@ impl Membership {
                 out.save(Record::Node(record.clone()));
             }
         }
-        let (session, holdings, applied) =
-            (Some(session), holdings.into_iter().collect(), applied.into_iter().collect());
+        let session = Some(session);
+        let holdings = BTreeMap::from_iter(holdings);
+        let applied = BTreeMap::from_iter(applied);
+        faults.retain(|broadcast, fault| {
+            let is_at_dest = matches!(holdings.get(broadcast), Some(Holding::Delivered { .. }));
+            applied.contains_key(broadcast) && (fault.finding.is_some() || !is_at_dest)
+        });
         self.nodes.insert(
             id,
             Node {
                 temporary,
                 session,
                 holdings,
+                delivered_by: applied.clone(),
                 applied,
+                faults,
+                may_be_ahead,
+                known_since,
                 instance,
                 ousted,
                 speeds,
@@ -242,14 +316,18 @@ impl Membership {
         }
     }
 
-    /// Returns whether it has forgotten any.
-    pub fn forget(&mut self, left_before: Seconds, out: &mut Outbox) -> bool {
+    /// Drops the dead nodes that `goes` picks, by their ids and the times at which they left. Returns whether there
+    /// were any.
+    pub fn forget(&mut self, goes: impl Fn(NodeId, Seconds) -> bool, out: &mut Outbox) -> bool {
         let mut forgotten = BTreeSet::new();
         for (id, node) in
-            self.nodes.extract_if(.., |_, node| node.session.is_none() && node.left_at < left_before)
+            self.nodes.extract_if(.., |&id, node| node.session.is_none() && goes(id, node.left_at))
         {
             self.names.remove(node.name());
             out.erase(RecordKey::Node(id));
+            if node.may_be_ahead {
+                out.erase(RecordKey::MayBeAhead(id));
+            }
             forgotten.insert(id);
         }
         if !forgotten.is_empty() {
@@ -265,19 +343,27 @@ impl Membership {
                 "there are no live peers; start `strew peer` on the nodes, and check with `strew peers`"
             );
         }
-        let unknown = name::fold(selector.names.iter().filter(|name| !self.names.contains_key(name)));
-        if !unknown.is_empty() {
-            invalid!("no peer is named {unknown}; `strew peers` lists the names");
-        }
-        let selected: Vec<_> = self.named().filter(|(_, node)| node.is_selected(selector)).collect();
-        if selected.is_empty() {
-            invalid!("no peer matches {selector}; `strew peers` lists the labels");
-        }
+        let selected = self.select_any(selector)?;
         if selected.iter().all(|(_, node)| node.session.is_none()) {
             let names = name::fold(selected.iter().map(|(_, node)| node.name()));
             invalid!("there are no live peers among the targets: {names}; start `strew peer` there");
         }
         Ok(selected.into_iter().map(|(id, node)| (id, node.name().clone())).collect())
+    }
+
+    /// As [`Self::select`], but all of them may be dead.
+    pub fn select_any(&self, selector: &Selector) -> Result<Vec<(NodeId, &Node)>, Invalid> {
+        let unknown = Vec::from_iter(selector.all_names().filter(|name| !self.names.contains_key(name)));
+        if let Some(first) = unknown.first() {
+            let advice =
+                name::suggestion(first, self.names.keys()).unwrap_or("`strew peers` lists the names".into());
+            invalid!("no peer is named {}; {advice}", name::fold(unknown));
+        }
+        let selected: Vec<_> = self.named().filter(|(_, node)| node.is_selected(selector)).collect();
+        if selected.is_empty() {
+            invalid!("no peer matches {selector}; `strew peers` lists the labels");
+        }
+        Ok(selected)
     }
 
     /// Live nodes, temporary peers left out.
@@ -292,6 +378,8 @@ impl Membership {
                 node.holdings.remove(content);
                 node.applied.remove(content);
                 node.failures.remove(content);
+                node.delivered_by.remove(content);
+                node.faults.remove(content);
             }
         }
     }

@@ -12,6 +12,7 @@ use strew_protocol::{
     control::{Change, Hold, Holding, Version, Wanted, v1},
     dest::Dest,
     hash::Id,
+    history::VersionNote,
     manifest::Seal,
     spec::{BroadcastId, Spec},
 };
@@ -24,13 +25,17 @@ use crate::{
 
 /// Beyond this many sends to a dest, and as many other changes, old ones that no node could want
 /// are forgotten. It is also the most versions that a node keeps.
-pub const HISTORY: usize = 100;
+pub const CHANGES_KEPT: usize = 100;
 const KEEP: u32 = 2;
 /// A node's word for a serial or a version number counts up to this, so that no lie can make one overflow. As a
 /// serial, it is some 8,000 years away.
 const CLAIM_MAX: u64 = 1 << 48;
 /// The forgotten dests whose names and last version numbers stay in memory.
 const FORGOTTEN_MAX: usize = 16_384;
+const UNRECORDED_MAX: usize = 1 << 20;
+/// After a restore, a dest's numbers go on this far beyond the highest that is known. The versions in between may have
+/// been made since the backup, and be on nodes that are down, or only in logs.
+const RESTORE_GAP: u64 = 1000;
 
 pub struct Versions {
     pub ledger: u64,
@@ -39,7 +44,10 @@ pub struct Versions {
     dest_of: BTreeMap<BroadcastId, Dest>,
     /// Values are left out, since one may be destroyed at any time.
     dests_with_id: BTreeMap<Id, BTreeSet<Dest>>,
+    notes: BTreeMap<BroadcastId, VersionNote>,
     last_serial: u64,
+    /// Changes with a lower serial are from a backup. Without a restore, it is 0.
+    pub restore_serial: u64,
     /// The highest version numbers that nodes have, and that are not on record.
     unrecorded: BTreeMap<Dest, u64>,
     /// The last version numbers of the dests that were forgotten most lately, and those dests, the oldest first.
@@ -72,7 +80,7 @@ impl ChangeRecord {
         self.content.as_ref().map(|&(_, version)| version)
     }
 
-    fn id(&self) -> Option<Id> {
+    pub fn id(&self) -> Option<Id> {
         self.version().map(|version| version.seal.id)
     }
 
@@ -95,7 +103,9 @@ impl Versions {
             ledger,
             dests: BTreeMap::new(),
             dest_of: BTreeMap::new(),
+            notes: BTreeMap::new(),
             last_serial: 0,
+            restore_serial: 0,
             dests_with_id: BTreeMap::new(),
             unrecorded: BTreeMap::new(),
             forgotten: BTreeMap::new(),
@@ -122,9 +132,41 @@ impl Versions {
     /// A node has this version, which is not on record. Its number is not used again.
     pub fn note_unrecorded(&mut self, dest: &Dest, version: Version) {
         self.note_serial(version.serial);
-        if version.number <= CLAIM_MAX {
+        self.note_number(dest, version.number);
+    }
+
+    /// The dest may have had versions up to this number, or after a restore some beyond it.
+    pub fn note_number(&mut self, dest: &Dest, number: u64) {
+        if number <= CLAIM_MAX && self.unrecorded.len() < UNRECORDED_MAX {
             let highest = self.unrecorded.entry(dest.clone()).or_default();
-            *highest = version.number.max(*highest);
+            *highest = number.max(*highest);
+        }
+    }
+
+    /// Takes up a stored note. One whose version an older tracker has dropped is erased.
+    pub fn restore_note(&mut self, broadcast: BroadcastId, note: VersionNote, out: &mut Outbox) {
+        if self.dest_of.contains_key(&broadcast) {
+            self.notes.insert(broadcast, note);
+        } else {
+            out.erase(RecordKey::Note(broadcast));
+        }
+    }
+
+    pub fn add_note(&mut self, broadcast: BroadcastId, note: VersionNote, out: &mut Outbox) {
+        out.save(Record::Note(broadcast, note.clone()));
+        self.notes.insert(broadcast, note);
+    }
+
+    pub fn note(&self, broadcast: BroadcastId) -> Option<&VersionNote> {
+        self.notes.get(&broadcast)
+    }
+
+    /// From now on, only the nodes that have applied this change follow it.
+    pub fn confine(&mut self, dest: &Dest, serial: u64, out: &mut Outbox) {
+        let mut records = self.dests.get_mut(dest).into_iter().flatten();
+        if let Some(record) = records.find(|record| record.serial == serial) {
+            record.change.once = true;
+            out.save(Record::Change(record.clone()));
         }
     }
 
@@ -147,24 +189,16 @@ impl Versions {
 
     fn last_number(&self, dest: &Dest) -> u64 {
         let numbers = self.sends(dest).map(|(_, version)| version.number);
-        let off_record = [self.unrecorded.get(dest), self.forgotten.get(dest)];
-        numbers.chain(off_record.into_iter().flatten().copied()).max().unwrap_or(0)
+        let needs_gap = self.restore_serial > 0
+            && !dest.is_hidden()
+            && self.sends(dest).all(|(send, _)| send.serial < self.restore_serial);
+        let gap = if needs_gap { RESTORE_GAP } else { 0 };
+        let known = numbers.chain(self.unrecorded.get(dest).copied()).max().map(|number| number + gap);
+        known.max(self.forgotten.get(dest).copied()).unwrap_or(0)
     }
 
-    /// A `switch` to this content, or without any an `rm`.
-    pub fn redirect(
-        &mut self,
-        change: Change,
-        content: Option<(Spec, Version)>,
-        now: Seconds,
-        out: &mut Outbox,
-    ) -> ChangeRecord {
-        let serial = self.begin(now);
-        self.add(ChangeRecord { change, serial, content, is_send: false, unix_seconds: now as u64 }, out)
-    }
-
-    /// Fills in what the record has from its dest, and saves it.
-    fn add(&mut self, mut record: ChangeRecord, out: &mut Outbox) -> ChangeRecord {
+    /// Fills in what the record has from its dest, and saves it. Its serial is from [`Self::begin`].
+    pub fn add(&mut self, mut record: ChangeRecord, out: &mut Outbox) -> ChangeRecord {
         let others = self.of(&record.change.dest);
         // A leader of wire version 1 may have used this serial while the send was under way.
         while others.iter().any(|other| other.serial == record.serial) {
@@ -202,7 +236,7 @@ impl Versions {
         let Some(records) = self.dests.get_mut(dest) else { return };
         let alike = (0..records.len()).rev().filter(|&index| records[index].is_send == added.is_send);
         let mut trimmed = Vec::new();
-        for index in alike.skip(HISTORY).collect::<Vec<_>>() {
+        for index in alike.skip(CHANGES_KEPT).collect::<Vec<_>>() {
             let is_covered = records[index + 1..].iter().any(|new| new.covers(&records[index]));
             if is_covered && !spared.contains(&records[index].serial) {
                 let old = records.remove(index);
@@ -211,6 +245,9 @@ impl Versions {
                     old.broadcast().filter(|&id| records.iter().all(|other| other.broadcast() != Some(id)))
                 {
                     self.dest_of.remove(&id);
+                    if self.notes.remove(&id).is_some() {
+                        out.erase(RecordKey::Note(id));
+                    }
                 }
                 trimmed.push(old);
             }
@@ -268,11 +305,14 @@ impl Versions {
         self.unindex_ids(dest, &records);
         // The oldest goes first, so that no version is ever stored without the `rm` that covers it.
         records.iter().for_each(|record| out.erase(RecordKey::Change(dest.clone(), record.serial)));
-        records
-            .iter()
-            .filter_map(ChangeRecord::broadcast)
-            .filter(|id| self.dest_of.remove(id).is_some())
-            .collect()
+        let contents = records.iter().filter_map(ChangeRecord::broadcast);
+        let contents = Vec::from_iter(contents.filter(|id| self.dest_of.remove(id).is_some()));
+        for &content in &contents {
+            if self.notes.remove(&content).is_some() {
+                out.erase(RecordKey::Note(content));
+            }
+        }
+        contents
     }
 
     pub fn of(&self, dest: &Dest) -> &[ChangeRecord] {
@@ -349,10 +389,40 @@ impl Versions {
         })
     }
 
+    /// The change whose version should be at the node's dest, and is not, or has been found damaged there.
+    pub fn lacked(&self, dest: &Dest, node: &Node) -> Option<&ChangeRecord> {
+        let record = self.meant(dest, node)?;
+        let has_finding = node.finding(record.broadcast()?).is_some();
+        (has_finding || !record.is_at_dest_on(node)).then_some(record)
+    }
+
+    /// Whether the change is from a backup, and to order it now might undo an `rm` that came after that.
+    pub fn is_withheld(&self, record: &ChangeRecord, node: &Node) -> bool {
+        let mut contents = self.of(&record.change.dest).iter().filter_map(ChangeRecord::broadcast);
+        node.may_be_ahead
+            && record.serial < self.restore_serial
+            && !contents.any(|id| node.holdings.contains_key(&id) || node.applied.contains_key(&id))
+    }
+
+    /// Up to two of the ids that start with this name, unless it is a dest's.
+    pub fn ids_abbreviated_by(&self, name: &Dest) -> Vec<Id> {
+        let Some(range) = Id::starting_with(name.as_str()).filter(|_| !self.is_known(name)) else {
+            return Vec::new();
+        };
+        self.dests_with_id.range(range).map(|(&id, _)| id).take(2).collect()
+    }
+
+    fn with_id(&self, id: Id) -> Box<dyn Iterator<Item = Hold> + '_> {
+        let dests = self.dests_with_id.get(&id).into_iter().flatten();
+        let records = dests.flat_map(|dest| self.of(dest)).rev();
+        Box::new(records.filter(move |record| record.id() == Some(id)).filter_map(ChangeRecord::hold))
+    }
+
     /// The versions that would do, the best first. Of a dest, that is the newest still in force.
     pub fn find<'a>(&'a self, what: &'a Wanted) -> Box<dyn Iterator<Item = Hold> + 'a> {
         let seal = |record: &ChangeRecord| record.version().map(|version| version.seal);
         match what {
+            Wanted::Dest(dest) if let [id] = self.ids_abbreviated_by(dest)[..] => self.with_id(id),
             Wanted::Dest(dest) => {
                 // Numbers go by when sends ended, and so do not tell which is the newest.
                 let sent_at = |record: &&ChangeRecord| {
@@ -364,10 +434,13 @@ impl Versions {
                 let alike = records.filter(move |record| seal(record) == newest.and_then(seal));
                 Box::new(newest.into_iter().chain(alike).filter_map(ChangeRecord::hold))
             }
-            Wanted::Id(id) => {
-                let dests = self.dests_with_id.get(id).into_iter().flatten();
-                let records = dests.flat_map(|dest| self.of(dest)).rev();
-                Box::new(records.filter(|record| record.id() == Some(*id)).filter_map(ChangeRecord::hold))
+            Wanted::Id(id) => self.with_id(*id),
+            Wanted::Version(dest, number) => {
+                let records = self.of(dest).iter().rev();
+                let named =
+                    records.clone().find(|record| record.version().is_some_and(|v| v.number == *number));
+                let alike = records.filter(move |record| seal(record) == named.and_then(seal));
+                Box::new(named.into_iter().chain(alike).filter_map(ChangeRecord::hold))
             }
             Wanted::Broadcast(broadcast) => {
                 Box::new(self.get(*broadcast).and_then(ChangeRecord::hold).into_iter())

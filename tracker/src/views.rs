@@ -75,14 +75,14 @@ pub struct PeerView {
 }
 
 #[derive(Default)]
-pub(crate) struct History {
+pub(crate) struct Past {
     /// The newest first.
     pub ended: VecDeque<Arc<BroadcastView>>,
     /// Since the start: those that reached every node, and the rest.
     pub counts: (u64, u64),
 }
 
-impl History {
+impl Past {
     pub fn add(&mut self, broadcast: &Broadcast, nodes: &Membership, now: Seconds) {
         let mut view = view(broadcast, nodes, now);
         let overview = &mut view.overview;

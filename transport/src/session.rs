@@ -20,7 +20,7 @@ use tokio::{
 };
 
 use crate::{
-    endpoint::{DISTRUSTED, Endpoint, Service},
+    endpoint::{DISTRUSTED, Endpoint, NO_ROLE, Service},
     frames::{FrameError, FrameReader},
     quic::{Connection, ConnectionError, RecvStream, SendStream},
 };
@@ -274,6 +274,20 @@ impl ReconnectingSession {
         Ok(())
     }
 
+    /// As [`Self::send`], but says what to upgrade if the tracker cannot do what the report asks for.
+    pub fn ask(&mut self, report: &Report) -> Result<(), Invalid> {
+        if let Some(user) = report.operating_use() {
+            self.require(Feature::Operating, user)?;
+        }
+        self.send(report);
+        Ok(())
+    }
+
+    /// Says what to upgrade, if there is a connection and its tracker lacks the feature that `user` needs.
+    pub fn require(&self, feature: Feature, user: &str) -> Result<(), Invalid> {
+        self.session.as_ref().map_or(Ok(()), |session| session.require(feature, user))
+    }
+
     /// What the tracker can do. Without a connection, that is nothing.
     pub fn features(&self) -> Features {
         self.session.as_ref().map(Session::features).unwrap_or_default()
@@ -382,9 +396,11 @@ fn explain(address: SocketAddr, error: &ConnectionError) -> SessionError {
         ConnectionError::ConnectionClosed(close) => close.error_code.into(),
         ConnectionError::ApplicationClosed(close) if close.error_code == DISTRUSTED.into() => {
             let why = strew_protocol::printable(String::from_utf8_lossy(&close.reason));
-            return SessionError::Rejected(format!(
-                "the tracker at {address} says that {why}; replace it with `strew key issue`"
-            ));
+            let remedy = match why == NO_ROLE {
+                true => "a publisher's key needs a newer tracker, so upgrade that",
+                false => "replace it with `strew key issue`",
+            };
+            return SessionError::Rejected(format!("the tracker at {address} says that {why}; {remedy}"));
         }
         _ => 0,
     };

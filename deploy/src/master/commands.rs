@@ -1,34 +1,24 @@
-//! What commands ask of the master. Logs stay on the workers, and the master relays them.
-
-use std::collections::{BTreeMap, BTreeSet};
+//! What commands ask of the master.
 
 use strew_protocol::{
-    Invalid, Seconds, invalid,
+    Invalid, Seconds,
+    history::{Command, Event},
+    invalid,
     keys::Role,
-    name::{self, Name},
+    name,
     selector::Selector,
+    units,
 };
 use strew_tracker::SessionId;
 
-use super::{Action, Cluster, Master, Record, life::App};
+use super::{Cluster, Deed, Master, Record, life::App};
 use crate::{
-    app::{AppId, AppState, Request, Run, RunId},
-    messages::{Answer, Ask, Chunk, Cursor, LOG_BYTES_MAX, ToWorker, WorkerInfo},
+    app::{AppId, AppState, Options, Request, Run, RunId},
+    messages::{Answer, Ask, WorkerInfo},
 };
 
 /// Applications that wait or run.
 const APPS_MAX: usize = 10_000;
-/// The workers that one question goes to share this much.
-const ANSWER_BYTES: usize = 8 << 20;
-const QUERY_PATIENCE: Seconds = 3.0;
-
-/// A question about logs that workers have yet to answer. A session has one at most.
-pub struct Query {
-    session: SessionId,
-    awaited: BTreeSet<Name>,
-    chunks: Vec<Chunk>,
-    deadline: Seconds,
-}
 
 impl Master {
     /// `None` means that the answer comes later.
@@ -49,8 +39,11 @@ impl Master {
             Ask::Prepare(_) | Ask::Submit(_) if self.is_recovering(now) || self.awaits_first_worker(now) => {
                 Answer::NotYet
             }
-            Ask::Prepare(request) => {
-                self.admit(&request)?;
+            Ask::PrepareWith(..) | Ask::SubmitWith(..) => {
+                return self.answer(cluster, session, role, ask.with_options_inside(), now);
+            }
+            Ask::Prepare(mut request) => {
+                self.admit(cluster, &mut request)?;
                 match is_missing(&request).then(|| self.bundle_targets(&request)) {
                     Some(names) if names.is_empty() => {
                         invalid!("no worker is in reach; check with `strew workers`")
@@ -58,18 +51,22 @@ impl Master {
                     names => Answer::SendTo(names.unwrap_or_default()),
                 }
             }
-            Ask::Submit(request) => {
+            Ask::Submit(mut request) => {
                 if let Some(app) = self.all_apps().find(|app| app.request.token == request.token) {
                     return Ok(Some(Answer::App(app.info(true, now).into())));
                 }
-                self.admit(&request)?;
+                self.admit(cluster, &mut request)?;
                 if is_missing(&request) {
                     invalid!("no live worker holds the bundle; submit it again");
                 }
                 self.last_number += 1;
                 let id = AppId { number: self.last_number, unix_seconds: now as u32 };
                 self.save(Record::Number(id.number));
+                if request.options != Options::default() {
+                    self.save(Record::Options(id, request.options.clone()));
+                }
                 self.save(Record::Request(id, request.clone()));
+                self.deed = Some(submission(id, &request));
                 self.is_stirred = true;
                 Answer::App(self.apps.entry(id).or_insert(App::new(id, *request, now)).info(true, now).into())
             }
@@ -84,7 +81,11 @@ impl Master {
             },
             Ask::Kill(name) => {
                 let id = self.find(&name)?.life.id;
-                self.apps.entry(id).and_modify(|app| app.end(AppState::Killed, None, now));
+                if let Some(app) = self.apps.get_mut(&id).filter(|app| !app.life.state.has_ended()) {
+                    app.end(AppState::Killed, None, now);
+                    let event = Event { subject: Some(id.to_string()), ..Event::new(Command::Kill) };
+                    self.deed = Some(Deed::Change(event.into(), String::new()));
+                }
                 Answer::App(self.find(&name)?.info(true, now).into())
             }
             Ask::Workers => self.list_workers(&Selector::default(), now),
@@ -96,22 +97,32 @@ impl Master {
                 self.ask_for_logs(session, cursors, now);
                 return Ok(None);
             }
+            Ask::Results(offsets) => {
+                self.ask_for_results(session, offsets, now);
+                return Ok(None);
+            }
         }))
     }
 
-    fn admit(&self, request: &Request) -> Result<(), Invalid> {
+    /// Also chooses the version of each dest that the request needs.
+    fn admit(&self, cluster: &impl Cluster, request: &mut Request) -> Result<(), Invalid> {
         request.check()?;
         if self.apps.len() >= APPS_MAX {
             invalid!("{APPS_MAX} applications are waiting or running already; try again later");
         }
         self.check_names(&request.selector)?;
+        for need in &mut request.options.needs {
+            need.content = Some(cluster.content_for(&need.dest, &request.selector)?);
+        }
         self.check_fit(request)
     }
 
     fn check_names(&self, selector: &Selector) -> Result<(), Invalid> {
-        let unknown = name::fold(selector.names.iter().filter(|name| !self.workers.contains_key(name)));
-        if !unknown.is_empty() {
-            invalid!("no worker is named {unknown}; `strew workers` lists the names");
+        let unknown = Vec::from_iter(selector.all_names().filter(|name| !self.workers.contains_key(name)));
+        if let Some(first) = unknown.first() {
+            let advice = name::suggestion(first, self.workers.keys())
+                .unwrap_or("`strew workers` lists the names".into());
+            invalid!("no worker is named {}; {advice}", name::fold(unknown));
         }
         Ok(())
     }
@@ -120,7 +131,7 @@ impl Master {
         self.apps.values().chain(&self.past)
     }
 
-    fn run(&self, id: RunId) -> Option<&Run> {
+    pub(super) fn run(&self, id: RunId) -> Option<&Run> {
         self.apps.get(&id.app).or_else(|| self.past.iter().rfind(|app| app.life.id == id.app))?.run(id)
     }
 
@@ -147,6 +158,12 @@ impl Master {
         if changed.is_empty() {
             invalid!("no worker matches {selector}; `strew workers` lists them");
         }
+        let event = Event {
+            subject: (!drains).then(|| "--undo".into()),
+            selector: Some(selector.to_string()),
+            ..Event::new(Command::Drain)
+        };
+        self.deed = Some(Deed::Change(event.into(), format!("on {}", units::count(changed.len(), "worker"))));
         changed.into_iter().for_each(|record| self.save(record));
         self.is_stirred = true;
         Ok(())
@@ -162,45 +179,16 @@ impl Master {
         });
         Answer::Workers { is_recovering: self.is_recovering(now), workers: workers.collect() }
     }
+}
 
-    fn ask_for_logs(&mut self, session: SessionId, cursors: Vec<Cursor>, now: Seconds) {
-        let mut shares = BTreeMap::<_, Vec<_>>::new();
-        for cursor in cursors {
-            if let Some(run) = self.run(cursor.run)
-                && let Some(worker) = self.workers.get(&run.worker).and_then(|member| member.session)
-            {
-                shares.entry((run.worker.clone(), worker)).or_default().push(cursor);
-            }
-        }
-        self.end_queries(|query| query.session == session);
-        self.queries_made += 1;
-        let (query, bytes_max) =
-            (self.queries_made, (ANSWER_BYTES / shares.len().max(1)).min(LOG_BYTES_MAX as usize) as u32);
-        let awaited = shares.keys().map(|(name, _)| name.clone()).collect();
-        self.queries
-            .insert(query, Query { session, awaited, chunks: Vec::new(), deadline: now + QUERY_PATIENCE });
-        shares.into_iter().for_each(|((_, worker), cursors)| {
-            self.tell(worker, ToWorker::ReadLogs { query, cursors, bytes_max })
-        });
-    }
-
-    /// A worker speaks for its own runs alone.
-    pub(super) fn relay_logs(&mut self, query: u64, worker: &Name, mut chunks: Vec<Chunk>) {
-        chunks.retain(|chunk| self.run(chunk.run).is_some_and(|run| run.worker == *worker));
-        if let Some(query) = self.queries.get_mut(&query)
-            && query.awaited.remove(worker)
-        {
-            query.chunks.extend(chunks);
-        }
-    }
-
-    pub(super) fn review_queries(&mut self, now: Seconds) {
-        self.end_queries(|query| query.awaited.is_empty() || query.deadline <= now);
-    }
-
-    fn end_queries(&mut self, is_over: impl Fn(&Query) -> bool) {
-        for (_, query) in self.queries.extract_if(.., |_, query| is_over(query)) {
-            self.out.push(Action::Answer(query.session, Answer::Logs(query.chunks)));
-        }
-    }
+/// It has no more of the command than `apps` shows, and no variables, since those may hold secrets.
+fn submission(id: AppId, request: &Request) -> Deed {
+    let mut event = Event::new(Command::Submit);
+    event.subject = Some(format!("{id} {:?}", request.name));
+    event.selector = Some(request.selector.to_string());
+    event.annotation.source = request.bundle.as_ref().map(|bundle| format!("bundle {}", bundle.id));
+    Deed::Change(
+        event.into(),
+        format!("accepted, with {}", units::count(request.executors as usize, "executor")),
+    )
 }

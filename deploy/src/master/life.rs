@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, net::IpAddr};
 use serde::{Deserialize, Serialize};
 use strew_protocol::{Seconds, name::Name};
 
-use super::journal::Journal;
+use super::{journal::Journal, torchrun};
 use crate::{
     app::{AppId, AppState, Part, Request, Run, RunId, RunState},
     messages::{AppInfo, Gang, Launch, ToWorker},
@@ -233,6 +233,22 @@ impl App {
         }
     }
 
+    /// Its record is from a backup. It goes on only if its workers still run all that the record names.
+    pub fn distrust(&mut self, now: Seconds) {
+        if self.active().next().is_none() {
+            let why = "it was waiting when the master's backup was taken, and may have run since";
+            return self.end(AppState::Failed, Some(why.into()), now);
+        }
+        for slot in self.life.slots.values_mut() {
+            slot.losses = LOSSES_MAX;
+            // A run that is only launching would be ordered again.
+            if let Some(run) = slot.runs.last_mut().filter(|run| run.state.is_active()) {
+                run.state = RunState::Running;
+            }
+        }
+        self.journal.mark_whole();
+    }
+
     pub fn finish_if_done(&mut self, now: Seconds) {
         if self.request.driver.is_none() && self.life.slots.values().all(|slot| slot.is_done) {
             self.end(AppState::Finished, None, now);
@@ -250,7 +266,7 @@ impl App {
             let Some(run) = slot.active().filter(|run| is_reachable(&run.worker)) else { continue };
             let (told, order) = match (slot.is_doomed, slot.told) {
                 (true, Told::Nothing | Told::Launch) => (Told::Kill, Some(ToWorker::Kill(run.id))),
-                (false, Told::Nothing) => (Told::Launch, self.launch(run, local.get(&run.worker))),
+                (false, Told::Nothing) => (Told::Launch, self.launch(run, &local)),
                 _ => continue,
             };
             orders.extend(order.map(|order| (part, told, (run.worker.clone(), order))));
@@ -262,7 +278,8 @@ impl App {
     }
 
     /// A gang's other ranks wait until rank 0 has a port.
-    fn launch(&self, run: &Run, local: Option<&Vec<Part>>) -> Option<ToWorker> {
+    fn launch(&self, run: &Run, by_worker: &BTreeMap<&Name, Vec<Part>>) -> Option<ToWorker> {
+        let local = by_worker.get(&run.worker);
         let (part, request) = (run.id.part, &self.request);
         let host = |part| Some(self.life.slots.get(&part)?.runs.last()?.address);
         let gang = match local.filter(|_| part != Part::Driver) {
@@ -275,7 +292,7 @@ impl App {
             }),
             None => None,
         };
-        Some(ToWorker::Launch(Box::new(Launch {
+        let mut launch = Box::new(Launch {
             id: run.id,
             name: request.name.clone(),
             bundle: request.bundle.clone(),
@@ -285,7 +302,20 @@ impl App {
             world_size: request.executors,
             driver_host: host(Part::Driver),
             gang,
-        })))
+        });
+        if let Some(local) = local.filter(|_| request.options.torchrun) {
+            let gpus_of = |part| Some(self.life.slots.get(part)?.runs.last()?.gpus.clone());
+            let group = torchrun::Group {
+                rank: by_worker.values().filter(|parts| parts[0] < local[0]).count(),
+                count: by_worker.len(),
+                gpus: local.iter().filter_map(gpus_of).collect(),
+            };
+            torchrun::adapt(&mut launch, &group, request.retries);
+        }
+        Some(match request.options.concern_workers() {
+            true => ToWorker::LaunchWith(launch, request.options.clone()),
+            false => ToWorker::Launch(launch),
+        })
     }
 
     pub fn info(&self, with_ended_runs: bool, now: Seconds) -> AppInfo {

@@ -8,6 +8,8 @@ mod journal;
 mod life;
 pub(crate) mod placement;
 mod plugin;
+mod queries;
+mod torchrun;
 mod workers;
 
 use std::{
@@ -17,18 +19,21 @@ use std::{
 };
 
 use serde::{Deserialize, Serialize};
-use strew_protocol::{Invalid, Seconds, control::Profile, hash::Id, keys::Role, name::Name};
+use strew_protocol::{
+    Invalid, Seconds, control::Profile, dest::Dest, hash::Id, history::Event, keys::Role, name::Name,
+    selector::Selector, spec::BroadcastId,
+};
 use strew_tracker::SessionId;
 
 pub use self::plugin::MasterPlugin;
 use self::{
-    commands::Query,
     journal::Journal,
     life::{App, Life},
+    queries::Query,
     workers::{Member, WorkerRecord},
 };
 use crate::{
-    app::{AppId, Request},
+    app::{AppId, Options, Request},
     messages::{Answer, ToMaster, ToWorker},
 };
 
@@ -38,12 +43,18 @@ const REVIEW_INTERVAL: Seconds = 0.25;
 const PAST_KEPT: usize = 200;
 /// Starts the key of every record that disk version 1 has.
 const PREFIX: &str = "deploy/";
+/// A master of disk version 1 decodes every key under the prefix above, and knows no options.
+const OPTIONS_PREFIX: &str = "deploy-options/";
 
 /// What the master needs of the tracker.
 pub trait Cluster {
     /// The node that has joined on this session.
     fn node_of(&self, session: SessionId) -> Option<(Profile, SocketAddr)>;
     fn is_held(&self, id: Id) -> bool;
+    /// The one version of a dest that programs on these nodes should use.
+    fn content_for(&self, dest: &Dest, selector: &Selector) -> Result<BroadcastId, Invalid>;
+    /// Whether the worker on this session can fetch what applications need, and return their results.
+    fn knows_options(&self, session: SessionId) -> bool;
 }
 
 /// All of one step's `Save` and `Erase` must be durable before any of its messages leaves.
@@ -64,6 +75,7 @@ pub enum Record {
     Request(AppId, Box<Request>),
     Life(Life),
     Journal(journal::Entry),
+    Options(AppId, Options),
 }
 
 pub struct Master {
@@ -82,10 +94,23 @@ pub struct Master {
     /// Something has happened that may make room, or need it.
     is_stirred: bool,
     out: Vec<Action>,
+    /// Of the command that is being answered.
+    deed: Option<Deed>,
 }
 
 fn key(kind: &str, name: impl Display) -> Vec<u8> {
     format!("{PREFIX}{kind}/{name}").into()
+}
+
+fn options_key(id: AppId) -> Vec<u8> {
+    format!("{OPTIONS_PREFIX}{id}").into()
+}
+
+/// What a command has come to, for the history and the log.
+pub enum Deed {
+    /// With how it has ended, in words.
+    Change(Box<Event>, String),
+    Refusal(String),
 }
 
 impl Master {
@@ -93,6 +118,7 @@ impl Master {
         let (mut workers, mut requests, mut lives, mut last_number) =
             (BTreeMap::new(), BTreeMap::new(), Vec::new(), 0);
         let mut entries = BTreeMap::<AppId, Vec<_>>::new();
+        let mut options = BTreeMap::new();
         for record in records {
             match record {
                 Record::Number(number) => last_number = number,
@@ -102,18 +128,23 @@ impl Master {
                 Record::Request(id, request) => drop(requests.insert(id, *request)),
                 Record::Life(life) => lives.push(life),
                 Record::Journal(entry) => entries.entry(entry.app).or_default().push(entry),
+                Record::Options(id, own) => {
+                    options.insert(id, own);
+                }
             }
         }
         lives.sort_by(|a, b| a.ended.unwrap_or(0.0).total_cmp(&b.ended.unwrap_or(0.0)));
         let mut out = Vec::new();
         let mut apps = Vec::new();
         for mut life in lives {
-            let Some(request) = requests.remove(&life.id) else { continue };
+            let Some(mut request) = requests.remove(&life.id) else { continue };
+            request.options = options.remove(&life.id).unwrap_or_default();
             let own_entries = entries.remove(&life.id).unwrap_or_default();
             let journal = Journal::replay(&mut life, own_entries, &mut out);
             apps.push(App::restore(request, life, journal, now));
         }
-        // A master that knows no journal has erased their applications.
+        // An older master has erased their applications.
+        out.extend(options.into_keys().map(|id| Action::Erase(options_key(id))));
         out.extend(entries.values().flatten().map(|entry| Action::Erase(entry.key())));
         let (past, apps): (Vec<_>, Vec<_>) = apps.into_iter().partition(App::is_over);
         Self {
@@ -130,6 +161,7 @@ impl Master {
             retry_at: now,
             is_stirred: true,
             out,
+            deed: None,
         }
     }
 
@@ -140,14 +172,24 @@ impl Master {
         role: Role,
         message: ToMaster,
         now: Seconds,
-    ) {
+    ) -> Option<Deed> {
         match message {
             ToMaster::Worker(message) => self.hear(cluster, session, message, now),
             ToMaster::Command(ask) => {
-                let answer = self.answer(cluster, session, role, ask, now);
-                let answer = answer.unwrap_or_else(|Invalid(why)| Some(Answer::Refused(why)));
+                let answer = self.answer(cluster, session, role, ask, now).unwrap_or_else(|Invalid(why)| {
+                    self.deed = Some(Deed::Refusal(why.clone()));
+                    Some(Answer::Refused(why))
+                });
                 self.out.extend(answer.map(|answer| Action::Answer(session, answer)));
             }
+        }
+        self.deed.take()
+    }
+
+    /// For records from a backup: what has ended since then must not run again.
+    pub fn distrust_applications(&mut self, now: Seconds) {
+        for app in self.apps.values_mut() {
+            app.distrust(now);
         }
     }
 
@@ -189,6 +231,9 @@ impl Master {
         self.past.extend(over.iter().filter_map(|id| self.apps.remove(id)));
         for app in self.past.drain(..self.past.len().saturating_sub(PAST_KEPT)) {
             self.out.extend(["life", "request"].map(|kind| Action::Erase(key(kind, app.life.id))));
+            if app.request.options != Options::default() {
+                self.out.push(Action::Erase(options_key(app.life.id)));
+            }
         }
         std::mem::take(&mut self.out)
     }
@@ -213,6 +258,7 @@ impl Master {
             Record::Request(id, _) => key("request", id),
             Record::Life(life) => key("life", life.id),
             Record::Journal(entry) => entry.key(),
+            Record::Options(id, _) => options_key(*id),
         };
         self.out.push(Action::Save(key, record));
     }

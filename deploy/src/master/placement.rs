@@ -144,6 +144,10 @@ impl Master {
         let (totals, selector): (Vec<_>, _) =
             (workers.map(|member| member.record.offer.resources()).collect(), &request.selector);
         let Some(largest) = totals.iter().max_by_key(|total| (total.cores, total.memory)) else {
+            if self.workers.values().any(|member| !member.is_dead && selector.selects(&member.record.profile))
+            {
+                invalid!("--needs and --collect need newer workers; upgrade those that match {selector}");
+            }
             invalid!(
                 "no live worker matches {selector}; start `strew worker`, and check with `strew workers`"
             );

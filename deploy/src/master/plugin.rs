@@ -1,16 +1,24 @@
 //! Runs the [`Master`] inside the tracker's daemon, which has the connections, the storage and the election.
 
-use std::{collections::BTreeSet, net::SocketAddr, time::Duration};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    net::SocketAddr,
+    time::Duration,
+};
 
-use strew_protocol::{Invalid, Seconds, control::Profile, features::Feature, frame, hash::Id, keys::Role};
+use strew_protocol::{
+    Invalid, Seconds, control::Profile, dest::Dest, features::Feature, frame, hash::Id, history::Verdict,
+    keys::Actor, name::Name, selector::Selector, spec::BroadcastId,
+};
 use strew_tracker::{
     SessionId, Tracker,
     daemon::{Effects, Plugin},
     database::Entry,
+    refusal_line,
 };
 use tracing::warn;
 
-use super::{Action, Cluster, Master, PREFIX, Record, journal};
+use super::{Action, Cluster, Deed, Master, OPTIONS_PREFIX, PREFIX, Record, journal};
 use crate::{
     app::AppId,
     messages::{Answer, Ask, ToMaster, ToWorker},
@@ -39,12 +47,12 @@ impl MasterPlugin {
     fn changes_records(&self, ask: &Ask) -> bool {
         match ask {
             // A command that has missed its answer submits the same request again.
-            Ask::Submit(request) => {
+            Ask::Submit(request) | Ask::SubmitWith(request, _) => {
                 let mut apps = self.master.apps.values().chain(&self.master.past);
                 !apps.any(|app| app.request.token == request.token)
             }
-            Ask::Prepare(_) | Ask::Kill(_) | Ask::Drain { .. } => true,
-            Ask::Apps | Ask::App { .. } | Ask::Workers | Ask::Logs(_) => false,
+            Ask::Prepare(_) | Ask::PrepareWith(..) | Ask::Kill(_) | Ask::Drain { .. } => true,
+            Ask::Apps | Ask::App { .. } | Ask::Workers | Ask::Logs(_) | Ask::Results(_) => false,
         }
     }
 }
@@ -72,7 +80,9 @@ impl ReadOnly {
 
     fn rests_on_unsaved(&self, order: &ToWorker) -> bool {
         match order {
-            ToWorker::Launch(launch) => self.unsaved.contains(&launch.id.app),
+            ToWorker::Launch(launch) | ToWorker::LaunchWith(launch, _) => {
+                self.unsaved.contains(&launch.id.app)
+            }
             ToWorker::Kill(run) | ToWorker::Forget(run) => self.unsaved.contains(&run.app),
             ToWorker::Clean(_) => !self.unsaved.is_empty(),
             _ => false,
@@ -92,17 +102,27 @@ impl Cluster for Tracker {
     fn is_held(&self, id: Id) -> bool {
         Self::is_held(self, id)
     }
+
+    fn content_for(&self, dest: &Dest, selector: &Selector) -> Result<BroadcastId, Invalid> {
+        Ok(self.version_for(dest, selector)?.spec.broadcast)
+    }
+
+    fn knows_options(&self, session: SessionId) -> bool {
+        self.client_has(session, Feature::Results)
+    }
+}
+
+fn decode_own(entries: &[Entry]) -> Result<Vec<Record>, Invalid> {
+    let prefixes = [PREFIX, journal::PREFIX, OPTIONS_PREFIX];
+    let own =
+        entries.iter().filter(|(key, _)| prefixes.iter().any(|prefix| key.starts_with(prefix.as_bytes())));
+    let records = own.map(|(_, value)| frame::decode(value)).collect::<Result<_, _>>();
+    records.map_err(|error| Invalid(format!("cannot read the master's records: {error}")))
 }
 
 impl Plugin for MasterPlugin {
     fn start(&mut self, entries: &[Entry], read_only: Option<&str>, now: Seconds) -> Result<(), Invalid> {
-        let is_own =
-            |key: &[u8]| [PREFIX, journal::PREFIX].iter().any(|prefix| key.starts_with(prefix.as_bytes()));
-        let own = entries.iter().filter(|(key, _)| is_own(key));
-        let records = own.map(|(_, value)| frame::decode(value)).collect::<Result<_, _>>();
-        let records =
-            records.map_err(|error| Invalid(format!("cannot read the master's records: {error}")))?;
-        self.master = Master::new(self.master.worker_timeout, records, now);
+        self.master = Master::new(self.master.worker_timeout, decode_own(entries)?, now);
         self.read_only = read_only.map(|why| ReadOnly {
             why: why.into(),
             unsaved: BTreeSet::new(),
@@ -111,11 +131,26 @@ impl Plugin for MasterPlugin {
         Ok(())
     }
 
+    fn restore(&self, entries: &mut Vec<Entry>, now: Seconds) -> Result<(), Invalid> {
+        let mut master = Master::new(self.master.worker_timeout, decode_own(entries)?, now);
+        master.distrust_applications(now);
+        let mut by_key = BTreeMap::from_iter(entries.drain(..));
+        for action in master.step(now) {
+            match action {
+                Action::Save(key, record) => by_key.insert(key, frame::encode(&record)),
+                Action::Erase(key) => by_key.remove(&key),
+                Action::Tell(..) | Action::Answer(..) | Action::Warn(_) => None,
+            };
+        }
+        entries.extend(by_key);
+        Ok(())
+    }
+
     fn handle(
         &mut self,
-        tracker: &Tracker,
+        tracker: &mut Tracker,
         session: SessionId,
-        role: Role,
+        actor: &Actor,
         bytes: &[u8],
         now: Seconds,
     ) -> Result<(), Invalid> {
@@ -124,11 +159,19 @@ impl Plugin for MasterPlugin {
         {
             read_only.patient.insert(session);
         }
-        match (frame::decode(bytes)?, &self.read_only) {
+        let deed = match (frame::decode(bytes)?, &self.read_only) {
             (ToMaster::Command(ask), Some(read_only)) if self.changes_records(&ask) => {
                 self.master.out.push(Action::Answer(session, Answer::Refused(read_only.why.clone())));
+                Some(Deed::Refusal(read_only.why.clone()))
             }
-            (message, _) => self.master.handle(tracker, session, role, message, now),
+            (message, _) => self.master.handle(tracker, session, actor.role, message, now),
+        };
+        match deed {
+            Some(Deed::Change(event, remark)) => {
+                tracker.record(&actor.author, *event, (Verdict::Done, remark), now)
+            }
+            Some(Deed::Refusal(why)) => warn!("{}", refusal_line(&actor.author, &why)),
+            None => {}
         }
         Ok(())
     }
@@ -142,6 +185,10 @@ impl Plugin for MasterPlugin {
             read_only.patient.remove(&session);
         }
         self.master.disconnected(session);
+    }
+
+    fn forget_node(&mut self, name: &Name, now: Seconds) {
+        self.master.forget_worker(name, now);
     }
 
     fn next_wake(&self) -> Seconds {

@@ -22,6 +22,8 @@ pub struct Member {
     pub is_dead: bool,
     /// It has not registered with this master yet.
     pub is_unknown: bool,
+    /// See [`Cluster::knows_options`]. Until it has registered, it is taken to.
+    pub knows_options: bool,
     heard_at: Seconds,
     /// Runs that count for nothing, and are being killed. What they take is unknown.
     strays: BTreeSet<RunId>,
@@ -42,6 +44,7 @@ impl Member {
             session,
             is_dead: false,
             is_unknown: session.is_none(),
+            knows_options: true,
             heard_at: now,
             strays: BTreeSet::new(),
         }
@@ -57,6 +60,7 @@ impl Member {
 
     pub fn suits(&self, request: &Request) -> bool {
         request.selector.selects(&self.record.profile)
+            && (self.knows_options || !request.options.concern_workers())
     }
 
     pub fn state(&self) -> WorkerState {
@@ -96,6 +100,8 @@ impl Master {
                     runs,
                     now,
                 );
+                self.workers.get_mut(&name).expect("it has registered").knows_options =
+                    cluster.knows_options(session);
             }
             (FromWorker::Heartbeat, None) => self.tell(session, ToWorker::RequestWorkerState),
             (_, None) | (FromWorker::Heartbeat, _) => {}
@@ -106,6 +112,7 @@ impl Master {
                 self.tell(session, ToWorker::Unregistered);
             }
             (FromWorker::Logs { query, chunks }, _) => self.relay_logs(query, &name, chunks),
+            (FromWorker::Results { query, pieces }, _) => self.relay_results(query, &name, pieces),
             (FromWorker::WorkDirCleanup(mut folders), _) => {
                 let running: BTreeSet<_> = self.apps.keys().map(ToString::to_string).collect();
                 folders.retain(|folder| !running.contains(folder));
@@ -187,6 +194,14 @@ impl Master {
         for (name, _) in
             self.workers.extract_if(.., |_, member| member.is_dead && member.heard_at + DEAD_KEPT < now)
         {
+            self.out.push(Action::Erase(super::key("worker", name)));
+        }
+    }
+
+    /// An admin has said that it is gone for good.
+    pub(super) fn forget_worker(&mut self, name: &Name, now: Seconds) {
+        self.bury(name, now);
+        if self.workers.remove(name).is_some() {
             self.out.push(Action::Erase(super::key("worker", name)));
         }
     }

@@ -15,11 +15,14 @@ use strew_peer::{
     local::{Get, Held, Reply, Request},
 };
 use strew_protocol::{Invalid, control::Wanted, data_folder, lock};
-use tokio::{sync::mpsc, task::spawn_blocking};
+use tokio::{
+    sync::{mpsc, watch},
+    task::spawn_blocking,
+};
 use tracing::{info, warn};
 
 use super::User;
-use crate::app::{AppId, Bundle};
+use crate::app::{AppId, Bundle, Need};
 
 const COPY: &str = "files";
 /// It holds the id of the boot in which the copy was made, since the copy is not synced. Its time is that
@@ -34,6 +37,13 @@ pub struct WorkDir {
     /// Whoever holds an application's turn makes its copy.
     turns: Mutex<BTreeMap<AppId, Weak<tokio::sync::Mutex<()>>>>,
     _lock: File,
+}
+
+/// A version that a run needs.
+pub struct Provided {
+    pub variable: String,
+    pub path: PathBuf,
+    _pin: watch::Receiver<Reply>,
 }
 
 impl WorkDir {
@@ -57,19 +67,11 @@ impl WorkDir {
         let (turn, folder) = (Arc::new(turn.lock_owned().await), self.path.join(app.to_string()));
         let mut get = bundle.map(|bundle| Get { what: Wanted::Id(bundle.id), damaged: None });
         while fs::read(folder.join(MARK)).ok() != Some(boot_id()) {
-            let (request, mut replies) = get.clone().map(Request::new).unzip();
+            let mut replies = None;
             let mut source = None;
-            if let (Some(request), Some(replies)) = (request, &mut replies) {
-                let _ = self.requests.send(request).await;
-                let reply = replies
-                    .wait_for(|reply| matches!(reply, Reply::Done(_) | Reply::Failed(_) | Reply::Gone))
-                    .await;
-                source = match reply.map(|reply| reply.clone()) {
-                    Ok(Reply::Done(held)) => Some((held, bundle.and_then(|bundle| bundle.file.clone()))),
-                    Ok(Reply::Failed(why)) => return Err(format!("cannot fetch the bundle: {why}")),
-                    Ok(Reply::Gone) => return Err("the bundle is gone; submit it again".into()),
-                    _ => return Err("the peer has stopped".into()),
-                };
+            if let Some(get) = get.clone() {
+                let held = await_content(replies.insert(self.ask(get).await), "the bundle").await?;
+                source = Some((held, bundle.and_then(|bundle| bundle.file.clone())));
             }
             let (broadcast, owner, folder, turn) = (
                 source.as_ref().map(|(held, _)| held.about.broadcast),
@@ -90,6 +92,28 @@ impl WorkDir {
         }
         self.touch(app);
         Ok(folder.join(COPY))
+    }
+
+    /// Fetches what the node does not hold yet. The node keeps it for as long as the result lives.
+    pub async fn provide(&self, needs: &[Need]) -> Result<Vec<Provided>, String> {
+        let mut asked = Vec::new();
+        for need in needs {
+            let what = need.content.map_or_else(|| Wanted::Dest(need.dest.clone()), Wanted::Broadcast);
+            asked.push(self.ask(Get::new(what)).await);
+        }
+        let mut provided = Vec::new();
+        for (need, mut replies) in needs.iter().zip(asked) {
+            let held = await_content(&mut replies, need.dest.as_str()).await?;
+            provided.push(Provided { variable: need.variable(), path: held.path, _pin: replies });
+        }
+        Ok(provided)
+    }
+
+    async fn ask(&self, get: Get) -> watch::Receiver<Reply> {
+        let (request, replies) = Request::new(get);
+        // If the peer has stopped, the replies say so.
+        let _ = self.requests.send(request).await;
+        replies
     }
 
     pub fn touch(&self, app: AppId) {
@@ -127,6 +151,17 @@ impl WorkDir {
             && found()
                 .and_then(|found| found.modified())
                 .is_ok_and(|at| at.elapsed().is_ok_and(|since| since > age))
+    }
+}
+
+async fn await_content(replies: &mut watch::Receiver<Reply>, name: &str) -> Result<Held, String> {
+    let reply =
+        replies.wait_for(|reply| matches!(reply, Reply::Done(_) | Reply::Failed(_) | Reply::Gone)).await;
+    match reply.map(|reply| reply.clone()) {
+        Ok(Reply::Done(held)) => Ok(held),
+        Ok(Reply::Failed(why)) => Err(format!("cannot fetch {name}: {why}")),
+        Ok(Reply::Gone) => Err(format!("{name} is gone; submit it again")),
+        _ => Err("the peer has stopped".into()),
     }
 }
 

@@ -1,6 +1,13 @@
 //! One run on this worker, from its order to its end.
 
-use std::{env, io, net::TcpListener, os::unix::ffi::OsStringExt, path::PathBuf, process::Stdio, sync::Arc};
+use std::{
+    env, io,
+    net::TcpListener,
+    os::unix::ffi::{OsStrExt, OsStringExt},
+    path::{Path, PathBuf},
+    process::Stdio,
+    sync::Arc,
+};
 
 use strew_protocol::{frame, signing};
 use strew_transport::frames::FrameReader;
@@ -15,20 +22,31 @@ use tracing::warn;
 use super::{
     User,
     cgroups::Cgroups,
-    files::WorkDir,
+    files::{Provided, WorkDir},
     keeper::{self, Job, Report},
     logs::Logs,
     recorder::Gap,
 };
 use crate::{
-    app::{Part, RunId, RunState},
+    app::{Options, Part, RunId, RunState},
     messages::Launch,
     worker::Event,
 };
 
 /// All that a process inherits of the worker's variables, besides `LC_*`.
-const INHERITED: [&str; 10] =
-    ["PATH", "HOME", "USER", "LOGNAME", "LANG", "TZ", "TMPDIR", "LD_LIBRARY_PATH", "JAVA_HOME", "CUDA_HOME"];
+const INHERITED: [&str; 11] = [
+    "OMP_NUM_THREADS",
+    "PATH",
+    "HOME",
+    "USER",
+    "LOGNAME",
+    "LANG",
+    "TZ",
+    "TMPDIR",
+    "LD_LIBRARY_PATH",
+    "JAVA_HOME",
+    "CUDA_HOME",
+];
 /// Below the ports that Linux gives to outgoing connections.
 const GANG_PORTS: std::ops::Range<u16> = 20_000..29_000;
 
@@ -44,7 +62,12 @@ pub struct Site {
 }
 
 impl Site {
-    pub async fn run(self: Arc<Self>, mut launch: Launch, mut killed: oneshot::Receiver<()>) {
+    pub async fn run(
+        self: Arc<Self>,
+        mut launch: Launch,
+        options: Options,
+        mut killed: oneshot::Receiver<()>,
+    ) {
         let id = launch.id;
         // The port stays taken until the process starts.
         let mut reserved = None;
@@ -52,8 +75,14 @@ impl Site {
             (gang.port, reserved) = reserve_port().unzip();
             gang.port.map(|port| self.news.send(Event::Port(id, port)));
         }
+        let prepare = async {
+            tokio::try_join!(
+                self.work_dir.prepare(id.app, launch.bundle.as_ref()),
+                self.work_dir.provide(&options.needs)
+            )
+        };
         let prepared = tokio::select! {
-            prepared = self.work_dir.prepare(id.app, launch.bundle.as_ref()) => prepared.map_err(RunState::Failed),
+            prepared = prepare => prepared.map_err(RunState::Failed),
             _ = &mut killed => Err(RunState::Killed),
         };
         drop(reserved);
@@ -61,14 +90,41 @@ impl Site {
             Ok(_) if launch.gang.is_some_and(|gang| gang.port.is_none()) => {
                 RunState::Failed("no port is free for the gang".into())
             }
-            Ok(folder) => self.execute(launch, folder, killed).await,
+            Ok((folder, provided)) => match self.blocking(move |site| site.make_output(id)).await {
+                Err(error) if options.collects => {
+                    RunState::Failed(format!("cannot make a folder for its results: {error}"))
+                }
+                _ => self.execute(launch, folder, &provided, killed).await,
+            },
             Err(state) => state,
         };
+        if options.collects {
+            self.blocking(move |site| site.hash_output(id)).await;
+        }
         self.work_dir.touch(id.app);
         let _ = self.news.send(Event::StateChanged(id, state));
     }
 
-    async fn execute(&self, launch: Launch, folder: PathBuf, killed: oneshot::Receiver<()>) -> RunState {
+    async fn blocking<T: Send + 'static>(
+        self: &Arc<Self>,
+        work: impl FnOnce(&Self) -> T + Send + 'static,
+    ) -> T {
+        let site = self.clone();
+        match spawn_blocking(move || work(&site)).await {
+            Ok(result) => result,
+            Err(error) if error.is_panic() => std::panic::resume_unwind(error.into_panic()),
+            // The process is ending.
+            Err(_) => std::future::pending().await,
+        }
+    }
+
+    async fn execute(
+        &self,
+        launch: Launch,
+        folder: PathBuf,
+        provided: &[Provided],
+        killed: oneshot::Receiver<()>,
+    ) -> RunState {
         let (id, needs, parent) = (launch.id, launch.program.needs, self.cgroups.clone());
         let made = spawn_blocking(move || {
             parent.map(|own| own.make(&format!("{}-{}", id.app, id.folder()), needs)).transpose()
@@ -78,7 +134,7 @@ impl Site {
             Err(error) => return RunState::Failed(format!("cannot make a cgroup: {error}")),
         };
         let job = Job {
-            env: self.environment(&launch),
+            env: self.environment(&launch, provided),
             command: launch.program.command,
             folder: folder.into_os_string().into_vec(),
             log_folder: self.logs.folder_of(id).into_os_string().into_vec(),
@@ -109,13 +165,22 @@ impl Site {
     }
 
     /// Later entries win.
-    fn environment(&self, launch: &Launch) -> Vec<(String, Vec<u8>)> {
+    fn environment(&self, launch: &Launch, provided: &[Provided]) -> Vec<(String, Vec<u8>)> {
         let inherited =
             env::vars_os().filter_map(|(name, value)| Some((name.into_string().ok()?, value.into_vec())));
-        let mut all: Vec<_> = inherited
-            .filter(|(name, _)| INHERITED.contains(&name.as_str()) || name.starts_with("LC_"))
-            .collect();
-        all.push(("STREW_PEER_DATA_DIR".into(), self.data_dir.clone().into_os_string().into_vec()));
+        // Libraries would otherwise start a thread for each core of the machine, in each process.
+        let mut all = vec![("OMP_NUM_THREADS".into(), launch.program.needs.cores.to_string().into())];
+        all.extend(
+            inherited.filter(|(name, _)| INHERITED.contains(&name.as_str()) || name.starts_with("LC_")),
+        );
+        let bytes = |path: &Path| path.as_os_str().as_bytes().to_vec();
+        all.push(("STREW_PEER_DATA_DIR".into(), bytes(&self.data_dir)));
+        all.push(("STREW_APP_OUTPUT".into(), bytes(&self.output_of(launch.id))));
+        all.extend(provided.iter().map(|need| (need.variable.clone(), bytes(&need.path))));
+        if !provided.is_empty() {
+            let paths = Vec::from_iter(provided.iter().map(|need| bytes(&need.path)));
+            all.push(("STREW_APP_NEEDS".into(), paths.join(&b':')));
+        }
         let mut set = |name: &str, value: &dyn ToString| all.push((name.into(), value.to_string().into()));
         if let Some(user) = &self.run_as {
             ["USER", "LOGNAME"].into_iter().for_each(|name| set(name, &user.name));

@@ -7,6 +7,7 @@ mod launch;
 pub(crate) mod log_writer;
 pub mod logs;
 pub mod machine;
+mod output;
 mod recorder;
 
 use std::{
@@ -31,7 +32,7 @@ use tracing::{info, warn};
 pub use self::machine::User;
 use self::{cgroups::Cgroups, files::WorkDir, launch::Site, logs::Logs};
 use crate::{
-    app::{Resources, RunId, RunState},
+    app::{Options, Resources, RunId, RunState},
     messages::{FromWorker, Launch, Offer, ToMaster, ToWorker},
     worker::{Action, Event, Settings, Worker},
 };
@@ -219,12 +220,18 @@ impl Runner {
         let encode = |message| frame::encode(&ToMaster::Worker(message));
         match action {
             Action::Send(message) => drop(reports.send(encode(message)).await),
-            Action::Start(launch) => self.start(*launch),
+            Action::Start(launch, options) => self.start(*launch, options),
             Action::Kill(id) => drop(self.kills.remove(&id)),
             Action::ReadLogs { query, cursors, bytes_max } => drop(spawn_blocking(move || {
                 let chunks = site.logs.read_all(&cursors, bytes_max);
                 reports.blocking_send(encode(FromWorker::Logs { query, chunks }))
             })),
+            Action::ReadResults { query, offsets, bytes_max } => {
+                spawn_blocking(move || {
+                    let pieces = site.read_results(&offsets, bytes_max);
+                    let _ = reports.blocking_send(encode(FromWorker::Results { query, pieces }));
+                });
+            }
             Action::WorkDirCleanup => drop(spawn_blocking(move || {
                 site.news.send(Event::OldFolders(site.work_dir.older_than(ttl))).ok()
             })),
@@ -233,7 +240,7 @@ impl Runner {
         }
     }
 
-    fn start(&mut self, mut launch: Launch) {
+    fn start(&mut self, mut launch: Launch, options: Options) {
         // A worker that the master sees on loopback shares its machine, and so its address.
         for host in launch.driver_host.iter_mut().chain(launch.gang.iter_mut().map(|gang| &mut gang.host)) {
             *host = self.master.filter(|_| host.is_loopback()).unwrap_or(*host);
@@ -246,7 +253,7 @@ impl Runner {
             runs.iter().rposition(|run| !run.state.is_active()).map(|oldest| runs.remove(oldest));
         }
         self.kills.insert(id, kill);
-        self.tasks.spawn(self.site.clone().run(launch, killed));
+        self.tasks.spawn(self.site.clone().run(launch, options, killed));
     }
 
     fn note(&mut self, id: RunId, state: &RunState) {

@@ -5,7 +5,10 @@ use std::{
     net::SocketAddr,
 };
 
-use strew_protocol::{Seconds, control::Profile, frame, hash::Id, keys::Role};
+use strew_protocol::{
+    Invalid, Seconds, control::Profile, dest::Dest, frame, hash::Id, keys::Role, selector::Selector,
+    spec::BroadcastId,
+};
 use strew_tracker::SessionId;
 
 use crate::{
@@ -52,6 +55,14 @@ impl Cluster for Nodes {
     fn is_held(&self, _: Id) -> bool {
         true
     }
+
+    fn content_for(&self, _: &Dest, _: &Selector) -> Result<BroadcastId, Invalid> {
+        Ok(BroadcastId(1))
+    }
+
+    fn knows_options(&self, _: SessionId) -> bool {
+        true
+    }
 }
 
 pub fn program(cores: u32) -> Program {
@@ -72,6 +83,7 @@ pub fn request(executors: u32, cores: u32) -> Request {
         gang: false,
         retries: 3,
         supervise: false,
+        options: Default::default(),
     }
 }
 
@@ -192,7 +204,7 @@ impl World {
                 for action in actions {
                     match action {
                         Action::Send(message) if host.session.is_some() => host.up.push_back(message.clone()),
-                        Action::Start(launch) => {
+                        Action::Start(launch, _) => {
                             assert!(self.started.insert(launch.id), "{:?} is started twice", launch.id);
                             host.processes.insert(launch.id, *launch.clone());
                             if launch.gang.is_some_and(|gang| gang.port.is_none()) {

@@ -21,7 +21,7 @@ use std::{
 use strew_protocol::{
     Invalid,
     checkup::Partner,
-    control::{Holding, Join, Order, Profile, Report},
+    control::{Holding, Join, Order, Profile, Rates, Report},
     data_folder,
     keys::Role,
     signing::{self, Signer},
@@ -74,6 +74,8 @@ pub struct Daemon {
     identity: Identity,
     mode: Mode,
     host: Host,
+    /// From its flags. The tracker can only lower them.
+    own_rates: Rates,
     tracker: ReconnectingSession,
     connection: Option<quic::Connection>,
     disks: Disks,
@@ -128,10 +130,11 @@ impl Daemon {
         let shares = config.shares();
         let mut services = JoinSet::new();
         let tcp = config.tcp.then(|| Tcp::listening(endpoint.clone(), shares.tcp_lanes, &mut services));
+        let own_rates = Rates { max_upload: config.max_upload, max_download: config.max_download };
         let host = Host {
             signer: Arc::new(Signer::from_seed(&blake3::derive_key("strew 1 node key", &secret))),
             connections: Connections::new(endpoint.clone(), tcp),
-            limits: Limits::default().and(config.max_upload, config.max_download),
+            limits: Limits::adjustable(own_rates),
         };
         let settings = node::Settings {
             id: host.signer.public().node(),
@@ -176,6 +179,7 @@ impl Daemon {
             },
             mode: config.mode,
             host,
+            own_rates,
             disks,
             transfers: Transfers::new(),
             values: Values::default(),
@@ -315,15 +319,23 @@ impl Daemon {
             SessionEvent::Order(Order::Joined) => {
                 info!("joined the tracker as {}", self.identity.profile.name);
                 self.vitals.forget_reported();
+                self.report_vitals();
                 self.send_to_plugs(PlugEvent::Joined(self.tracker_address()));
                 self.handle(Event::Order(Order::Joined));
             }
             SessionEvent::Order(Order::Plugin(bytes)) => self.worker.send(PlugEvent::Message(bytes)),
             SessionEvent::Order(Order::Mirror(bytes)) => self.mirror.send(PlugEvent::Message(bytes)),
             SessionEvent::Order(Order::Examine { ticket, partners }) => self.examine(ticket, partners),
+            SessionEvent::Order(Order::SetRates(rates)) => self.set_rates(rates),
             SessionEvent::Order(order) => self.handle(Event::Order(order)),
         }
         Ok(())
+    }
+
+    fn set_rates(&mut self, ordered: Rates) {
+        let rates = ordered.within(self.own_rates);
+        self.host.limits.set(rates);
+        self.vitals.set_max_download(rates.max_download);
     }
 
     fn tracker_address(&self) -> IpAddr {

@@ -94,6 +94,11 @@ impl VitalsMeter {
         Self { vitals, sent_bytes: 0, received_bytes: 0, at: Instant::now(), is_reported: false }
     }
 
+    pub fn set_max_download(&mut self, rate: Option<u64>) {
+        self.is_reported &= self.vitals.max_download == rate;
+        self.vitals.max_download = rate;
+    }
+
     /// A tracker knows nothing of a node that has just joined.
     pub fn forget_reported(&mut self) {
         self.is_reported = false;

@@ -61,6 +61,8 @@ pub struct State {
     pub would_gain_by_tcp: bool,
     /// For a send without a base: what the nodes have found that one would have saved, on samples.
     pub saving: Saving,
+    /// Who has ended the send with `cancel`, as a sentence.
+    pub cancellation: Option<String>,
 }
 
 pub enum SenderAction {
@@ -158,6 +160,10 @@ impl Sender {
     pub fn handle_order(&mut self, order: Order, now: Seconds) -> Result<(), SenderError> {
         match order {
             Order::Refused(why) => return Err(SenderError::Refused(why)),
+            Order::Cancelled(why) => {
+                self.state.cancellation = Some(why);
+                self.actions.push_back(SenderAction::Finish);
+            }
             Order::NotYet => self.must_ask_again = true,
             Order::Warning(text) => self.actions.push_back(SenderAction::Warn(text)),
             Order::Registered { spec, targets } if self.broadcast.is_none() => {

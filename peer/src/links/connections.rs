@@ -5,7 +5,7 @@ use std::{net::SocketAddr, sync::Arc, time::Duration};
 use dashmap::DashMap;
 use strew_protocol::{
     keys::Role,
-    link::{BlockHeader, FRAME_BYTES_MAX, Open},
+    link::{BlockHeader, Dialler, FRAME_BYTES_MAX, Open},
 };
 use strew_transport::{
     endpoint::{Endpoint, IDLE_TIMEOUT, Service},
@@ -108,11 +108,11 @@ impl Connections {
             let (Self { endpoint, meters, .. }, links) = (self.clone(), links.clone());
             tokio::spawn(async move {
                 let Some((quic, theirs, _seat)) = endpoint.handshake(arrival).await else { return };
-                if theirs.role != Role::Tracker {
+                if theirs.grant.role != Role::Tracker {
                     let connection = Connection::new(quic, meters);
                     tokio::select! {
                         () = connection.receive_blocks() => {}
-                        () = connection.receive_links(links) => {}
+                        () = connection.receive_links(links, theirs.grant.role) => {}
                         () = endpoint.guard(&connection.quic) => {}
                     }
                 }
@@ -133,12 +133,16 @@ impl Connection {
         Arc::new(Self { meters, quic, links: DashMap::with_shard_amount(2) })
     }
 
-    async fn receive_links(self: &Arc<Self>, links: mpsc::Sender<Incoming>) {
+    async fn receive_links(self: &Arc<Self>, links: mpsc::Sender<Incoming>, role: Role) {
         while let Ok((writer, reader)) = self.quic.accept_bi().await {
             let (connection, links) = (self.clone(), links.clone());
             tokio::spawn(async move {
                 let mut reader = FrameReader::new(reader, FRAME_BYTES_MAX);
                 match time::timeout(IDLE_TIMEOUT, reader.next()).await {
+                    // It could otherwise read other teams' content, given the number of a broadcast.
+                    Ok(Ok(Open { dialler: Dialler::Leecher { .. }, .. })) if role == Role::Publisher => {
+                        connection.quic.close(0, b"a key with the publisher role may not fetch");
+                    }
                     Ok(Ok(open)) => drop(
                         links.send(Incoming { open, channel: Channel { connection, writer, reader } }).await,
                     ),

@@ -93,7 +93,7 @@ impl Handle {
         });
         let max_rate = content.spec.plan.max_rate;
         let driver = Driver {
-            host: Host { limits: host.limits.and(max_rate, max_rate), ..host },
+            host: Host { limits: host.limits.and(max_rate), ..host },
             content: content.clone(),
             exchange: Exchange::new(content.clone(), role, clock.now()),
             is_origin: role == Role::Origin,

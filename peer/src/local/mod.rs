@@ -8,12 +8,12 @@ mod messages;
 use std::{
     io,
     os::fd::{AsRawFd, RawFd},
-    path::Path,
+    path::{Path, PathBuf},
 };
 
 use ::bytes::Bytes;
 use serde::Serialize;
-use strew_protocol::{Invalid, frame, link::FRAME_BYTES_MAX};
+use strew_protocol::{frame, link::FRAME_BYTES_MAX};
 use strew_transport::{
     endpoint::IDLE_TIMEOUT,
     frames::{FrameError, FrameReader},
@@ -49,6 +49,17 @@ impl Request {
     }
 }
 
+#[derive(Debug, thiserror::Error)]
+pub enum NoDaemon {
+    #[error(
+        "permission to use the daemon at {} is denied; add this user to the daemon's group, and log in again",
+        .0.display()
+    )]
+    Forbidden(PathBuf),
+    #[error("{0}")]
+    Absent(String),
+}
+
 /// Either end of the socket.
 pub struct Socket {
     pub(crate) reader: FrameReader<OwnedReadHalf>,
@@ -64,23 +75,30 @@ impl Socket {
 
     /// Finds this node's daemon: the one in `data_dir`, else a listed one that we may use. With a
     /// `cluster`, daemons of other clusters do not count.
-    pub async fn find(data_dir: Option<&Path>, cluster: Option<u64>) -> Result<Self, Invalid> {
+    pub async fn find(data_dir: Option<&Path>, cluster: Option<u64>) -> Result<Self, NoDaemon> {
         let paths = match data_dir {
             Some(folder) => vec![folder.join(SOCKET)],
             None => listed_sockets(),
         };
-        let mut problem = "no daemon runs on this node".to_owned();
+        let mut problem = NoDaemon::Absent("no daemon runs on this node".into());
         for path in paths {
-            match time::timeout(IDLE_TIMEOUT, Self::connect(&path)).await {
+            let why = match time::timeout(IDLE_TIMEOUT, Self::connect(&path)).await {
                 Ok(Ok((socket, found))) if cluster.is_none_or(|cluster| cluster == found) => {
                     return Ok(socket);
                 }
-                Ok(Ok(_)) => problem = "this node's daemon belongs to another cluster".into(),
-                Ok(Err(error)) => problem = format!("cannot use the daemon at {}: {error}", path.display()),
-                Err(_) => problem = format!("the daemon at {} does not answer", path.display()),
+                Ok(Ok(_)) => "this node's daemon belongs to another cluster".into(),
+                Ok(Err(FrameError::Io(error))) if error.kind() == io::ErrorKind::PermissionDenied => {
+                    problem = NoDaemon::Forbidden(path);
+                    continue;
+                }
+                Ok(Err(error)) => format!("cannot use the daemon at {}: {error}", path.display()),
+                Err(_) => format!("the daemon at {} does not answer", path.display()),
+            };
+            if !matches!(problem, NoDaemon::Forbidden(_)) {
+                problem = NoDaemon::Absent(why);
             }
         }
-        Err(Invalid(problem))
+        Err(problem)
     }
 
     async fn connect(path: &Path) -> Result<(Self, u64), FrameError> {

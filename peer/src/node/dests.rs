@@ -188,14 +188,17 @@ impl Node {
             self.report(Report::Overtaken { broadcast, by });
             return self.fetch_only_for_programs(broadcast);
         };
+        let is_verified = copy.is_fresh || checked == Some(name);
         let Some(version) = order.hold.version.filter(|_| order.goes_to_dest()) else {
+            if entry.is_staging && order.goes_to_dest() {
+                return self.stage(name, copy.place, is_verified, &order);
+            }
             if order.goal == Goal::Deliver && order.hold.dest.is_hidden() {
                 // The tracker may have missed that it has arrived.
                 self.report(Report::Stored { broadcast, summary: Summary::default() });
             }
             return self.finish_order(broadcast);
         };
-        let is_verified = copy.is_fresh || checked == Some(name);
         if copy.record.seal != version.seal && is_verified {
             let why = format!(
                 "the content has id {}, and the tracker names {}",
@@ -209,9 +212,26 @@ impl Node {
         } else if is_verified || copy.record.seal == version.seal && self.has_applied(&order.hold) {
             self.start_deliver(name, order, version);
         } else {
-            let job = self.start_check(name, CheckReason::Delivery(order.priority));
-            self.entry(broadcast, &order.hold.dest).state = State::Checking(job);
+            self.check_for_order(name, &order);
         }
+    }
+
+    /// Takes the steps of a delivery, all but the last.
+    fn stage(&mut self, name: CopyName, place: Place, is_verified: bool, order: &FetchOrder) {
+        let broadcast = name.broadcast;
+        if place == Place::Cache {
+            self.queue_fetch(broadcast);
+        } else if is_verified {
+            self.report(Report::Staged { broadcast });
+            self.finish_order(broadcast);
+        } else {
+            self.check_for_order(name, order);
+        }
+    }
+
+    fn check_for_order(&mut self, name: CopyName, order: &FetchOrder) {
+        let job = self.start_check(name, CheckReason::Delivery(order.priority));
+        self.entry(name.broadcast, &order.hold.dest).state = State::Checking(job);
     }
 
     /// Ends an order that has been overtaken. Programs that wait for its content ask the tracker for it again.

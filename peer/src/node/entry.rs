@@ -34,6 +34,8 @@ pub struct Entry {
     pub transfer: Option<Transfer>,
     /// The tracker names sources only when they change, which may be before the transfer starts.
     pub sources: Option<transfer::Event>,
+    /// The tracker waits to hear that the content is ready to be switched to.
+    pub is_staging: bool,
 }
 
 #[derive(Clone, PartialEq)]
@@ -127,7 +129,7 @@ pub struct Transfer {
 
 impl Entry {
     pub fn new(dest: Dest) -> Self {
-        Self { dest, order: None, state: State::Idle, transfer: None, sources: None }
+        Self { dest, order: None, state: State::Idle, transfer: None, sources: None, is_staging: false }
     }
 
     pub fn fetch(&self) -> Option<&Fetch> {

@@ -1,7 +1,7 @@
 //! The conversation with the tracker. An order only says what is wanted, and may come many times.
 
 use strew_protocol::{
-    control::{Hold, Holding, Order, Report},
+    control::{DESCRIBED_MAX, Description, Hold, Holding, Order, Report},
     dest::Dest,
     features::Features,
     spec::BroadcastId,
@@ -15,7 +15,7 @@ use super::{
     entry::{Entry, FetchOrder, Goal},
     parts::Remains,
 };
-use crate::transfer;
+use crate::{disk::Place, transfer};
 
 impl Node {
     pub(super) fn join(&mut self, features: Features) {
@@ -56,6 +56,13 @@ impl Node {
             Order::CatchUp(hold) => {
                 self.add_order(FetchOrder { hold: *hold, goal: Goal::Deliver, priority: Priority::CatchUp });
             }
+            Order::Stage(hold) => {
+                let broadcast = hold.spec.broadcast;
+                let dest = hold.dest.clone();
+                self.add_order(FetchOrder { hold: *hold, goal: Goal::Deliver, priority: Priority::Ordered });
+                self.entry(broadcast, &dest).is_staging = true;
+            }
+            Order::Describe(broadcasts) => self.describe(&broadcasts),
             Order::Sources { broadcast, sources, spares } => {
                 let event = transfer::Event::Sources { sources, spares };
                 if let Some(entry) = self.entries.get_mut(&broadcast) {
@@ -99,6 +106,15 @@ impl Node {
         self.programs.ask_all_again();
         self.send_questions();
         self.ask_for_objects_again();
+    }
+
+    fn describe(&mut self, broadcasts: &[BroadcastId]) {
+        let description = |&broadcast: &BroadcastId| {
+            let (_, copy) = self.catalogue.intact(broadcast).filter(|(_, copy)| copy.place == Place::Dest)?;
+            Some(Description { broadcast, dest: copy.record.dest.clone(), version: copy.record.version? })
+        };
+        let descriptions = broadcasts.iter().take(DESCRIBED_MAX).filter_map(description).collect();
+        self.report(Report::Described(descriptions));
     }
 
     pub(super) fn add_order(&mut self, order: FetchOrder) {
@@ -164,6 +180,7 @@ impl Node {
         assert!(entry.take_fetch().is_none(), "an order outlasts its fetch");
         entry.order = None;
         entry.sources = None;
+        entry.is_staging = false;
         let dest = entry.dest.clone();
         if dest.is_object() {
             return self.lend_to_readers(broadcast);

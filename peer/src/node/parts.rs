@@ -81,6 +81,7 @@ impl Node {
         }
         let entry = self.entry(broadcast, &dest);
         entry.sources = None;
+        entry.is_staging = false;
         let is_tree = entry.order.take().is_some_and(|order| order.hold.spec.plan.is_tree());
         let fetch = entry.take_fetch().map(|fetch| (fetch, Label { dest: dest.clone(), is_tree }));
         if let Some((fetch, _)) = &fetch {

@@ -247,6 +247,7 @@ impl Node {
                 }
             }
             Wanted::Broadcast(broadcast) => self.lend_or_ask(client, broadcast),
+            what @ Wanted::Version(..) => self.ask(client, Subject::Find(what)),
         }
     }
 
@@ -477,12 +478,16 @@ impl Node {
         let mut expired = Vec::new();
         for (&request, question) in &mut self.programs.questions {
             question.is_asked &= !(is_polled && matches!(question.subject, Subject::Find(_)));
+            let is_unheard = matches!(question.subject, Subject::Find(Wanted::Version(..)))
+                && !self.contact.features.has(Feature::Operating);
             if let Some((lost_since, why)) = &self.contact.lost {
                 let is_flowing = question.content().and_then(|id| self.entries.get(&id)?.fetch()).is_some();
                 let timeout = if is_flowing { TRACKER_TIMEOUT_WHILE_FLOWING } else { TRACKER_TIMEOUT };
                 if self.now - lost_since.max(question.since) > timeout {
                     expired.push((request, Reply::Failed(why.clone())));
                 }
+            } else if is_unheard {
+                expired.push((request, Reply::Failed("--version needs a newer tracker; upgrade it".into())));
             } else if question.awaits_send {
                 // Saying it again shows a `get` that the wait is not this node's fault.
                 self.actions

@@ -11,6 +11,7 @@ use std::{
 use rustix::fs::{FileType, Mode, OFlags};
 use strew_protocol::{
     Invalid,
+    history::Annotation,
     listing::as_path,
     manifest::Kind,
     spec::{BlockSize, Plan, Strategy},
@@ -42,6 +43,8 @@ pub struct Input {
     size: Option<u64>,
     base: Option<Arc<ContentFiles>>,
     pub(super) known_files: Option<Arc<KnownFiles>>,
+    /// Of a source on the Hub.
+    commit: Option<String>,
 }
 
 pub(super) enum Source {
@@ -90,7 +93,19 @@ impl Input {
     }
 
     fn new(name: String, source: Source, kind: Kind, tree: Option<Tree>, size: Option<u64>) -> Self {
-        Self { name, source, kind, tree, size, base: None, known_files: None }
+        Self { name, source, kind, tree, size, base: None, known_files: None, commit: None }
+    }
+
+    pub fn set_commit(&mut self, commit: String) {
+        self.commit = Some(commit);
+    }
+
+    /// What the history says of a send of this input.
+    pub(super) fn annotation(&self, message: Option<String>) -> Annotation {
+        let absolute =
+            std::path::absolute(&self.name).ok().filter(|_| matches!(self.source, Source::Disk { .. }));
+        let source = absolute.map_or_else(|| self.name.clone(), |path| path.display().to_string());
+        Annotation { message, source: Some(source), commit: self.commit.clone() }
     }
 
     pub fn stdin() -> Result<Self, Invalid> {

@@ -60,6 +60,7 @@ pub struct Config {
     pub plan: Plan,
     /// How long a target may get nowhere, if the user has said so.
     pub stall_timeout: Option<Duration>,
+    pub message: Option<String>,
 }
 
 struct Origin {
@@ -83,7 +84,7 @@ pub async fn send(
     show: impl FnMut(&State),
     stop: impl Future<Output = ()>,
 ) -> Result<State, Invalid> {
-    config.key.require(&[Role::Admin], "send")?;
+    config.key.require(&[Role::Admin, Role::Publisher], "send")?;
     let endpoint = Endpoint::client(&config.key)?;
     let (notices_tx, notices_rx) = mpsc::unbounded_channel();
     let clock = Clock::start();
@@ -113,7 +114,7 @@ pub async fn send(
     origin.measure();
     origin.sender.state.would_gain_by_tcp = origin.host.connections.meters.could_use_tcp()
         && busy_share(origin.sender.state.seconds) > BUSY_SHARE_MIN;
-    if origin.transfer.is_some() {
+    if origin.transfer.is_some() && origin.sender.state.cancellation.is_none() {
         let _ = time::timeout(UNREGISTER_TIMEOUT, origin.unregister()).await;
     }
     endpoint.close().await;
@@ -159,8 +160,8 @@ impl Origin {
             }
             while let Some(action) = self.sender.poll_action() {
                 match action {
-                    SenderAction::Register => self.introduce(None),
-                    SenderAction::Resume(broadcast) => self.introduce(Some(broadcast)),
+                    SenderAction::Register => self.introduce(None)?,
+                    SenderAction::Resume(broadcast) => self.introduce(Some(broadcast))?,
                     SenderAction::Report(report) => self.tracker.send(&report),
                     SenderAction::Begin(spec) => self.begin(spec),
                     SenderAction::Transfer(event) => {
@@ -205,17 +206,18 @@ impl Origin {
         Ok(())
     }
 
-    fn introduce(&mut self, resumed: Option<BroadcastId>) {
-        let Some(connection) = &self.connection else { return };
+    fn introduce(&mut self, resumed: Option<BroadcastId>) -> Result<(), Invalid> {
+        let Some(connection) = &self.connection else { return Ok(()) };
         let key = self.host.signer.public();
         let proof = prove(&self.host.signer, connection);
-        let Config { zone, plan, change, .. } = &self.config;
-        self.tracker.send(&match resumed {
+        let Config { zone, plan, change, message, .. } = &self.config;
+        self.tracker.ask(&Report::Annotate(self.input.annotation(message.clone())))?;
+        self.tracker.ask(&match resumed {
             Some(broadcast) => Report::Resume { broadcast, key, proof },
             None => Report::Register(
                 Register { key, proof, zone: zone.clone(), plan: *plan, change: change.clone() }.into(),
             ),
-        });
+        })
     }
 
     fn begin(&mut self, spec: Spec) {

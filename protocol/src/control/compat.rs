@@ -5,10 +5,32 @@
 
 use std::borrow::Cow;
 
-use super::{Order, Report, TargetState};
+use super::{Order, Report, TargetState, Task, Wanted};
 use crate::features::{Feature, Features};
 
 impl Report {
+    /// What the user has typed, if a tracker can only do this with [`Feature::Operating`].
+    pub fn operating_use(&self) -> Option<&'static str> {
+        let change = match self {
+            Self::Annotate(annotation) => return annotation.message.as_ref().map(|_| "--message"),
+            Self::SwitchBack(_) => return Some("`switch DEST previous`"),
+            Self::Errand(change, Task::Switch { .. }) if change.together => {
+                return Some("`switch --together`");
+            }
+            Self::Cancel(_) => return Some("`cancel`"),
+            Self::Limit(..) => return Some("`limit`"),
+            Self::Forget(_) => return Some("`forget`"),
+            Self::History { .. } => return Some("`history`"),
+            Self::Backup { .. } => return Some("`backup`"),
+            Self::Values => return Some("`values`"),
+            Self::Find { what: Wanted::Version(..), .. } => return Some("--version"),
+            Self::Register(register) => &register.change,
+            Self::Preview(change) | Self::Errand(change, _) => change,
+            _ => return None,
+        };
+        (!change.selector.exceptions.is_empty()).then_some("--except")
+    }
+
     /// What a tracker with these features is sent in its place, if anything.
     pub fn for_reader(&self, features: Features) -> Option<Cow<'_, Self>> {
         match self {
@@ -24,6 +46,12 @@ impl Report {
                 Some(Cow::Owned(Self::Dropped { broadcast: *broadcast, error: Some(error) }))
             }
             Self::Object(_) | Self::Mirror(_) if !features.has(Feature::Mirror) => None,
+            _ if !features.has(Feature::Operating) && self.operating_use().is_some() => None,
+            Self::Annotate(_) | Self::Described(_) | Self::Staged { .. }
+                if !features.has(Feature::Operating) =>
+            {
+                None
+            }
             Self::Troubles(_) if !features.has(Feature::Health) => None,
             &Self::Damaged { broadcast } if !features.has(Feature::Health) => {
                 Some(Cow::Owned(Self::Dropped { broadcast, error: None }))
@@ -66,6 +94,24 @@ impl Order {
             && !features.has(Feature::CatchUp)
         {
             return Some(Cow::Owned(Self::Hold(hold.clone())));
+        }
+        if !features.has(Feature::Operating) {
+            match self {
+                Self::Cancelled(why) => return Some(Cow::Owned(Self::Refused(why.clone()))),
+                Self::Stage(hold) => return Some(Cow::Owned(Self::Hold(hold.clone()))),
+                Self::CancelledSends(_)
+                | Self::SetRates(_)
+                | Self::NodeRates(_)
+                | Self::Forgotten { .. }
+                | Self::History { .. }
+                | Self::Backup { .. }
+                | Self::Values(_)
+                | Self::Describe(_)
+                | Self::PeerDetails(_)
+                | Self::VersionNotes(_)
+                | Self::Unrecorded(_) => return None,
+                _ => {}
+            }
         }
         let has_states = matches!(self, Self::Targets { .. } | Self::Outcomes(_) | Self::Status(_));
         if !has_states || features == Features::OURS {

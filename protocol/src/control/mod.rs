@@ -4,6 +4,8 @@
 //! feature of its own and a line in `compat`.
 
 mod compat;
+mod operating;
+mod rights;
 mod speeds;
 pub mod v1;
 mod waits;
@@ -11,10 +13,14 @@ mod waits;
 use serde::{Deserialize, Serialize};
 
 pub use self::{
+    operating::{
+        CancelledSend, DESCRIBED_MAX, Description, NewRate, NodeRates, PeerDetails, RateChange, Rates,
+        ValueInfo,
+    },
     speeds::{Limit, LinkMeasurement, MEASURED_LINKS_MAX, Measurement, rack_numbers},
     v1::{
         Change, Complaint, Contact, Found, Hold, Holding, Join, PeerInfo, Profile, Register, Summary, Task,
-        Term, Version, VersionInfo, Wanted, Welcome,
+        Term, Version, VersionInfo, Welcome,
     },
     waits::{Activity, STALL_TIMEOUT, Wait, Work, work_timeout},
 };
@@ -23,10 +29,13 @@ use crate::{
     dest::Dest,
     features::Hello,
     gauges::{BlockMap, Vitals},
-    keys::{KeyId, Role},
+    hash::Id,
+    history::{self, Annotation, VersionNote},
+    keys::KeyId,
     manifest::Seal,
     name::Name,
     object::{ObjectOrder, ObjectReport},
+    selector::Selector,
     signing::{PublicKey, Signature},
     spec::{BroadcastId, Spec, Strategy},
 };
@@ -182,53 +191,49 @@ pub enum Report {
     Object(ObjectReport),
     /// For the part of the tracker's process that speaks with upstreams. It may hold a caller's token.
     Mirror(Vec<u8>),
+    /// For the history, about the change that this session asks for next.
+    Annotate(Annotation),
+    /// As an errand that switches, to the version that each node had before.
+    SwitchBack(Box<Change>),
+    /// `CancelledSends` answers.
+    Cancel(Dest),
+    /// `NodeRates` answers. A change that changes nothing only asks.
+    Limit(Selector, RateChange),
+    /// `Forgotten` answers.
+    Forget(Selector),
+    /// Asks for the newest entries that come before this number. `History` answers.
+    History {
+        under: Option<Dest>,
+        before: u64,
+        count_max: u64,
+    },
+    /// Asks for a backup's bytes from here on. At 0, a new one is taken. `Backup` answers.
+    Backup {
+        offset: u64,
+    },
+    /// `Values` answers.
+    Values,
+    /// Answers `Describe`.
+    Described(Vec<Description>),
+    /// Answers `Stage`: the node has an intact copy under its dest root.
+    Staged {
+        broadcast: BroadcastId,
+    },
+}
+
+/// Content that a program or a node asks for.
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum Wanted {
+    /// If there is no such dest, it may be the start of an id.
+    Dest(Dest),
+    Id(Id),
+    /// A version that the node holds in a damaged copy.
+    Broadcast(BroadcastId),
+    /// From wire version 2 on: the version with this number.
+    Version(Dest, u64),
 }
 
 impl Report {
-    pub fn is_allowed(&self, role: Role) -> bool {
-        match self {
-            Self::Register(_)
-            | Self::Resume { .. }
-            | Self::Seal(_)
-            | Self::Unregister
-            | Self::Preview(_)
-            | Self::Errand(..)
-            | Self::Examine
-            | Self::Revoke(_) => role == Role::Admin,
-            Self::Join(_)
-            | Self::Progress { .. }
-            | Self::Stored { .. }
-            | Self::Delivered { .. }
-            | Self::Dropped { .. }
-            | Self::Removed { .. }
-            | Self::Verified { .. }
-            | Self::Complain { .. }
-            | Self::Blocks { .. }
-            | Self::Vitals(_)
-            | Self::Publish { .. }
-            | Self::Release { .. }
-            | Self::Examined { .. }
-            | Self::Working(_)
-            | Self::Overtaken { .. }
-            | Self::Measured { .. }
-            | Self::Damaged { .. }
-            | Self::Displaced { .. }
-            | Self::Cancelled { .. }
-            | Self::Troubles(_)
-            | Self::Find { .. } => role != Role::Tracker,
-            Self::Hello(_)
-            | Self::StallTimeout(_)
-            | Self::Peers { .. }
-            | Self::Versions { .. }
-            | Self::VersionPage { .. }
-            | Self::Survey
-            | Self::Status
-            | Self::Object(_)
-            | Self::Mirror(_)
-            | Self::Plugin(_) => true,
-        }
-    }
-
     /// Whether it may cost the tracker time in proportion to the cluster.
     pub fn is_question(&self) -> bool {
         if let Self::Object(report) = self {
@@ -259,6 +264,9 @@ impl Report {
                 | Self::Cancelled { .. }
                 | Self::Troubles(_)
                 | Self::Mirror(_)
+                | Self::Annotate(_)
+                | Self::Described(_)
+                | Self::Staged { .. }
         )
     }
 
@@ -366,6 +374,38 @@ pub enum Order {
     Object(ObjectOrder),
     /// Answers `Mirror`. An empty one says that this tracker mirrors nothing.
     Mirror(Vec<u8>),
+    /// To an origin, with who has cancelled its send.
+    Cancelled(String),
+    CancelledSends(Vec<CancelledSend>),
+    /// To a node. Its own limits stay a ceiling.
+    SetRates(Rates),
+    NodeRates(Vec<NodeRates>),
+    /// `alive` are the nodes that were named, and stay since they are not dead.
+    Forgotten {
+        forgotten: Vec<Name>,
+        alive: Vec<Name>,
+    },
+    /// The newest first.
+    History {
+        entries: Vec<history::Entry>,
+        has_older: bool,
+    },
+    /// Some of a backup that has `size` bytes in all.
+    Backup {
+        size: u64,
+        bytes: Vec<u8>,
+    },
+    Values(Vec<ValueInfo>),
+    /// Say what these copies are, since they are not on record.
+    Describe(Vec<BroadcastId>),
+    /// As a `Hold` without a version, but a copy that is there is checked. `Staged` answers.
+    Stage(Box<Hold>),
+    /// It comes before `Peers`.
+    PeerDetails(Vec<(Name, PeerDetails)>),
+    /// By dest and number. It comes before the `VersionPage` with those versions.
+    VersionNotes(Vec<(Dest, u64, VersionNote)>),
+    /// The versions that nodes have, and that are not on record. It comes before the first `VersionPage`.
+    Unrecorded(Vec<VersionInfo>),
 }
 
 /// Something about a node's folders or disks that its operator should know.

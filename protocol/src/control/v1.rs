@@ -10,7 +10,6 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     dest::Dest,
-    hash::Id,
     keys::KeyId,
     manifest::Seal,
     name::Name,
@@ -123,14 +122,6 @@ pub struct Version {
     /// Of the change that names it. Of two changes to a dest, the one that began later has the higher.
     pub serial: u64,
     pub keep: u32,
-}
-
-#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub enum Wanted {
-    Dest(Dest),
-    Id(Id),
-    /// A version that the node holds in a damaged copy.
-    Broadcast(BroadcastId),
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]

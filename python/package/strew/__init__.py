@@ -5,9 +5,10 @@ temporary peer until the process ends. Calls release the GIL, and Ctrl-C stops t
 """
 
 from ._broadcast import Broadcast, broadcast
+from ._changes import ls, rm, send, switch
 from ._native import VERSION as __version__
-from ._paths import get, send
-from ._types import DestroyedError, PartialError, Sent, StrewError, UsageError
+from ._paths import get, watch
+from ._types import DestroyedError, PartialError, Sent, StrewError, UsageError, Version
 
 __all__ = [
     "Broadcast",
@@ -16,8 +17,13 @@ __all__ = [
     "Sent",
     "StrewError",
     "UsageError",
+    "Version",
     "__version__",
     "broadcast",
     "get",
+    "ls",
+    "rm",
     "send",
+    "switch",
+    "watch",
 ]

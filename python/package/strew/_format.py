@@ -1,14 +1,22 @@
 """How a value is stored: a header, a pickle, and then its large buffers, each aligned so that it can be mapped."""
 
+import ctypes
 import mmap
+import os
 import pickle
 import struct
+import weakref
 from typing import Any
 
 from ._types import UsageError
 
 MAGIC = b"strew:p1"
 ALIGNMENT = 64
+
+_libc = ctypes.CDLL(None, use_errno=True)
+_libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_long]
+_libc.mmap.restype = ctypes.c_ssize_t
+_libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
 
 
 def dump(value: object) -> list[bytes | memoryview]:
@@ -25,7 +33,7 @@ def dump(value: object) -> list[bytes | memoryview]:
 
 def load(descriptor: int) -> Any:
     """Buffers stay in the mapping, which lasts as long as any of them."""
-    whole = memoryview(mmap.mmap(descriptor, 0, access=mmap.ACCESS_READ))
+    whole = _map(descriptor)
     if whole[: len(MAGIC)] != MAGIC:
         raise UsageError("the value was not made by this Python package")
     (count,) = struct.unpack_from("<Q", whole, len(MAGIC))
@@ -35,3 +43,15 @@ def load(descriptor: int) -> Any:
         end = start + size
         bodies.append(whole[start:end])
     return pickle.loads(bodies[0], buffers=bodies[1:])
+
+
+def _map(descriptor: int) -> memoryview:
+    """Python's own mappings each keep a descriptor open, of which a process often has only 1,024."""
+    size = os.fstat(descriptor).st_size
+    address = _libc.mmap(None, size, mmap.PROT_READ, mmap.MAP_SHARED, descriptor, 0)
+    if address == -1:
+        raise OSError(ctypes.get_errno(), f"cannot map the value: {os.strerror(ctypes.get_errno())}")
+    mapping = (ctypes.c_ubyte * size).from_address(address)
+    # At exit, other threads may still be reading it.
+    weakref.finalize(mapping, _libc.munmap, address, size).atexit = False
+    return memoryview(mapping).cast("B").toreadonly()

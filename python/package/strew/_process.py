@@ -17,7 +17,7 @@ class Process:
         self.turns: WeakValueDictionary[str, Any] = WeakValueDictionary()
         # Each value counts for as long as the node keeps the file that it came from.
         self.values: dict[str, tuple[Any, Path]] = {}
-        self.pins: dict[str, object] = {}
+        self.pins: dict[tuple[str, int | None], object] = {}
         self.peer = parents_peer
         self.connected: _native.Client | None = None
 

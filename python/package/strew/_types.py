@@ -1,6 +1,7 @@
 """Results and errors."""
 
 from dataclasses import dataclass
+from datetime import datetime
 
 
 @dataclass(frozen=True)
@@ -12,6 +13,23 @@ class Sent:
     bytes: int
     seconds: float
     targets: dict[str, str | None]
+    commit: str | None = None  # Of a source on the Hub.
+
+
+@dataclass(frozen=True)
+class Version:
+    """One version of a dest. The lists name the nodes that have it at the dest, keep it aside, or lack it."""
+
+    dest: str
+    number: int
+    id: str
+    bytes: int
+    sent: datetime
+    holder: str | None
+    message: str | None
+    current: list[str]
+    kept: list[str]
+    missing: list[str]
 
 
 class StrewError(Exception):
@@ -27,11 +45,15 @@ class DestroyedError(StrewError):
 
 
 class PartialError(StrewError):
-    """A send has reached some of its targets, but not all. `sent` says which."""
+    """A change has reached some of its targets, but not all. `targets` has each node's error, or None.
 
-    def __init__(self, text: str, sent: Sent) -> None:
-        super().__init__(text, sent)
+    `sent` is None unless the change is a send.
+    """
+
+    def __init__(self, text: str, sent: Sent | None, targets: dict[str, str | None] | None = None) -> None:
+        super().__init__(text, sent, targets)
         self.sent = sent
+        self.targets = sent.targets if sent else targets or {}
 
     def __str__(self) -> str:
         return str(self.args[0])

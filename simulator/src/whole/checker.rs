@@ -381,6 +381,7 @@ impl World {
             Wanted::Id(id) => {
                 self.books.ids.iter().any(|(own, sample)| own == id && sample.size() == expected.size())
             }
+            Wanted::Version(dest, _) => held.about.dest == *dest,
             Wanted::Broadcast(broadcast) => held.about.broadcast == *broadcast,
         };
         let is_right = |sample: &Sample| match chosen.filter(|_| expected.listing().is_some()) {

@@ -7,7 +7,7 @@ use strew_protocol::{
     Seconds,
     control::{Order, Report},
     features::Hello,
-    keys::Role,
+    keys::{Actor, Role},
 };
 use strew_tracker::{Action, Record, SessionId, Settings, Tracker};
 use strew_transport::endpoint::IDLE_TIMEOUT;
@@ -114,11 +114,12 @@ impl World {
         }
         let role = if let Party::Node(_) = party { Role::Peer } else { Role::Admin };
         self.books.note_report(party, &report);
-        self.tracker
-            .process
-            .as_mut()
-            .expect("only a running tracker has sessions")
-            .handle(session, role, report, self.now);
+        self.tracker.process.as_mut().expect("only a running tracker has sessions").handle(
+            session,
+            &Actor::with_role(role),
+            report,
+            self.now,
+        );
         while let Some(action) = self.tracker.process.as_mut().and_then(Tracker::poll_action) {
             if let Action::Save(_, record) = &action {
                 self.note_saved(party, record);
@@ -193,7 +194,8 @@ impl World {
                 self.tracker.records.remove(&key);
             }
             Action::Close(session) => self.after(0.0, move |world| world.end_session(session)),
-            Action::Warn(text) => self.trace(|| format!("tracker: {text}")),
+            Action::Info(text) | Action::Warn(text) => self.trace(|| format!("tracker: {text}")),
+            Action::Forgotten(_) => {}
             Action::Send(session, order) => self.send_order(session, order),
         }
     }

@@ -7,7 +7,7 @@ use strew_protocol::{
     control::{Change, Holding, Join, Limit, Order, Profile, Register, Report, Task},
     features::Hello,
     hash::Id,
-    keys::Role,
+    keys::{Actor, Role},
     manifest::{Kind, Seal},
     name::Name,
     signing::{PublicKey, Signature},
@@ -46,9 +46,14 @@ impl TrackerHost {
         let admin = SessionId(self.sessions_made);
         let Some(tracker) = &mut self.process else { return };
         for (&session, _) in self.sessions.iter().filter(|&(_, &host)| host == ORIGIN) {
-            tracker.handle(session, Role::Admin, Report::Unregister, now);
+            tracker.handle(session, &Actor::with_role(Role::Admin), Report::Unregister, now);
         }
-        tracker.handle(admin, Role::Admin, Report::Errand(change().into(), Task::Remove), now);
+        tracker.handle(
+            admin,
+            &Actor::with_role(Role::Admin),
+            Report::Errand(change().into(), Task::Remove),
+            now,
+        );
         for session in std::mem::take(&mut self.sessions).into_keys().chain([admin]) {
             tracker.disconnected(session, now);
         }
@@ -138,7 +143,8 @@ impl World<'_> {
         };
         self.tracker.messages += u64::from(self.now >= self.start);
         self.checker.iter_mut().for_each(|checker| checker.reported(host, &report));
-        tracker.handle(session, if host == ORIGIN { Role::Admin } else { Role::Peer }, report, self.now);
+        let role = if host == ORIGIN { Role::Admin } else { Role::Peer };
+        tracker.handle(session, &Actor::with_role(role), report, self.now);
         // As in the daemon, reports that arrive together are handled before the next tick.
         self.tracker.wake_at = self.now;
     }
@@ -152,7 +158,7 @@ impl World<'_> {
                 Action::Save(key, record) => drop(self.tracker.records.insert(key, *record)),
                 Action::Erase(key) => drop(self.tracker.records.remove(&key)),
                 Action::Close(session) => self.end_session(session),
-                Action::Warn(_) => {}
+                Action::Info(_) | Action::Warn(_) | Action::Forgotten(_) => {}
                 Action::Send(session, order) => {
                     let Some(&host) = self.tracker.sessions.get(&session) else { continue };
                     self.tracker.messages += u64::from(self.now >= self.start);

@@ -13,6 +13,7 @@ use strew_peer::ingest::{Chmod, Pattern};
 use strew_protocol::{
     control,
     dest::Dest,
+    history,
     name::{self, Name},
     selector::Selector,
     spec::{BlockSize, Compress, Strategy},
@@ -69,11 +70,23 @@ pub enum Command {
     /// List the versions of each dest and who holds which, and what the mirror has cached
     Ls(Ls),
     /// Show the broadcasts under way, and the nodes that are behind
-    Status(List),
+    Status(Status),
+    /// List who has changed what, and when
+    History(super::commands::history::Args),
+    /// End the sends to a dest that are under way
+    Cancel(super::commands::controls::Cancel),
+    /// Limit what running nodes send and receive, or show those limits
+    Limit(super::commands::controls::Limit),
+    /// Drop dead nodes, and free their names
+    Forget(super::commands::controls::Forget),
+    /// Save the records of a tracker or a master while it runs
+    Backup(super::commands::backup::Args),
+    /// List the values that programs have broadcast, or destroy some
+    Values(super::commands::values::Args),
     /// Put an earlier version at its dest: roll back, or promote a canary
     Switch(Switch),
     /// Remove a dest and its versions from the selected nodes
-    Rm(Errand),
+    Rm(Rm),
     /// Check that each node's dest holds the right bytes
     Verify(Verify),
     /// Run a tracker that also schedules applications
@@ -124,6 +137,38 @@ impl Cluster {
     }
 }
 
+/// What every command takes that asks the tracker something.
+#[derive(Args)]
+pub struct Reach {
+    /// Give up after this long
+    #[arg(long, value_name = "TIME", value_parser = units::parse_time)]
+    pub timeout: Option<Duration>,
+    #[command(flatten)]
+    pub cluster: Cluster,
+}
+
+#[derive(Args)]
+#[group(skip)]
+pub struct Except {
+    /// Leave out the nodes that this selector names; repeat it for more
+    #[arg(long, value_name = "SELECTOR", value_parser = parse_selector)]
+    except: Vec<Selector>,
+}
+
+impl Except {
+    pub fn apply(&self, selector: &Selector) -> Result<Selector, Usage> {
+        selector.clone().except(self.except.clone()).map_err(|error| Usage(error.0))
+    }
+}
+
+#[derive(Args)]
+#[group(skip)]
+pub struct Message {
+    /// Say why, for `ls` and `history`
+    #[arg(short, long, value_name = "TEXT", value_parser = history::parse_message, allow_hyphen_values = true)]
+    pub message: Option<String>,
+}
+
 #[derive(Args)]
 pub struct Demo {
     /// What to send [default: 64 MiB of random bytes]
@@ -159,6 +204,9 @@ pub struct Tracker {
     /// How long a dead node still counts as a target, and keeps its name
     #[arg(long, value_name = "TIME", default_value = "1h", value_parser = units::parse_time)]
     pub forget_after: Duration,
+    /// Put this file from `strew backup` in the place of all records, once
+    #[arg(long, value_name = "FILE")]
+    pub restore: Option<PathBuf>,
     #[command(flatten)]
     pub etcd: super::etcd::Flags,
     #[command(flatten)]
@@ -270,11 +318,8 @@ pub struct Peers {
     /// Wait until this many are alive
     #[arg(long, value_name = "N")]
     pub wait: Option<u32>,
-    /// Give up after this long
-    #[arg(long, value_name = "TIME", value_parser = units::parse_time)]
-    pub timeout: Option<Duration>,
     #[command(flatten)]
-    pub cluster: Cluster,
+    pub reach: Reach,
 }
 
 #[derive(Args)]
@@ -284,6 +329,10 @@ pub struct Send {
     /// `all`, or a comma list of names, ranges (gpu[01-64]) and labels (pool=gpu), or @FILE
     #[arg(long, value_name = "SELECTOR", value_parser = parse_selector, required_unless_present = "ssh")]
     pub to: Option<Selector>,
+    #[command(flatten)]
+    pub except: Except,
+    #[command(flatten)]
+    pub message: Message,
     /// The path under each peer's --dest-root, where a file goes inside DIR/; with --ssh, the exact path on the hosts [default: the source's last name]
     #[arg(long, value_name = "PATH")]
     pub dest: Option<PathBuf>,
@@ -359,12 +408,15 @@ pub struct Tuning {
 
 #[derive(Args)]
 pub struct Get {
-    /// A dest, or an id
+    /// A dest, or an id, which may be as short as `ls` shows it
     #[arg(value_name = "DEST|ID")]
     pub what: Dest,
     /// What to write. A path that ends in / is a folder to write in, as for a file is any folder
     #[arg(default_value = ".")]
     pub path: PathBuf,
+    /// The dest's version with this number [default: this node's own, else the newest]
+    #[arg(long, value_name = "N")]
+    pub version: Option<u64>,
     /// Replace a different file or directory at that path
     #[arg(long)]
     pub force: bool,
@@ -394,51 +446,89 @@ pub struct Ls {
 }
 
 #[derive(Args)]
-pub struct List {
-    /// Only this dest, or those under it
-    pub dest: Option<Dest>,
-    /// Give up after this long
-    #[arg(long, value_name = "TIME", value_parser = units::parse_time)]
-    pub timeout: Option<Duration>,
+pub struct Status {
+    /// Exit 3 if a node is behind or damaged
+    #[arg(long)]
+    pub check: bool,
     #[command(flatten)]
-    pub cluster: Cluster,
+    pub list: List,
 }
 
 #[derive(Args)]
+pub struct List {
+    /// Only this dest, or those under it
+    pub dest: Option<Dest>,
+    #[command(flatten)]
+    pub reach: Reach,
+}
+
+/// It comes last in a command, since the heading of its last flags would go on over whatever follows.
+#[derive(Args)]
 pub struct Errand {
-    pub dest: Dest,
     /// `all`, or a comma list of names, ranges (gpu[01-64]) and labels (pool=gpu), or @FILE
     #[arg(long, value_name = "SELECTOR", value_parser = parse_selector)]
     pub to: Selector,
-    /// Give up after this long
-    #[arg(long, value_name = "TIME", value_parser = units::parse_time)]
-    pub timeout: Option<Duration>,
+    #[command(flatten)]
+    pub except: Except,
     /// Give up on a node that is connected but gets nowhere for this long [default: 5m]
     #[arg(long, value_name = "TIME", value_parser = parse_patience)]
     pub stall_timeout: Option<Duration>,
     #[command(flatten)]
-    pub cluster: Cluster,
+    pub reach: Reach,
 }
 
 #[derive(Args)]
 pub struct Switch {
-    #[command(flatten)]
-    pub errand: Errand,
-    /// Its number, from `strew ls DEST`
-    pub version: u64,
+    /// The dest
+    pub dest: Dest,
+    /// Its number, from `strew ls DEST`, or `previous` for the version that each node had before
+    #[arg(value_parser = parse_version)]
+    pub version: VersionChoice,
     /// Replace a file that strew did not deliver
     #[arg(long)]
     pub force: bool,
+    /// No node switches until all of them hold the version
+    #[arg(long)]
+    pub together: bool,
+    #[command(flatten)]
+    pub message: Message,
+    #[command(flatten)]
+    pub errand: Errand,
+}
+
+#[derive(Clone, Copy)]
+pub enum VersionChoice {
+    Number(u64),
+    Previous,
+}
+
+#[derive(Args)]
+pub struct Rm {
+    /// The dest
+    pub dest: Dest,
+    #[command(flatten)]
+    pub message: Message,
+    #[command(flatten)]
+    pub errand: Errand,
 }
 
 #[derive(Args)]
 #[command(mut_arg("to", |to| to.required(false).default_value("all")))]
 pub struct Verify {
-    #[command(flatten)]
-    pub errand: Errand,
+    /// The dest
+    pub dest: Dest,
     /// Fetch again whatever differs
     #[arg(long)]
     pub repair: bool,
+    #[command(flatten)]
+    pub errand: Errand,
+}
+
+fn parse_version(text: &str) -> Result<VersionChoice> {
+    if text == "previous" {
+        return Ok(VersionChoice::Previous);
+    }
+    text.parse().ok().map(VersionChoice::Number).context("write a number from `strew ls DEST`, or `previous`")
 }
 
 fn parse_patience(text: &str) -> Result<Duration> {

@@ -6,6 +6,7 @@ mod etcd;
 mod mirror;
 mod output;
 mod progress;
+mod tracker;
 mod units;
 mod variables;
 mod web;
@@ -16,7 +17,7 @@ use anyhow::{Context, Result};
 use clap::{CommandFactory, FromArgMatches};
 use strew_client::internal::Variables;
 use strew_deploy::runner::keeper;
-use strew_protocol::{control::Task, threads};
+use strew_protocol::threads;
 use tokio::signal::unix::{SignalKind, signal};
 use tracing::level_filters::LevelFilter;
 use tracing_appender::non_blocking::{NonBlockingBuilder, WorkerGuard};
@@ -64,13 +65,15 @@ pub fn main(started: Box<dyn FnOnce(strew_ui::Ui) + Send>) -> ExitCode {
         .map(|variables| variables::apply(Cli::command(), Some(&variables)))
     {
         Ok(mut command) => {
-            let matches = command.get_matches_mut();
+            let matches = command
+                .try_get_matches_from_mut(std::env::args_os())
+                .unwrap_or_else(|error| exit_with(&error));
             (
-                Cli::from_arg_matches(&matches).unwrap_or_else(|error| error.exit()),
+                Cli::from_arg_matches(&matches).unwrap_or_else(|error| exit_with(&error)),
                 web::settings(&command, &matches),
             )
         }
-        Err(error) => return fail(&error, false),
+        Err(error) => return fail(&error, asks_for_json()),
     };
     let (log, queue) = start_logging(&cli);
     let json = cli.json;
@@ -84,6 +87,21 @@ pub fn main(started: Box<dyn FnOnce(strew_ui::Ui) + Send>) -> ExitCode {
         Ok(outcome) => ExitCode::from(outcome as u8),
         Err(error) => fail(&error, json),
     }
+}
+
+/// For errors that come before the flags have been parsed.
+fn asks_for_json() -> bool {
+    std::env::args_os().take_while(|arg| arg != "--").any(|arg| arg == "--json")
+}
+
+/// Help and the version arrive as errors too.
+fn exit_with(error: &clap::Error) -> ! {
+    if error.use_stderr() && asks_for_json() {
+        let text = error.render().to_string();
+        let cause = text.split("\n\n").next().unwrap_or_default().trim_start_matches("error: ");
+        output::json(&serde_json::json!({ "error": Vec::from_iter(cause.split_whitespace()).join(" ") }));
+    }
+    error.exit()
 }
 
 fn configure_threads(variables: Variables) -> Result<Variables> {
@@ -146,7 +164,7 @@ fn run(Cli { command, json, .. }: Cli, web: Web) -> Result<Outcome> {
             Command::Worker(args) => commands::daemons::worker(*args, web).await,
             Command::Deploy(command) => commands::deploy::run(command, json).await,
             Command::Peer(args) => commands::daemons::peer(args, web).await,
-            Command::Peers(args) => commands::lists::peers(args, json).await,
+            Command::Peers(args) => commands::peers::run(args, json).await,
             Command::Send(args) => commands::send::run(args, json).await,
             Command::Get(args) => commands::get::run(args, json).await,
             Command::Watch(args) => commands::watch::run(args, json).await,
@@ -154,16 +172,18 @@ fn run(Cli { command, json, .. }: Cli, web: Web) -> Result<Outcome> {
             Command::Completions { shell } => commands::manual::completions(shell),
             Command::Man { dir } => commands::manual::man(&dir),
             Command::SshGuest => commands::ssh::guest::run().await,
-            Command::Ls(args) => commands::lists::ls(args, json).await,
-            Command::Switch(args::Switch { errand, version, force }) => {
-                commands::errands::run(errand, Task::Switch { number: version }, force, json).await
-            }
-            Command::Rm(errand) => commands::errands::run(errand, Task::Remove, false, json).await,
-            Command::Verify(args::Verify { errand, repair }) => {
-                commands::errands::run(errand, Task::Verify { repairs: repair }, false, json).await
-            }
+            Command::Ls(args) => commands::ls::run(args, json).await,
+            Command::Switch(args) => commands::errands::switch(args, json).await,
+            Command::Rm(args) => commands::errands::rm(args, json).await,
+            Command::Verify(args) => commands::errands::verify(args, json).await,
             Command::Sim(args) => commands::sim::run(*args, json),
-            Command::Status(args) => commands::lists::status(args, json).await,
+            Command::Status(args) => commands::status::run(args, json).await,
+            Command::History(args) => commands::history::run(args, json).await,
+            Command::Cancel(args) => commands::controls::cancel(args, json).await,
+            Command::Limit(args) => commands::controls::limit(args, json).await,
+            Command::Forget(args) => commands::controls::forget(args, json).await,
+            Command::Backup(args) => commands::backup::run(args, json).await,
+            Command::Values(args) => commands::values::run(args, json).await,
         }
     });
     // A thread may be stuck in a read that will never return.

@@ -7,6 +7,7 @@ use strew_deploy::{
 };
 use strew_peer::daemon::Monitor;
 use strew_protocol::lock;
+use strew_tracker::{Conditions, Tracker};
 use strew_ui::{Problem, server::Probes};
 
 use super::{Leader, Subject, process::Stat, status};
@@ -151,6 +152,7 @@ impl Sheet {
             "result",
             [("done", done as f64), ("incomplete", other as f64)],
         );
+        self.conditions(tracker).await?;
         let list = tracker.look(|tracker, _| tracker.objects()).await?;
         let cached = Vec::from_iter(
             list.objects.iter().filter(|info| info.holders > 0).map(|info| info.object.key.size as f64),
@@ -170,6 +172,37 @@ impl Sheet {
             "What all nodes have received of them, by where it came from.",
             "source",
             [("upstream", list.upstream_bytes as f64), ("peers", list.peer_bytes as f64)],
+        );
+        Ok(())
+    }
+
+    /// The tracker is asked in turns, so that a large cluster does not hold it up.
+    async fn conditions(&self, tracker: &Leader) -> Result<(), Problem> {
+        let mut sum = Conditions::default();
+        let mut next = Some(0);
+        while let Some(first) = next {
+            let add = move |tracker: &Tracker, now| (tracker.add_conditions(&mut sum, first, now), sum);
+            (next, sum) = tracker.look(add).await?;
+        }
+        self.add(
+            "strew_nodes_behind",
+            "Nodes that lack a version which they should have.",
+            sum.behind.into(),
+        );
+        self.add(
+            "strew_nodes_failing",
+            "Nodes that have failed to get one, or have trouble with a disk.",
+            sum.failing.into(),
+        );
+        self.add(
+            "strew_nodes_damaged",
+            "Nodes on which a delivered version has been found changed or gone.",
+            sum.damaged.into(),
+        );
+        self.add(
+            "strew_nodes_behind_age_max_seconds",
+            "The longest that a node has been behind.",
+            sum.behind_seconds,
         );
         Ok(())
     }

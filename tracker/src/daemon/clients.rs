@@ -8,7 +8,7 @@ use std::{
     time::Duration,
 };
 
-use strew_protocol::control::{Found, Order, Report, Task};
+use strew_protocol::control::{Found, Order, RateChange, Report, Task};
 
 use crate::SessionId;
 
@@ -49,6 +49,7 @@ pub fn changes_records(report: &Report) -> bool {
     match report {
         Report::Publish { .. } => true,
         Report::Release { destroys, .. } => *destroys,
+        Report::Limit(_, change) => *change != RateChange::default(),
         Report::Errand(_, Task::Verify { .. })
         | Report::Join(_)
         | Report::Resume { .. }
@@ -62,6 +63,9 @@ pub fn changes_records(report: &Report) -> bool {
         | Report::Survey
         | Report::Examine
         | Report::Object(_)
+        | Report::History { .. }
+        | Report::Backup { .. }
+        | Report::Values
         | Report::Plugin(_) => false,
         // That leaves the commands that change something, and a node's news.
         other => other.is_question(),

@@ -21,7 +21,7 @@ use strew_protocol::{
     control::{Order, Report, Term},
     features::Feature,
     frame,
-    keys::{KeyId, Role},
+    keys::{Actor, Author, KeyId, Role},
     signing,
     spec::BroadcastId,
 };
@@ -31,6 +31,7 @@ use tracing::{info, warn};
 
 use super::{
     Host,
+    backups::Backups,
     clients::{self, Clients},
     plugin::{Call, Caller, Unavailable},
     sessions::{Input, Sessions},
@@ -38,7 +39,9 @@ use super::{
 };
 use crate::{
     Action, Record, SessionId, Settings, Tracker,
+    backup::Contents,
     database::{Entry, Update},
+    refusal_line,
 };
 
 /// Storage that takes longer counts as hung. A disk that is only busy can take seconds to sync.
@@ -55,6 +58,7 @@ struct Leader<'a> {
     tracker: Tracker,
     sessions: Sessions,
     clients: Clients,
+    backups: Backups,
     clock: Clock,
     /// Calls that await the plugin's answer. Their sessions count down, so that none is a connection's.
     callers: BTreeMap<SessionId, Caller>,
@@ -88,6 +92,7 @@ pub async fn lead(host: &mut Host, leadership: &mut Leadership) -> Result<Infall
         host,
         tracker,
         clients: Clients::default(),
+        backups: Backups::default(),
         clock,
         callers: BTreeMap::new(),
         last_caller: u64::MAX,
@@ -102,6 +107,7 @@ pub async fn lead(host: &mut Host, leadership: &mut Leadership) -> Result<Infall
             result => result?,
         }
         leader.recover_if_writable(leadership).await?;
+        leader.take_backup(leadership).await?;
     }
 }
 
@@ -111,9 +117,7 @@ fn start_machines(
     read_only: Option<&str>,
     now: Seconds,
 ) -> Result<Tracker, Invalid> {
-    let own = entries.iter().filter(|(key, _)| key.starts_with(Record::PREFIX));
-    let records = own.map(|(_, value)| frame::decode(value)).collect::<Result<Vec<Record>, _>>();
-    let records = records.map_err(|error| Invalid(format!("cannot read the tracker's records: {error}")))?;
+    let records = Record::decode_all(&entries)?;
     host.endpoint.revoke(records.iter().filter_map(Record::revoked));
     if let Some(plugin) = &mut host.plugin {
         plugin.start(&entries, read_only, now)?;
@@ -147,8 +151,9 @@ impl Leader<'_> {
     }
 
     fn handle_input(&mut self, session: SessionId, input: Input, now: Seconds) {
-        let Input::Report { role, report, .. } = input else {
+        let Input::Report { actor, report, .. } = input else {
             self.clients.remove(session);
+            self.backups.remove(session);
             if let Some(plugin) = &mut self.host.plugin {
                 plugin.end_session(session);
             }
@@ -157,16 +162,27 @@ impl Leader<'_> {
         if let Some(read_only) = &self.read_only
             && self.needs_writing(&report, now)
         {
-            return self.refuse(session, &report, &read_only.why);
+            return self.refuse(session, &actor, &report, &read_only.why);
         }
         self.clients.handle_report(session, &report);
         match (report, &mut self.host.plugin) {
+            (report, _) if !report.is_allowed(actor.role) => {
+                self.tracker.handle(session, &actor, report, now)
+            }
+            (Report::Backup { offset }, _) => {
+                if offset == 0 {
+                    info!("taking a backup for {}", actor.author);
+                }
+                if let Some(order) = self.backups.handle_request(session, offset) {
+                    self.sessions.send(session, &order);
+                }
+            }
             (Report::Plugin(bytes), Some(plugin)) => {
-                if let Err(Invalid(why)) = plugin.handle(&self.tracker, session, role, &bytes, now) {
+                if let Err(Invalid(why)) = plugin.handle(&mut self.tracker, session, &actor, &bytes, now) {
                     self.sessions.close(session, &why);
                 }
             }
-            (report, _) => self.tracker.handle(session, role, report, now),
+            (report, _) => self.tracker.handle(session, &actor, report, now),
         }
     }
 
@@ -183,7 +199,10 @@ impl Leader<'_> {
         holds.any(|hold| hold.spec.broadcast == broadcast && hold.version.is_some())
     }
 
-    fn refuse(&self, session: SessionId, report: &Report, why: &str) {
+    fn refuse(&self, session: SessionId, actor: &Actor, report: &Report, why: &str) {
+        if report.is_question() {
+            warn!("{}", refusal_line(&actor.author, why));
+        }
         let for_plugin = || plugin_refusal(self.host, &self.tracker, session, why);
         self.sessions.send(session, &clients::refusal(report, why, for_plugin));
     }
@@ -195,7 +214,9 @@ impl Leader<'_> {
             (Call::Ask(bytes, caller), Some(plugin)) => {
                 self.last_caller -= 1;
                 let session = SessionId(self.last_caller);
-                if plugin.handle(&self.tracker, session, Role::Admin, &bytes, now).is_ok() {
+                let author = Author { holder: Some("the web UI".into()), ..Author::default() };
+                let actor = Actor { author, ..Actor::with_role(Role::Admin) };
+                if plugin.handle(&mut self.tracker, session, &actor, &bytes, now).is_ok() {
                     self.callers.insert(session, caller);
                 }
             }
@@ -223,7 +244,13 @@ impl Leader<'_> {
                 }
                 Action::Send(session, order) => orders.push((session, Some(order))),
                 Action::Close(session) => orders.push((session, None)),
+                Action::Info(text) => info!("{text}"),
                 Action::Warn(text) => warn!("{text}"),
+                Action::Forgotten(name) => {
+                    if let Some(plugin) = &mut self.host.plugin {
+                        plugin.forget_node(&name, self.clock.now());
+                    }
+                }
             }
         }
     }
@@ -256,6 +283,21 @@ impl Leader<'_> {
                 }
                 None => self.sessions.send(session, &Order::Plugin(bytes)),
             }
+        }
+        Ok(())
+    }
+
+    /// Between two commits, what is stored is of one moment.
+    async fn take_backup(&mut self, leadership: &mut Leadership) -> Result<(), Failure> {
+        if !self.backups.is_awaited() {
+            return Ok(());
+        }
+        let mut entries = self.await_storage(leadership.read()).await?;
+        entries.extend(self.tracker.records_for_backup().map(|record| record.encode()));
+        let contents =
+            Contents { cluster: self.host.cluster, unix_seconds: checkup::unix_seconds() as u64, entries };
+        for (session, order) in self.backups.supply(contents.encode()) {
+            self.sessions.send(session, &order);
         }
         Ok(())
     }
@@ -297,10 +339,10 @@ impl Leader<'_> {
         let now = self.clock.now();
         for (session, input) in batch {
             match &input {
-                Input::Report { report, .. }
+                Input::Report { actor, report, .. }
                     if clients::is_awaited(report, self.tracker.node_of(session).is_some()) =>
                 {
-                    self.refuse(session, report, why)
+                    self.refuse(session, actor, report, why)
                 }
                 Input::Report { .. } if self.output.orders.len() >= HELD_ORDERS_MAX => {
                     self.sessions.close(session, why)

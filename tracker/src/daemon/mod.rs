@@ -1,13 +1,15 @@
 //! Drives the [`Tracker`](crate::Tracker) over QUIC, and keeps its records in the embedded database or in etcd.
 
+mod backups;
 mod clients;
 mod etcd;
 mod leader;
 mod plugin;
+mod restore;
 mod sessions;
 mod storage;
 
-use std::{net::SocketAddr, path::PathBuf, time::Duration};
+use std::{convert::Infallible, net::SocketAddr, path::PathBuf, time::Duration};
 
 use strew_protocol::{Invalid, data_folder, keys::Role};
 use strew_transport::{
@@ -20,6 +22,7 @@ use tracing::{info, warn};
 use self::{
     etcd::Etcd,
     plugin::Call,
+    restore::Restore,
     storage::{Failure, Leadership, Storage},
 };
 pub use self::{
@@ -38,12 +41,15 @@ pub struct Config {
     pub data_dir: PathBuf,
     pub forget_after: Duration,
     pub etcd: Option<EtcdConfig>,
+    /// A backup to put in the place of the records.
+    pub restore: Option<PathBuf>,
     pub plugin: Option<Box<dyn Plugin>>,
     pub mirror: Option<mpsc::Sender<MirrorRequest>>,
 }
 
 pub struct Daemon {
     storage: Storage,
+    restore: Option<Restore>,
     handle: Handle,
     host: Host,
 }
@@ -51,6 +57,7 @@ pub struct Daemon {
 /// What each term finds in place.
 struct Host {
     endpoint: Endpoint,
+    cluster: u64,
     forget_after: Duration,
     plugin: Option<Box<dyn Plugin>>,
     mirror: Option<mpsc::Sender<MirrorRequest>>,
@@ -60,16 +67,21 @@ struct Host {
 impl Daemon {
     pub fn open(config: Config) -> Result<Self, Invalid> {
         config.key.require(&[Role::Tracker], "run a tracker")?;
-        let database = Database::open(&config.data_dir, "tracker")?;
+        let cluster = config.key.cluster;
+        let restore =
+            config.restore.map(|path| Restore::open(&path, cluster, &config.data_dir)).transpose()?;
+        let database = Database::open(&config.data_dir, "tracker", restore.is_some())?;
         let secret = data_folder::secret(&config.data_dir, "tracker")?;
         let endpoint = Endpoint::server(&config.key, config.listen, Service::Tracker, &secret)?;
-        let etcd = config.etcd.map(|etcd| Etcd::new(etcd, config.key.cluster)).transpose()?;
+        let etcd = config.etcd.map(|etcd| Etcd::new(etcd, cluster)).transpose()?;
         let (handle, calls) = mpsc::channel(CALLS);
         Ok(Self {
             storage: Storage::new(database, etcd),
+            restore,
             handle: Handle(handle),
             host: Host {
                 endpoint,
+                cluster,
                 forget_after: config.forget_after,
                 plugin: config.plugin,
                 mirror: config.mirror,
@@ -106,13 +118,16 @@ impl Daemon {
         loop {
             let stand_by = async { while self.host.endpoint.knock().await.is_some() {} };
             let turn_away = async { while self.host.calls.recv().await.is_some() {} };
+            let refuse_restore =
+                async { Some(self.restore.as_ref()?.refuse_to_stand_by(&self.storage).await) };
             let leadership = tokio::select! {
                 biased;
                 leadership = self.storage.await_turn() => current.insert(leadership),
+                Some(error) = refuse_restore => return error,
                 () = turn_away => continue,
                 () = stand_by => return Invalid("the socket has failed".into()),
             };
-            match leader::lead(&mut self.host, leadership).await {
+            match self.lead(leadership).await {
                 Err(Failure::Fatal(error)) => return error,
                 Err(Failure::Deposed(why) | Failure::Unwritable(why)) => warn!("no longer the leader: {why}"),
             }
@@ -120,5 +135,13 @@ impl Daemon {
                 leadership.resign().await;
             }
         }
+    }
+
+    async fn lead(&mut self, leadership: &mut Leadership) -> Result<Infallible, Failure> {
+        if let Some(restore) = &self.restore {
+            restore.apply(&mut self.host, leadership).await?;
+            self.restore = None;
+        }
+        leader::lead(&mut self.host, leadership).await
     }
 }

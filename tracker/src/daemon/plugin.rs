@@ -1,6 +1,6 @@
 //! What the tracker's daemon offers to the rest of its process.
 
-use strew_protocol::{Invalid, Seconds, keys::Role};
+use strew_protocol::{Invalid, Seconds, keys::Actor, name::Name};
 use tokio::sync::{mpsc, oneshot};
 
 use crate::{
@@ -15,18 +15,21 @@ pub trait Plugin: Send {
     /// With `read_only`, its updates are dropped until the next start. It must then refuse changes with
     /// that text, and send no message that rests on an update.
     fn start(&mut self, entries: &[Entry], read_only: Option<&str>, now: Seconds) -> Result<(), Invalid>;
-    /// An error means that the bytes are no message.
+    /// Changes the records of a backup, before they take the place of all others.
+    fn restore(&self, entries: &mut Vec<Entry>, now: Seconds) -> Result<(), Invalid>;
+    /// It adds the changes that it makes to the tracker's history. An error means that the bytes are no message.
     fn handle(
         &mut self,
-        tracker: &Tracker,
+        tracker: &mut Tracker,
         session: SessionId,
-        role: Role,
+        actor: &Actor,
         bytes: &[u8],
         now: Seconds,
     ) -> Result<(), Invalid>;
     /// The message that tells one of its commands that storage has failed, and why.
     fn refusal(&self, tracker: &Tracker, session: SessionId, why: &str) -> Vec<u8>;
     fn end_session(&mut self, session: SessionId);
+    fn forget_node(&mut self, name: &Name, now: Seconds);
     fn next_wake(&self) -> Seconds;
     fn step(&mut self, now: Seconds) -> Effects;
 }

@@ -15,7 +15,7 @@ use strew_protocol::{
     control::{ORDER_BYTES_MAX, Order, REPORT_BYTES_MAX, Report, Term, Welcome},
     features::{Features, HELLO_VERSION, Hello},
     frame, invalid,
-    keys::Role,
+    keys::Actor,
 };
 use strew_transport::{
     endpoint::{Arrival, Endpoint, IDLE_TIMEOUT},
@@ -31,7 +31,7 @@ use tokio::{
 };
 use tracing::{debug, info, warn};
 
-use crate::SessionId;
+use crate::{SessionId, refusal_line};
 
 /// Reports that wait for the tracker: in all, and of one session. Then QUIC holds the senders back.
 const INBOX: usize = 4096;
@@ -55,7 +55,7 @@ pub struct Sessions {
 }
 
 pub enum Input {
-    Report { role: Role, report: Report, _turn: OwnedSemaphorePermit },
+    Report { actor: Arc<Actor>, report: Report, _turn: OwnedSemaphorePermit },
     Ended,
 }
 
@@ -217,6 +217,7 @@ impl Server {
     ) -> Result<Infallible, FrameError> {
         let turns = Arc::new(Semaphore::new(TURNS));
         let (connection, mut booked_until, mut is_node) = (&outlet.connection, Instant::now(), false);
+        let actor = Arc::new(client.actor(canonical(connection.remote_address())));
         reports.greet().await?;
         loop {
             reports.begin().await?;
@@ -242,16 +243,19 @@ impl Server {
                 invalid!("it claims a key that it does not hold");
             }
             if let Err(Invalid(why)) = self.screen(client, connection, &mut report) {
+                warn!("{}", refusal_line(&actor.author, &why));
                 outlet.send(&Order::Refused(why));
                 continue;
             }
-            if let (Report::Mirror(bytes), Some(mirror)) = (&mut report, &self.mirror) {
+            if report.is_allowed(actor.role)
+                && let (Report::Mirror(bytes), Some(mirror)) = (&mut report, &self.mirror)
+            {
                 let request = MirrorRequest { bytes: std::mem::take(bytes), outlet: outlet.clone() };
                 mirror.send(request).await.map_err(|_| FrameError::Closed)?;
                 continue;
             }
             let turn = turns.clone().acquire_owned().await.map_err(|_| FrameError::Closed)?;
-            let input = Input::Report { role: client.role, report, _turn: turn };
+            let input = Input::Report { actor: actor.clone(), report, _turn: turn };
             self.inputs.send((session, input)).await.map_err(|_| FrameError::Closed)?;
         }
     }
@@ -265,10 +269,10 @@ impl Server {
     ) -> Result<(), Invalid> {
         let address = canonical(connection.remote_address());
         match report {
-            _ if !report.is_allowed(client.role) => {}
+            _ if !report.is_allowed(client.grant.role) => {}
             Report::Join(join) => {
                 if let Some(own) =
-                    client.name.as_ref().filter(|&own| *own != join.profile.name && !join.temporary)
+                    client.grant.name.as_ref().filter(|&own| *own != join.profile.name && !join.temporary)
                 {
                     invalid!("this key is for the node {own}, and not for {}", join.profile.name);
                 }

@@ -68,6 +68,14 @@ impl Storage {
         Leadership { disk: self.disk.clone(), etcd, storage_name: self.name.clone(), last_commit_bytes: 0 }
     }
 
+    /// It needs no leadership. An etcd that does not answer has nothing.
+    pub async fn etcd_has(&self, key: &[u8]) -> bool {
+        match &self.etcd {
+            Some(etcd) => etcd.has_record(key).await,
+            None => false,
+        }
+    }
+
     pub async fn close(self) {
         let _ = time::timeout(CLOSE_TIMEOUT, task::spawn_blocking(move || drop(self.disk))).await;
     }
@@ -104,18 +112,28 @@ impl Leadership {
     /// The first leader in an empty etcd brings along the records of its embedded database.
     pub async fn read(&mut self) -> Result<Vec<Entry>, Failure> {
         let Some(etcd) = &mut self.etcd else { return Ok(self.disk.run(Database::read).await?) };
-        let entries = etcd.read().await?;
-        match entries.iter().find(|(key, _)| key == FORMAT_KEY) {
+        let mut entries = etcd.read().await?;
+        let format = entries.extract_if(.., |(key, _)| key == FORMAT_KEY).next();
+        match format {
             Some((_, format)) if format == FORMAT => return Ok(entries),
             Some(_) => Err(Invalid("the records in etcd have a newer format; upgrade strew".into()))?,
             None => {}
         }
         let own = self.disk.run(Database::read).await?;
         info!("copying {} records from the data folder to etcd", own.len());
-        let copied = own.iter().cloned().chain([(FORMAT_KEY.into(), FORMAT.into())]);
-        let cleared = entries.into_iter().map(|(key, _)| (key, None));
-        etcd.commit(cleared.chain(copied.map(|(key, value)| (key, Some(value)))).collect()).await?;
+        self.replace(entries.into_iter().map(|(key, _)| key).collect(), own.clone()).await?;
         Ok(own)
+    }
+
+    /// In etcd this takes several steps, between which the records are not marked as whole.
+    pub async fn replace(&mut self, old_keys: Vec<Vec<u8>>, entries: Vec<Entry>) -> Result<(), Failure> {
+        let mut updates = Vec::from_iter(old_keys.into_iter().map(|key| (key, None)));
+        updates.extend(entries.into_iter().map(|(key, value)| (key, Some(value))));
+        if self.etcd.is_some() {
+            updates.insert(0, (FORMAT_KEY.into(), None));
+            updates.push((FORMAT_KEY.into(), Some(FORMAT.into())));
+        }
+        self.commit(updates).await
     }
 
     /// Durable, in order, when it succeeds. Also with no updates, it fails once the leadership is over.

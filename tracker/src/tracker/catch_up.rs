@@ -133,7 +133,8 @@ impl Tracker {
     /// The version that a live node should have at the dest, unless it has an order for that or for a later one.
     pub(super) fn missing_version(&self, id: NodeId, dest: &Dest) -> Option<Hold> {
         let node = self.nodes.get(id).filter(|node| node.session.is_some())?;
-        let record = self.versions.missing(dest, node)?;
+        let record =
+            self.versions.missing(dest, node).filter(|record| !self.versions.is_withheld(record, node))?;
         let hold = record.hold()?;
         // A `switch` may have named the content anew since the node got its order.
         let is_ordered = self.broadcasts.get(&hold.spec.broadcast).is_some_and(|running| {

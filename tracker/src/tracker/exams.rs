@@ -7,6 +7,7 @@ use strew_protocol::{
     Seconds,
     checkup::{self, Checkup, PARTNERS_MAX, Survey},
     control::Order,
+    keys::Role,
     printable,
     spec::NodeId,
 };
@@ -18,8 +19,8 @@ use crate::outbox::SessionId;
 const PARTNERS: usize = 3;
 
 impl Tracker {
-    pub(super) fn survey(&mut self, session: SessionId, examines: bool, now: Seconds) {
-        self.send_troubles(session);
+    pub(super) fn survey(&mut self, session: SessionId, role: Role, examines: bool, now: Seconds) {
+        self.send_troubles(session, role);
         let (mut ring, dead): (Vec<_>, Vec<_>) =
             self.nodes.named().partition(|(_, node)| node.session.is_some());
         ring.shuffle(&mut self.rng);

@@ -91,7 +91,9 @@ impl Tracker {
         else {
             return;
         };
-        for what in [Wanted::Dest(dest), Wanted::Id(version.seal.id), Wanted::Broadcast(broadcast)] {
+        let by_number = Wanted::Version(dest.clone(), version.number);
+        for what in [Wanted::Dest(dest), by_number, Wanted::Id(version.seal.id), Wanted::Broadcast(broadcast)]
+        {
             self.answer_finds(&what, now);
         }
     }
@@ -149,6 +151,12 @@ impl Tracker {
                 hold.dest
             ),
             (None, Wanted::Dest(dest)) if self.versions.is_known(dest) => format!("{dest} has been removed"),
+            (None, Wanted::Dest(dest)) if !self.versions.ids_abbreviated_by(dest).is_empty() => {
+                format!("several ids start with {dest}; give more digits, from `strew ls --json`")
+            }
+            (None, Wanted::Version(dest, number)) => {
+                format!("{dest} has no version {number}; `strew ls {dest}` lists them")
+            }
             (None, Wanted::Dest(dest)) => {
                 format!("nothing has been sent to {dest}; `strew ls` lists the dests")
             }

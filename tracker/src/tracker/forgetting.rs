@@ -66,6 +66,7 @@ impl Tracker {
             let last = self.versions.of(&dest).last().map_or(0.0, began);
             let may_have_it = |node: &Node| {
                 contents.iter().any(|&content| node.is_source(content))
+                    || node.described_at(&dest).next().is_some()
                     || node.may_have_left_within(first..last + REMOVAL_SETTLED_AFTER)
             };
             if self.nodes.all().any(|(_, node)| may_have_it(node)) {

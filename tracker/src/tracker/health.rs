@@ -3,6 +3,7 @@
 use strew_protocol::{
     Seconds,
     control::{Holding, Order, TROUBLES_MAX, TargetState, Trouble},
+    keys::Role,
     printable,
     spec::{BroadcastId, NodeId},
 };
@@ -17,6 +18,7 @@ impl Tracker {
             // A join leaves damaged copies out, so nothing else would ever end one that is not on record.
             return self.order_abandon(id, broadcast);
         };
+        node.note_fault(broadcast, now);
         let is_new = node.damaged.insert(broadcast);
         // Only a join says this, so the repair was under way before that.
         if !node.is_resuming(broadcast) {
@@ -58,6 +60,7 @@ impl Tracker {
         node.holdings.insert(broadcast, Holding::Stored);
         node.damaged.remove(&broadcast);
         node.failures.insert(broadcast, why);
+        node.note_fault(broadcast, now);
         if !was_holder {
             self.place(broadcast, id, now);
             self.handle_new_holder(broadcast, now);
@@ -86,9 +89,10 @@ impl Tracker {
         }
     }
 
-    pub(super) fn send_troubles(&mut self, session: SessionId) {
+    /// A publisher gets none, since they name other teams' dests.
+    pub(super) fn send_troubles(&mut self, session: SessionId, role: Role) {
         let troubles = queries::troubles(&self.nodes);
-        if !troubles.is_empty() {
+        if !troubles.is_empty() && role != Role::Publisher {
             self.out.send(session, Order::Troubles(troubles));
         }
     }

@@ -105,7 +105,7 @@ impl Tracker {
             self.versions.erase(&dest, &mut self.out);
             if let Some(ended) = self.broadcasts.remove(&broadcast) {
                 doomed.extend(ended.members.keys().filter(|&&id| self.nodes.session(id).is_some()));
-                self.history.add(&ended, &self.nodes, now);
+                self.past.add(&ended, &self.nodes, now);
             }
         }
         if doomed.is_empty() {

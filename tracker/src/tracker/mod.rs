@@ -2,6 +2,8 @@
 
 mod availability;
 mod catch_up;
+mod conditions;
+mod controls;
 mod errands;
 mod exams;
 mod finds;
@@ -13,8 +15,11 @@ mod looks;
 mod nodes;
 mod objects;
 mod overtaking;
+mod restores;
 mod sends;
+mod staging;
 mod stalls;
+mod switches;
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -25,33 +30,40 @@ use rand::{RngExt, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 use strew_protocol::{
     Invalid, Seconds,
-    control::{Complaint, Found, Hold, Order, Profile, Report, TargetState},
+    control::{Change, Complaint, Found, Hold, Order, Profile, Report, TargetState},
     features::{Feature, Features},
+    history::{Annotation, Command, Entry, Event, Verdict},
     invalid,
-    keys::Role,
+    keys::{Actor, Author, Role},
+    name::{self, Name},
     object::{ObjectHolding, ObjectOrder, ObjectReport},
     printable,
     spec::{BroadcastId, NodeId},
+    units,
 };
 
+pub use self::conditions::Conditions;
 use self::{
     availability::Unavailable,
-    errands::{Errand, Happening},
+    errands::{Errand, Happening, Kind},
     finds::OpenFinds,
     forgetting::Forgetting,
 };
 use crate::{
     broadcast::Broadcast,
     broadcasts::Broadcasts,
+    history::History,
     membership::Membership,
-    outbox::{Action, Outbox, Record, SessionId},
-    queries,
+    outbox::{Action, Outbox, Record, RecordKey, SessionId},
+    queries::{self, Scope},
+    rate_rules::RateRules,
     versions::Versions,
-    views::History,
+    views::Past,
 };
 
 /// Peers notice a new tracker at their next keep-alive, and have joined by this time.
 const RECOVERY: Seconds = 4.0;
+const RELEASE_CHARS_MAX: usize = 40;
 const HOUSEKEEPING_INTERVAL: Seconds = 1.0;
 
 #[derive(Debug, Clone, Copy)]
@@ -84,7 +96,11 @@ pub struct Tracker {
     objects: objects::Objects,
     /// Sessions that run `doctor`, with the nodes that have yet to answer.
     exams: BTreeMap<SessionId, BTreeSet<NodeId>>,
+    past: Past,
     history: History,
+    rate_rules: RateRules,
+    /// When the records last came from a backup.
+    restored_at: Seconds,
     rng: ChaCha8Rng,
     out: Outbox,
 }
@@ -100,6 +116,9 @@ enum Party {
 #[derive(Default)]
 struct Client {
     features: Features,
+    release: Option<String>,
+    /// For the change that follows.
+    annotation: Annotation,
     stall_timeout: Option<Seconds>,
     /// For the `Join` that follows.
     objects: Vec<(Hold, ObjectHolding)>,
@@ -111,6 +130,11 @@ impl Tracker {
         let (mut rng, mut out) = (ChaCha8Rng::seed_from_u64(settings.seed), Outbox::default());
         let (mut ledger, mut nodes, mut versions, mut sends) =
             (None, Membership::default(), Vec::new(), Vec::new());
+        let mut history = Vec::new();
+        let mut notes = Vec::new();
+        let mut rate_rules = Vec::new();
+        let mut restores = Vec::new();
+        let mut ahead = Vec::new();
         for record in records {
             match record {
                 Record::Ledger(number) => ledger = Some(number),
@@ -119,6 +143,17 @@ impl Tracker {
                 Record::Send(send) => sends.push(send),
                 // The driver enforces these.
                 Record::Revoked(_) => {}
+                Record::History(record) => history.push(record),
+                Record::Note(broadcast, note) => notes.push((broadcast, note)),
+                Record::RateRule(rule) => rate_rules.push(rule),
+                Record::Restore(restore) => restores.push(restore),
+                Record::MayBeAhead(id) => ahead.push(id),
+            }
+        }
+        for id in ahead {
+            match nodes.get_mut(id) {
+                Some(node) => node.may_be_ahead = true,
+                None => out.erase(RecordKey::MayBeAhead(id)),
             }
         }
         let ledger = ledger.unwrap_or_else(|| {
@@ -128,6 +163,9 @@ impl Tracker {
         });
         let mut versions = Versions::new(ledger, versions);
         sends.iter().for_each(|send| versions.note_serial(send.serial()));
+        for (broadcast, note) in notes {
+            versions.restore_note(broadcast, note, &mut out);
+        }
         let recovered_at = now + RECOVERY;
         let mut broadcasts = Broadcasts::default();
         for send in sends {
@@ -137,6 +175,7 @@ impl Tracker {
             broadcast.hold_links_until(recovered_at);
             broadcasts.insert(broadcast);
         }
+        let history = History::new(history, |send| broadcasts.contains(send), &mut out);
         let (sessions, errands, watchers) = Default::default();
         let mut tracker = Self {
             settings,
@@ -157,10 +196,16 @@ impl Tracker {
             hidden: Default::default(),
             objects: Default::default(),
             exams: BTreeMap::new(),
-            history: History::default(),
+            past: Past::default(),
+            history,
+            rate_rules: RateRules::new(rate_rules),
+            restored_at: Seconds::NEG_INFINITY,
             rng,
             out,
         };
+        for restore in restores {
+            tracker.take_up_restore(restore, now);
+        }
         for dest in Vec::from_iter(tracker.versions.dests().cloned()) {
             tracker.consider_forgetting(&dest);
         }
@@ -181,17 +226,41 @@ impl Tracker {
     }
 
     /// The driver has checked the proof of any key that the report claims.
-    pub fn handle(&mut self, session: SessionId, role: Role, report: Report, now: Seconds) {
-        if let Err(Invalid(why)) = self.dispatch(session, role, report, now) {
+    pub fn handle(&mut self, session: SessionId, actor: &Actor, report: Report, now: Seconds) {
+        let is_question = report.is_question();
+        if let Err(Invalid(why)) = self.dispatch(session, actor, report, now) {
+            // Only questions are paced, so other reports could flood the log.
+            if is_question {
+                self.out.warn(refusal_line(&actor.author, &why));
+            }
             self.out.send(session, Order::Refused(why));
         }
         self.fill_windows(now);
     }
 
+    /// Adds a change that has ended to the history.
+    pub fn record(&mut self, author: &Author, event: Event, result: (Verdict, String), now: Seconds) {
+        self.history.add(author, event, result, now, &mut self.out);
+    }
+
+    /// What the history says of a change that this session has asked for.
+    fn event_of(&self, session: SessionId, command: Command, change: &Change) -> Event {
+        Event {
+            dest: Some(change.dest.clone()),
+            selector: Some(change.selector.to_string()),
+            annotation: self
+                .clients
+                .get(&session)
+                .map(|client| client.annotation.clone())
+                .unwrap_or_default(),
+            ..Event::new(command)
+        }
+    }
+
     pub fn disconnected(&mut self, session: SessionId, now: Seconds) {
         self.clients.remove(&session);
         self.watchers.remove(&session);
-        self.errands.remove(&session);
+        self.drop_errand(session, now);
         self.exams.remove(&session);
         match self.sessions.remove(&session) {
             Some(Party::Node(id)) => {
@@ -228,7 +297,7 @@ impl Tracker {
             // Time in which the tracker itself was held up counts against no node.
             let elapsed = HOUSEKEEPING_INTERVAL + (now - self.housekeeping_at).min(HOUSEKEEPING_INTERVAL);
             self.housekeeping_at = now + HOUSEKEEPING_INTERVAL;
-            if self.nodes.forget(now - self.settings.forget_after, &mut self.out) {
+            if self.nodes.forget(|_, left_at| left_at + self.settings.forget_after < now, &mut self.out) {
                 self.forgetting.review_held();
             }
             self.broadcasts.values_mut().for_each(|broadcast| broadcast.review(now));
@@ -255,12 +324,13 @@ impl Tracker {
             let catching_up = self.nodes.all().filter(|(_, node)| !node.backlog.is_empty());
             self.windows_to_fill.extend(catching_up.map(|(id, _)| id));
         }
+        self.advance_stagings(now);
         self.fill_windows(now);
         self.report_errands(is_due);
         for broadcast in self.broadcasts.take_ended() {
             self.release_held_back(&broadcast);
             self.consider_forgetting(&broadcast.hold.dest);
-            self.history.add(&broadcast, &self.nodes, now);
+            self.past.add(&broadcast, &self.nodes, now);
         }
         self.broadcasts.tick_due(now, |broadcast| broadcast.tick(&mut self.nodes, now, &mut self.out));
     }
@@ -278,15 +348,23 @@ impl Tracker {
     fn dispatch(
         &mut self,
         session: SessionId,
-        role: Role,
+        actor: &Actor,
         report: Report,
         now: Seconds,
     ) -> Result<(), Invalid> {
+        let role = actor.role;
         if !report.is_allowed(role) {
             invalid!("a key with the {role} role may not do this; use admin.pem");
         }
         match (self.sessions.get(&session).copied(), report) {
-            (_, Report::Hello(hello)) => self.clients.entry(session).or_default().features = hello.features,
+            (_, Report::Hello(hello)) => {
+                let client = self.clients.entry(session).or_default();
+                client.features = hello.features;
+                client.release = Some(printable(hello.release).chars().take(RELEASE_CHARS_MAX).collect());
+            }
+            (_, Report::Annotate(annotation)) => {
+                self.clients.entry(session).or_default().annotation = annotation
+            }
             (_, Report::StallTimeout(seconds)) => {
                 self.clients.entry(session).or_default().stall_timeout = Some(seconds.into());
             }
@@ -295,17 +373,32 @@ impl Tracker {
                 self.answer_watchers();
             }
             (_, Report::Versions { under }) => {
-                self.out.send(
-                    session,
-                    Order::Versions(queries::versions(&self.versions, &self.nodes, under.as_ref())),
-                );
+                actor.check_listing(under.as_ref())?;
+                let scope = Scope { under: under.as_ref(), actor };
+                self.out
+                    .send(session, Order::Versions(queries::versions(&self.versions, &self.nodes, scope)));
             }
             (_, Report::VersionPage { under, after }) => {
-                let page = queries::version_page(&self.versions, &self.nodes, under.as_ref(), after.as_ref());
-                self.out.send(session, page);
+                actor.check_listing(under.as_ref())?;
+                let scope = Scope { under: under.as_ref(), actor };
+                for order in queries::version_page(&self.versions, &self.nodes, scope, after.as_ref()) {
+                    self.out.send(session, order);
+                }
             }
-            (_, Report::Survey) => self.survey(session, false, now),
-            (_, Report::Examine) => self.survey(session, true, now),
+            (_, Report::History { under, before, count_max }) => {
+                actor.check_listing(under.as_ref())?;
+                let scope = Scope { under: under.as_ref(), actor };
+                let is_wanted = |entry: &Entry| match &entry.event.dest {
+                    Some(dest) => scope.has(dest),
+                    None => under.is_none() && role == Role::Admin,
+                };
+                self.out.send(session, self.history.page(before, count_max, is_wanted));
+            }
+            (_, Report::Values) => {
+                self.out.send(session, Order::Values(queries::values(&self.versions, &self.nodes)))
+            }
+            (_, Report::Survey) => self.survey(session, role, false, now),
+            (_, Report::Examine) => self.survey(session, role, true, now),
             (party, Report::Release { request, broadcast, destroys }) => {
                 let may = |publisher| {
                     role == Role::Admin || matches!(party, Some(Party::Node(id)) if id == publisher)
@@ -324,25 +417,28 @@ impl Tracker {
                 self.clients.entry(session).or_default().objects = objects;
             }
             (_, Report::Status) => {
-                self.send_troubles(session);
-                self.out.send(
-                    session,
-                    Order::Status(queries::status(self.broadcasts.values(), &self.nodes, now)),
-                );
+                self.send_troubles(session, role);
+                let shown = self.broadcasts.values().filter(|broadcast| actor.reaches(&broadcast.hold.dest));
+                self.out.send(session, Order::Status(queries::status(shown, &self.nodes, now)));
             }
             (None, Report::Preview(change)) => {
-                if let Some(targets) = self.admit(session, &change, now)? {
+                if let Some(targets) = self.admit(session, actor, &change, now)? {
                     let alive = |(id, name)| (name, self.nodes.session(id).is_some());
                     self.out.send(session, Order::Previewed(targets.into_iter().map(alive).collect()));
                 }
             }
-            (None, Report::Revoke(key)) => {
-                self.out.save(Record::Revoked(key));
-                self.out.send(session, Order::Done);
+            (None, Report::Revoke(key)) => self.revoke(session, actor, key, now),
+            (None, Report::Cancel(dest)) => self.cancel(session, actor, dest, now)?,
+            (None, Report::Limit(selector, change)) => self.limit(session, actor, selector, change, now)?,
+            (None, Report::Forget(selector)) => self.forget_nodes(session, actor, selector, now)?,
+            (None, Report::Errand(change, task)) => {
+                self.start_errand(session, actor, *change, task.into(), now)?
             }
-            (None, Report::Errand(change, task)) => self.start_errand(session, *change, task, now)?,
+            (None, Report::SwitchBack(change)) => {
+                self.start_errand(session, actor, *change, Kind::SwitchBack, now)?
+            }
             (None, Report::Join(join)) => self.join(session, *join, now)?,
-            (None, Report::Register(register)) => self.register(session, *register, now)?,
+            (None, Report::Register(register)) => self.register(session, actor, *register, now)?,
             (None, Report::Resume { broadcast, key, .. }) => self.resume(session, broadcast, key, now)?,
             (Some(Party::Node(node)), report) => self.dispatch_node(session, node, report, now)?,
             (Some(Party::Origin(broadcast)), report) => {
@@ -410,6 +506,8 @@ impl Tracker {
                 self.out.send(session, Order::Found { request, answer });
             }
             Report::Examined { ticket, checkup } => self.examined(node, SessionId(ticket), checkup),
+            Report::Described(descriptions) => self.described(node, descriptions),
+            Report::Staged { broadcast } => self.staged(node, broadcast, now),
             Report::Object(report) => self.handle_object_report(node, report, now),
             _ => invalid!("this connection is a peer's"),
         }
@@ -465,6 +563,7 @@ impl Tracker {
             if self.nodes.racks().are_known() {
                 self.out.send(session, Order::Racks(queries::racks(&self.nodes)));
             }
+            self.out.send(session, Order::PeerDetails(queries::peer_details(&self.nodes)));
             self.out.send(session, Order::Peers(queries::peers(&self.nodes)));
         }
     }
@@ -475,4 +574,20 @@ impl Tracker {
             self.out.close(old);
         }
     }
+}
+
+/// How the log tells of a request that has been turned down.
+pub fn refusal_line(author: &Author, why: &str) -> String {
+    format!("refused a request by {author}: {}", printable(why))
+}
+
+/// What the history says of a change to these nodes. Each comes with whether it is done.
+fn result_of<'a>(nodes: impl Iterator<Item = (&'a Name, bool)>) -> (Verdict, String) {
+    let (done, others): (Vec<_>, Vec<_>) = nodes.partition(|&(_, is_done)| is_done);
+    let all = done.len() + others.len();
+    let remark = match name::fold(others.into_iter().map(|(name, _)| name)) {
+        names if names.is_empty() => format!("on {}", units::count(all, "node")),
+        names => format!("on {} of {}; not on {names}", done.len(), units::count(all, "node")),
+    };
+    (Verdict::of(done.len(), all), remark)
 }

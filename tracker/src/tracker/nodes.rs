@@ -6,7 +6,7 @@ use rand::RngExt;
 use strew_protocol::{
     Invalid, Seconds,
     control::{Hold, Holding, Join, Order, Summary, TargetState, Version},
-    features::Feature,
+    features::{Feature, Hello},
     spec::{BroadcastId, NodeId, Plan, Strategy},
 };
 
@@ -28,13 +28,17 @@ impl Tracker {
             _ => None,
         });
         let unrecorded = unrecorded.collect();
+        let release = self.clients.get(&session).and_then(|client| client.release.clone());
         let node = self.nodes.get_mut(id).expect("the node has just joined");
+        node.release = release.or_else(|| Some(Hello::of_version_1().release));
         node.measures = measures;
         node.unrecorded = unrecorded;
         if !node.temporary {
             self.forgetting.handle_join(now);
         }
         self.out.send(session, Order::Joined);
+        self.order_rates(id);
+        self.compare_with_records(id);
 
         let missing = self.catch_up_with_removals(id);
         let sends = self.join_sends(id, now);
@@ -197,6 +201,13 @@ impl Tracker {
             }
         }
         let (latest_serial, at_dest) = latest;
+        for (other, version) in Vec::from_iter(node.described_at(&dest)) {
+            if version.serial < latest_serial {
+                node.holdings.insert(other, Holding::Stored);
+            }
+        }
+        node.delivered_by.insert(at_dest, latest_serial);
+        node.faults.remove(&broadcast);
         node.holdings.insert(at_dest, Holding::Delivered { serial: latest_serial });
         node.applied.insert(at_dest, latest_serial);
         node.failures.remove(&broadcast);
@@ -226,6 +237,11 @@ impl Tracker {
         let Some(node) = self.nodes.get_mut(id) else { return };
         let was_holder = node.holds(broadcast);
         node.damaged.remove(&broadcast);
+        node.delivered_by.remove(&broadcast);
+        node.faults.remove(&broadcast);
+        if let Some((dest, _)) = node.described.remove(&broadcast) {
+            self.consider_forgetting(&dest);
+        }
         self.lose_copy(id, broadcast, error, now);
         if was_holder && self.may_hide_damage(id, broadcast) {
             self.handle_new_holder(broadcast, now);

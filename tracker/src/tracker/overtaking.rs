@@ -14,7 +14,7 @@ use strew_protocol::{
 };
 
 use super::{Tracker, errands::Happening};
-use crate::{broadcast::Broadcast, membership::Node, versions::ChangeRecord};
+use crate::{broadcast::Broadcast, membership::Node, queries, versions::ChangeRecord};
 
 /// How a report names the later change, if that is a removal.
 pub const BY_REMOVAL: &str = "an rm";
@@ -36,11 +36,7 @@ impl Tracker {
             return self.settle(id, broadcast, state, now);
         }
         self.versions.note_unrecorded(&dest, by);
-        let why = format!(
-            "it has version {}, which is newer than the tracker's records, and keeps that until the next change",
-            by.number
-        );
-        self.refuse_to_confirm(id, broadcast, why, now);
+        self.refuse_to_confirm(id, broadcast, queries::newer_than_records(by), now);
     }
 
     /// The node stays as it is, and is not told to try again.

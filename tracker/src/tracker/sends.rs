@@ -5,7 +5,10 @@ use strew_protocol::{
     Invalid, Seconds,
     control::{Change, Order, Register, TargetState, Wanted},
     dest::Dest,
+    features::Feature,
+    history::{Command, Verdict},
     invalid,
+    keys::{Actor, Role},
     manifest::Seal,
     name::{self, Name},
     selector::Selector,
@@ -17,7 +20,7 @@ use super::{Party, Tracker, errands::Happening};
 use crate::{
     broadcast::{Broadcast, SendRecord},
     outbox::{Record, RecordKey, SessionId},
-    versions::HISTORY,
+    versions::CHANGES_KEPT,
 };
 
 /// Sends under way beyond which a new one is refused.
@@ -27,6 +30,7 @@ impl Tracker {
     pub(super) fn register(
         &mut self,
         session: SessionId,
+        actor: &Actor,
         register: Register,
         now: Seconds,
     ) -> Result<(), Invalid> {
@@ -35,7 +39,7 @@ impl Tracker {
         if self.broadcasts.sends().len() >= SENDS_MAX {
             invalid!("{SENDS_MAX} broadcasts are running already; try again later");
         }
-        let Some(targets) = self.admit(session, &change, now)? else { return Ok(()) };
+        let Some(targets) = self.admit(session, actor, &change, now)? else { return Ok(()) };
         // It is probably this command's last run, whose parts the nodes can then take over.
         let is_orphan = |broadcast: &Broadcast| {
             let has_left = broadcast.sender.as_ref().is_some_and(|sender| sender.session.is_none());
@@ -50,6 +54,11 @@ impl Tracker {
         let id = BroadcastId(self.rng.random());
         let spec = Spec { broadcast: id, origin: key, plan };
         let unix_seconds = self.versions.begin(now) as f64 / 1e3;
+        // The `submit` that follows a bundle has the entry.
+        if !change.dest.is_hidden() {
+            let event = self.event_of(session, Command::Send, &change);
+            self.history.begin(&actor.author, event, Some(id), now, &mut self.out);
+        }
         let record = SendRecord { spec, change, zone, targets, unix_seconds };
         let alive: Vec<_> =
             record.targets.iter().map(|&(id, _)| id).filter(|&id| self.nodes.session(id).is_some()).collect();
@@ -72,26 +81,41 @@ impl Tracker {
     pub(super) fn admit(
         &mut self,
         session: SessionId,
+        actor: &Actor,
         change: &Change,
         now: Seconds,
     ) -> Result<Option<Vec<(NodeId, Name)>>, Invalid> {
-        if change.keep.is_some_and(|keep| !(1..=HISTORY).contains(&(keep as usize))) {
-            invalid!("--keep is from 1 to {HISTORY}");
+        actor.check_reach(&change.dest)?;
+        if change.keep.is_some_and(|keep| !(1..=CHANGES_KEPT).contains(&(keep as usize))) {
+            invalid!("--keep is from 1 to {CHANGES_KEPT}");
         }
         if change.dest.is_hidden() && !change.once {
             invalid!("content without a path is sent once");
         }
         self.check_nesting(&change.dest)?;
-        let targets = self.targets(session, &change.selector, now)?;
-        let down =
-            targets.iter().flatten().filter(|&&(id, _)| change.together && self.nodes.session(id).is_none());
+        let Some(targets) = self.targets(session, &change.selector, now)? else { return Ok(None) };
+        if change.together {
+            self.check_all_alive(&targets)?;
+        }
+        if actor.role == Role::Publisher
+            && !targets.iter().any(|&(id, _)| self.node_has(id, Feature::Operating))
+        {
+            invalid!(
+                "the targets' strew knows no publishers, and would refuse this key; upgrade at least one of them"
+            );
+        }
+        Ok(Some(targets))
+    }
+
+    pub(super) fn check_all_alive(&self, targets: &[(NodeId, Name)]) -> Result<(), Invalid> {
+        let down = targets.iter().filter(|&&(id, _)| self.nodes.session(id).is_none());
         let down = name::fold(down.map(|(_, name)| name));
         if !down.is_empty() {
             invalid!(
                 "--together needs every target, and these are down: {down}; start them, or leave them out of --to"
             );
         }
-        Ok(targets)
+        Ok(())
     }
 
     pub(super) fn check_nesting(&self, dest: &Dest) -> Result<(), Invalid> {
@@ -135,7 +159,9 @@ impl Tracker {
         };
         let why = if let TargetState::Failed(why) = state { why } else { "the node is down" };
         let refusal = format!("--together needs every target, so nothing has changed; {name}: {why}");
-        self.out.send(broadcast.sender.as_ref().and_then(|sender| sender.session), Order::Refused(refusal));
+        let origin = broadcast.sender.as_ref().and_then(|sender| sender.session);
+        self.out.send(origin, Order::Refused(refusal.clone()));
+        self.history.end_send(id, (Verdict::Failed, refusal), &mut self.out);
         self.unregister(id, now);
     }
 
@@ -173,6 +199,8 @@ impl Tracker {
             invalid!("the input is empty, and would replace {}; add --force if that is meant", hold.dest);
         }
         broadcast.sender.iter_mut().for_each(|sender| sender.seal = Some(seal));
+        let dest = broadcast.hold.dest.clone();
+        self.allow_for_silent_nodes(&dest, now);
         self.commit(id, now);
         Ok(())
     }
@@ -199,6 +227,11 @@ impl Tracker {
         }
         broadcast.hold.version = self.versions.commit(change, spec, seal, serial, now, &mut self.out);
         let hold = broadcast.hold.clone();
+        let note =
+            hold.version.and_then(|version| self.history.set_version(id, version.number, &mut self.out));
+        if let Some(note) = note {
+            self.versions.add_note(id, note, &mut self.out);
+        }
         let working =
             broadcast.members.iter().filter(|(_, member)| member.target.state == TargetState::Fetching);
         let mut working: Vec<_> = working.map(|(&node, _)| node).collect();
@@ -235,7 +268,18 @@ impl Tracker {
 
     /// A broadcast with a version goes on without its origin. One without has failed.
     pub(super) fn unregister(&mut self, id: BroadcastId, now: Seconds) {
-        let Some(sender) = self.broadcasts.take_sender(id) else { return };
+        let Some(send) = self.broadcasts.get(&id).filter(|broadcast| broadcast.sender.is_some()) else {
+            return;
+        };
+        let result = match send.hold.version {
+            None => (Verdict::Failed, "it has ended without a version, so nothing has changed".into()),
+            Some(_) if send.results().all(|(_, is_done)| is_done) || send.fetching().next().is_none() => {
+                super::result_of(send.results())
+            }
+            Some(_) => (Verdict::Unknown, "its command has left, and the nodes go on".into()),
+        };
+        self.history.end_send(id, result, &mut self.out);
+        let sender = self.broadcasts.take_sender(id).expect("it has one");
         let broadcast = self.broadcasts.get_mut(&id).expect("it had a sender");
         sender.session.map(|session| self.sessions.remove(&session));
         self.out.erase(RecordKey::Send(id));
@@ -249,7 +293,7 @@ impl Tracker {
                     node.failures.remove(&id);
                 }
             }
-            self.broadcasts.remove(&id).inspect(|broadcast| self.history.add(broadcast, &self.nodes, now));
+            self.broadcasts.remove(&id).inspect(|broadcast| self.past.add(broadcast, &self.nodes, now));
             let dest = sender.record.change.dest;
             self.consider_forgetting(&dest);
             self.answer_finds(&Wanted::Dest(dest), now);

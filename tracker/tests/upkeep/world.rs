@@ -10,7 +10,7 @@ use strew_protocol::{
     },
     features::Hello,
     hash::Id,
-    keys::Role,
+    keys::{Actor, Role},
     manifest::{Kind, Seal},
     signing::{PublicKey, Signature, Signer},
     spec::{BroadcastId, NodeId, Plan, Strategy},
@@ -81,7 +81,7 @@ impl World {
     }
 
     pub fn report(&mut self, session: u64, report: Report) {
-        self.tracker.handle(SessionId(session), Role::Admin, report, self.now);
+        self.tracker.handle(SessionId(session), &Actor::with_role(Role::Admin), report, self.now);
         self.step();
     }
 
@@ -103,7 +103,7 @@ impl World {
                 Action::Erase(key) => {
                     self.records.remove(&key);
                 }
-                Action::Close(_) | Action::Warn(_) => {}
+                Action::Close(_) | Action::Info(_) | Action::Warn(_) | Action::Forgotten(_) => {}
             }
         }
     }

@@ -31,7 +31,7 @@ pub use self::{
     gate::Seat,
     tcp::has_same_key,
     tls::SecureStream,
-    trust::{DISTRUSTED, Revoked},
+    trust::{DISTRUSTED, NO_ROLE, Revoked},
 };
 use crate::{
     keys::{Credential, Key},

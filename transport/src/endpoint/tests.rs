@@ -10,7 +10,7 @@ use crate::keys::Authority;
 const LOOPBACK: Listen = Listen { host: Some(IpAddr::V4(std::net::Ipv4Addr::LOCALHOST)), port: 0 };
 
 fn key(authority: &Authority) -> Key {
-    Key::parse(authority.issue(Role::Peer, None, Duration::from_secs(999)).unwrap().as_bytes()).unwrap()
+    Key::parse(authority.issue(Role::Peer, Duration::from_secs(999)).unwrap().as_bytes()).unwrap()
 }
 
 fn peers<const N: usize>() -> [Endpoint; N] {

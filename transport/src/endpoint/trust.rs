@@ -29,6 +29,8 @@ use crate::{
 
 /// Closes a connection whose other end has a key that no longer counts.
 pub const DISTRUSTED: u32 = 1;
+/// Version 0.1 gives the same reason, also for a role that it does not know.
+pub const NO_ROLE: &str = "the key has no role";
 const RELOAD_INTERVAL: Duration = Duration::from_secs(2);
 const WARNING_INTERVAL: Duration = Duration::from_secs(86_400);
 /// Timers do not follow a clock that is set.
@@ -64,7 +66,7 @@ impl Identity {
 
     fn successor(&self, key: Key) -> Result<Self, Invalid> {
         let (old, new) = (&self.key.credential, &key.credential);
-        if key.cluster != self.key.cluster || new.role != old.role {
+        if key.cluster != self.key.cluster || new.grant.role != old.grant.role {
             invalid!("the key file now is for another cluster or role");
         }
         Self::new(key, self.server.as_ref().map(|(service, _)| *service))
@@ -124,7 +126,7 @@ impl Endpoint {
     /// Must follow every handshake. Closes the connection if the other end's key does not count.
     pub fn vet(&self, connection: &Connection) -> Result<Credential, Invalid> {
         let why = match Credential::of_remote(connection) {
-            None => "the key has no role".into(),
+            None => NO_ROLE.into(),
             Some(theirs) if self.revoked.borrow().contains(&theirs.id) => {
                 format!("key {} has been revoked", theirs.id)
             }

@@ -12,10 +12,10 @@ use rcgen::{
     BasicConstraints, CertificateParams, DnType, ExtendedKeyUsagePurpose, IsCa, Issuer, KeyPair,
     KeyUsagePurpose, PKCS_ED25519,
 };
-use strew_protocol::{Invalid, invalid, name::Name, small_file};
+use strew_protocol::{Invalid, invalid, small_file};
 use time::OffsetDateTime;
 
-use super::{Credential, FILE_MEBIBYTES_MAX, Key, Role};
+use super::{Credential, FILE_MEBIBYTES_MAX, Grant, Key, Role};
 
 pub const LIFETIME: Duration = Duration::from_secs(3653 * 86_400);
 /// New keys must work on a node whose clock is behind.
@@ -29,7 +29,7 @@ pub struct Authority {
 impl Authority {
     pub fn generate() -> Result<Self, Invalid> {
         let cluster = u32::from_le_bytes(strew_protocol::signing::random());
-        let mut own = params(&format!("strew CA {cluster:08x}"), &[], LIFETIME)?;
+        let mut own = params(&format!("strew CA {cluster:08x}"), LIFETIME);
         own.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
         own.key_usages = vec![KeyUsagePurpose::KeyCertSign, KeyUsagePurpose::CrlSign];
         let key = KeyPair::generate_for(&PKCS_ED25519).map_err(failed)?;
@@ -51,13 +51,10 @@ impl Authority {
     }
 
     /// The text of a key file.
-    pub fn issue(&self, role: Role, name: Option<&Name>, lifetime: Duration) -> Result<String, Invalid> {
-        // An admin also serves blocks, when its `get` joins as a temporary peer.
-        let roles = if role == Role::Admin { &[Role::Admin, Role::Peer][..] } else { &[role] };
-        let mut leaf = params(&format!("strew {role}"), roles, lifetime)?;
-        if let Some(name) = name {
-            leaf.distinguished_name.push(DnType::OrganizationalUnitName, name.as_str());
-        }
+    pub fn issue(&self, grant: impl Into<Grant>, lifetime: Duration) -> Result<String, Invalid> {
+        let grant = grant.into();
+        let mut leaf = params(&format!("strew {}", grant.role), lifetime);
+        grant.write(&mut leaf).map_err(failed)?;
         leaf.extended_key_usages =
             vec![ExtendedKeyUsagePurpose::ServerAuth, ExtendedKeyUsagePurpose::ClientAuth];
         let key = KeyPair::generate_for(&PKCS_ED25519).map_err(failed)?;
@@ -69,11 +66,10 @@ impl Authority {
     pub fn issue_to(
         &self,
         path: &Path,
-        role: Role,
-        name: Option<&Name>,
+        grant: impl Into<Grant>,
         lifetime: Duration,
     ) -> Result<Credential, Invalid> {
-        write_new(path, &self.issue(role, name, lifetime)?)?;
+        write_new(path, &self.issue(grant, lifetime)?)?;
         Ok(Key::read(path)?.credential)
     }
 }
@@ -88,9 +84,9 @@ pub fn init(folder: &Path) -> Result<String, Invalid> {
     made.map_err(|error| Invalid(format!("cannot write to {}: {error}", folder.display())))?;
     let (authority, [own, tracker, peer, admin]) = (Authority::generate()?, paths);
     write_new(&own, &(authority.issuer.key().serialize_pem() + &authority.certificate))?;
-    authority.issue_to(&tracker, Role::Tracker, None, LIFETIME)?;
-    authority.issue_to(&peer, Role::Peer, None, LIFETIME)?;
-    Ok(authority.issue_to(&admin, Role::Admin, None, LIFETIME)?.expiry())
+    authority.issue_to(&tracker, Role::Tracker, LIFETIME)?;
+    authority.issue_to(&peer, Role::Peer, LIFETIME)?;
+    Ok(authority.issue_to(&admin, Role::Admin, LIFETIME)?.expiry())
 }
 
 fn write_new(path: &Path, text: &str) -> Result<(), Invalid> {
@@ -108,12 +104,12 @@ fn write_new(path: &Path, text: &str) -> Result<(), Invalid> {
     })
 }
 
-fn params(common_name: &str, roles: &[Role], lifetime: Duration) -> Result<CertificateParams, Invalid> {
-    let names: Vec<_> = roles.iter().map(|role| role.server_name().to_owned()).collect();
-    let (mut params, now) = (CertificateParams::new(names).map_err(failed)?, OffsetDateTime::now_utc());
+fn params(common_name: &str, lifetime: Duration) -> CertificateParams {
+    let mut params = CertificateParams::default();
+    let now = OffsetDateTime::now_utc();
     params.distinguished_name.push(DnType::CommonName, common_name);
     (params.not_before, params.not_after) = (now - BACKDATING, now + lifetime);
-    Ok(params)
+    params
 }
 
 fn failed(error: rcgen::Error) -> Invalid {

@@ -1,8 +1,10 @@
 //! Key files, and what a certificate says about its holder.
 
 mod authority;
+mod grant;
 
 use std::{
+    net::SocketAddr,
     path::{Path, PathBuf},
     sync::Arc,
 };
@@ -13,14 +15,15 @@ use rustls::{
 };
 use strew_protocol::{
     Invalid, invalid,
-    keys::{KeyId, Role},
-    name::Name,
+    keys::{Actor, Author, KeyId, Role},
     small_file,
 };
 use time::OffsetDateTime;
-use x509_parser::extensions::GeneralName;
 
-pub use self::authority::{Authority, LIFETIME, init};
+pub use self::{
+    authority::{Authority, LIFETIME, init},
+    grant::Grant,
+};
 
 pub const REVOKED_MAX: usize = 50_000;
 const WARNING_DAYS: i64 = 30;
@@ -29,9 +32,7 @@ const FILE_MEBIBYTES_MAX: u64 = 1;
 #[derive(Debug, Clone, PartialEq)]
 pub struct Credential {
     pub id: KeyId,
-    pub role: Role,
-    /// The only node that may join with this key.
-    pub name: Option<Name>,
+    pub grant: Grant,
     starts: OffsetDateTime,
     expires: OffsetDateTime,
 }
@@ -57,20 +58,17 @@ impl Credential {
 
     fn of(certificate: &[u8]) -> Option<Self> {
         let (_, parsed) = x509_parser::parse_x509_certificate(certificate).ok()?;
-        let names = &parsed.subject_alternative_name().ok()??.value.general_names;
-        let role =
-            Role::ALL.into_iter().find(|role| names.contains(&GeneralName::DNSName(role.server_name())))?;
-        let name = match parsed.subject().iter_organizational_unit().next() {
-            Some(name) => Some(name.as_str().ok()?.parse().ok()?),
-            None => None,
-        };
         Some(Self {
             id: KeyId(u128::from_be_bytes(*blake3::hash(parsed.public_key().raw).as_bytes().first_chunk()?)),
-            role,
-            name,
+            grant: Grant::read(&parsed)?,
             starts: parsed.validity().not_before.to_datetime(),
             expires: parsed.validity().not_after.to_datetime(),
         })
+    }
+
+    pub fn actor(&self, address: SocketAddr) -> Actor {
+        let Grant { role, holder, dests, .. } = self.grant.clone();
+        Actor { role, dests, author: Author { key: Some(self.id), holder, address: Some(address) } }
     }
 
     /// The day, in UTC.
@@ -142,10 +140,14 @@ impl Key {
         })
     }
 
+    pub fn role(&self) -> Role {
+        self.credential.grant.role
+    }
+
     /// Fails unless the key has one of these roles. `purpose` ends "cannot …".
     pub fn require(&self, roles: &[Role], purpose: &str) -> Result<(), Invalid> {
-        if !roles.contains(&self.credential.role) {
-            invalid!("a key with the {} role cannot {purpose}; use {}.pem", self.credential.role, roles[0]);
+        if !roles.contains(&self.role()) {
+            invalid!("a key with the {} role cannot {purpose}; use {}.pem", self.role(), roles[0]);
         }
         Ok(())
     }

@@ -15,6 +15,8 @@ use strew_transport::{
     endpoint::Listen,
     keys::{self, Key},
 };
+use tokio::signal::unix::{SignalKind, signal};
+use tracing::warn;
 
 use crate::{
     cli::{Outcome, args, mirror, output, stop_signal, web::Web},
@@ -40,7 +42,7 @@ pub fn init(args::Init { dir }: &args::Init, json: bool) -> Result<Outcome> {
 
 /// With a `worker_timeout`, it is a master.
 pub async fn tracker(args: args::Tracker, worker_timeout: Option<Duration>, web: Web) -> Result<Outcome> {
-    let stop = stop_signal(None)?;
+    let stop = daemon_stop()?;
     let daemon = strew_tracker::daemon::Daemon::open(strew_tracker::daemon::Config {
         key: Key::load(&args.key)?,
         listen: Listen { host: args.host, port: args.port },
@@ -49,6 +51,7 @@ pub async fn tracker(args: args::Tracker, worker_timeout: Option<Duration>, web:
         plugin: worker_timeout.map(|timeout| Box::new(MasterPlugin::new(timeout)) as _),
         mirror: strew_mirror::resolver::start(args.upstreams.config(&args.data_dir)?)?,
         etcd: args.etcd.config(),
+        restore: args.restore,
     })?;
     web.start(&args.web, &args.data_dir, Subject::tracker(daemon.handle(), worker_timeout.is_some()))?;
     daemon.run(async { drop(stop.await) }).await?;
@@ -56,7 +59,7 @@ pub async fn tracker(args: args::Tracker, worker_timeout: Option<Duration>, web:
 }
 
 pub async fn peer(args: args::Peer, web: Web) -> Result<Outcome> {
-    let stop = stop_signal(None)?;
+    let stop = daemon_stop()?;
     let (mut daemon, name) = open_peer(&args)?;
     let _mirror = mirror::serve(&args, &mut daemon)?;
     web.start(&args.web, &args.data_dir, Subject::peer(&name, daemon.monitor(), None))?;
@@ -65,7 +68,7 @@ pub async fn peer(args: args::Peer, web: Web) -> Result<Outcome> {
 }
 
 pub async fn worker(args: args::Worker, web: Web) -> Result<Outcome> {
-    let (stop, data_dir) = (stop_signal(None)?, args.peer.data_dir.clone());
+    let (stop, data_dir) = (daemon_stop()?, args.peer.data_dir.clone());
     let key = args.peer.cluster.key.clone().unwrap_or_default();
     let mut seen = BTreeSet::new();
     let config = runner::Config {
@@ -93,10 +96,21 @@ pub async fn worker(args: args::Worker, web: Web) -> Result<Outcome> {
     Ok(Outcome::Done)
 }
 
+/// As [`stop_signal`]. A hang-up, which often means "reload", does not end a daemon.
+fn daemon_stop() -> Result<impl Future<Output = String>> {
+    let mut hangups = signal(SignalKind::hangup())?;
+    tokio::spawn(async move {
+        while hangups.recv().await.is_some() {
+            warn!("ignoring SIGHUP: a new key file is taken up by itself, and other settings need a restart");
+        }
+    });
+    stop_signal(None)
+}
+
 fn open_peer(args: &args::Peer) -> Result<(strew_peer::daemon::Daemon, Name)> {
     let (key, trackers) = args.cluster.load()?;
     raise_descriptor_limit();
-    let name = args.name.clone().or_else(|| key.credential.name.clone()).map_or_else(host_name, Ok)?;
+    let name = args.name.clone().or_else(|| key.credential.grant.name.clone()).map_or_else(host_name, Ok)?;
     let daemon = strew_peer::daemon::Daemon::open(strew_peer::daemon::Config {
         key,
         trackers,

@@ -10,6 +10,7 @@ use std::{
 };
 
 use anyhow::{Context, Result, ensure};
+use strew_client::internal::Conversation;
 use strew_client::internal::Scratch;
 use strew_deploy::{
     master::MasterPlugin,
@@ -21,7 +22,7 @@ use strew_peer::{
 };
 use strew_protocol::{
     Invalid,
-    control::{Change, Profile, Report},
+    control::{Change, Order, Profile, Report},
     signing,
     spec::{Plan, Strategy},
 };
@@ -32,7 +33,7 @@ use strew_transport::{
 };
 use tokio::task::JoinSet;
 
-use super::{lists, send};
+use super::send;
 use crate::{
     cli::{Outcome, args, output, stop_signal, units, web::Web},
     tabs::Subject,
@@ -72,13 +73,14 @@ async fn show(
         (send::open_path(&source, WalkOptions::default()).await?, send::default_dest(&source)?);
     let (trackers, master) = start(folder, args.peers, daemons)?;
     let admin = || Key::load(&folder.join("admin.pem"));
-    lists::ask(
-        (admin()?, trackers.clone()),
-        &[Report::Peers { alive_min: args.peers }],
-        false,
-        Some(Duration::from_secs(60)),
-    )
-    .await?;
+    let mut tracker = Conversation::new((admin()?, trackers.clone()))?;
+    let question = [Report::Peers { alive_min: args.peers }];
+    let joined = tracker.ask(&question, |order| matches!(order, Order::Peers(_)).then_some(()));
+    tokio::select! {
+        joined = joined => joined?,
+        why = stop_signal(Some(Duration::from_secs(60)))? => anyhow::bail!("{why} before the peers had joined"),
+    }
+    tracker.close().await;
     let peers = units::count(args.peers as usize, "peer");
     output::note(&format!(
         "Sending {} to {peers} on loopback, with a tracker at {trackers}.\n",
@@ -93,6 +95,7 @@ async fn show(
             change: Change::new(dest, "all".parse()?),
             plan,
             stall_timeout: None,
+            message: None,
         })
     };
     let config = config_for(dest, input.plan(Strategy::Swarm))?;
@@ -142,6 +145,7 @@ fn start(folder: &Path, peers: u32, daemons: &mut Daemons) -> Result<(Trackers, 
         data_dir: folder.join("tracker"),
         forget_after: Duration::from_secs(3600),
         etcd: None,
+        restore: None,
         plugin: Some(Box::new(MasterPlugin::new(Duration::from_secs(60)))),
         mirror: None,
     })?;

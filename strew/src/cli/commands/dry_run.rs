@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 use serde_json::{Value, json};
+use strew_client::internal::Conversation;
 use strew_peer::{
     ingest::{TreeEntry, TreeEntryKind},
     origin::Input,
@@ -13,22 +14,25 @@ use strew_protocol::{
     listing::as_path,
     name,
 };
-use strew_transport::{keys::Key, session::Trackers};
 
-use super::lists;
-use crate::cli::{Outcome, output, units};
+use crate::cli::{Outcome, args, output, tracker, units};
 
 pub async fn run(
-    cluster: (Key, Trackers),
+    cluster: &args::Cluster,
     change: Change,
     input: &Input,
     timeout: Option<Duration>,
     json: bool,
 ) -> Result<Outcome> {
-    let dest = change.dest.clone();
-    let answers = lists::ask(cluster, &[Report::Preview(change.into())], false, timeout).await?;
-    let [Order::Previewed(targets)] = &answers[..] else { return Err(lists::unexpected()) };
-    print(dest.as_str(), targets, input, json)
+    let targets =
+        tracker::converse(cluster, timeout, async |tracker| preview(tracker, &change).await).await?;
+    print(change.dest.as_str(), &targets, input, json)
+}
+
+/// The targets of a send, each with whether it is alive.
+pub async fn preview(tracker: &mut Conversation, change: &Change) -> Result<Vec<(name::Name, bool)>> {
+    let read = |order| if let Order::Previewed(targets) = order { Some(targets) } else { None };
+    Ok(tracker.ask(&[Report::Preview(change.clone().into())], read).await?)
 }
 
 /// Each target comes with whether it is alive.

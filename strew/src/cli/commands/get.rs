@@ -12,7 +12,7 @@ use strew_peer::{
     daemon::{Config, Daemon, Mode},
     disk::CopyError,
     ingest::{Filter, Pattern},
-    local::{About, Ask, Get, Held, Reply, Request, Socket},
+    local::{About, Ask, Get, Held, NoDaemon, Reply, Request, Socket},
 };
 use strew_protocol::{
     control::{STALL_TIMEOUT, Wanted, work_timeout},
@@ -26,7 +26,7 @@ use crate::cli::{Outcome, Usage, args, output, progress::Progress, stop_signal, 
 
 pub async fn run(args: args::Get, json: bool) -> Result<Outcome> {
     let (started, stop) = (Instant::now(), stop_signal(args.timeout)?);
-    let what = internal::parse_wanted(&args.what);
+    let what = internal::parse_wanted(&args.what, args.version);
     let mut target = Target::new(&args.path, args.force)?;
     let (fetched, via) = match find_daemon(&args).await? {
         Some(socket) => (
@@ -41,6 +41,8 @@ pub async fn run(args: args::Get, json: bool) -> Result<Outcome> {
     let about = fetched.with_context(|| format!("cannot get {}", args.what))?;
     let (path, seconds) = (target.path(&about), started.elapsed().as_secs_f64());
     let About { dest, version, seal, .. } = about;
+    // Another version with the same content may have served.
+    let version = args.version.or(version);
     if json {
         let (id, path) = (seal.id.to_string(), path.to_string_lossy());
         output::json(
@@ -62,6 +64,7 @@ async fn find_daemon(args: &args::Get) -> Result<Option<Socket>> {
         ));
     }
     match internal::find_daemon(key, variables::peer_data_dir().as_deref()).await {
+        Err(why @ NoDaemon::Forbidden(_)) if key.is_none() => Err(Usage(why.to_string()).into()),
         Err(why) if key.is_none() => {
             Err(Usage(format!("{why}; give --tracker and --key to fetch without one")).into())
         }
@@ -85,6 +88,7 @@ async fn through_daemon(
         (false, None) => None,
         (false, Some(_)) => bail!("--stall-timeout needs a newer daemon; upgrade the one on this node"),
     };
+    internal::check_understood(&socket, &what)?;
     let mut get = Get::new(what);
     for attempt in 0..Get::ATTEMPTS {
         socket.send(&ask(get, if socket.has_version_2() { includes } else { &[] })).await?;

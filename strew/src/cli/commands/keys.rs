@@ -6,12 +6,12 @@ use anyhow::{Result, ensure};
 use serde_json::json;
 use strew_protocol::{
     control::{Order, Report},
+    dest::Dest,
     keys::{KeyId, Role},
     name::Name,
 };
-use strew_transport::keys::{Authority, Credential, Key};
+use strew_transport::keys::{Authority, Credential, Grant, Key};
 
-use super::lists;
 use crate::cli::{Outcome, Usage, args, output, units};
 
 #[derive(clap::Subcommand)]
@@ -20,12 +20,18 @@ pub enum Command {
     Issue {
         /// The file to write
         file: PathBuf,
-        /// peer, admin or tracker
+        /// peer, publisher, admin or tracker
         #[arg(long)]
         role: Role,
         /// The only node that may join with this key
         #[arg(long)]
         name: Option<Name>,
+        /// A publisher works only at or under this dest; repeat it for more
+        #[arg(long, value_name = "PREFIX")]
+        dest: Vec<Dest>,
+        /// Who has the key, for the history
+        #[arg(long, value_name = "NAME")]
+        holder: Option<String>,
         /// How long it is valid
         #[arg(long, value_name = "TIME", default_value = "365d", value_parser = units::parse_time)]
         lifetime: Duration,
@@ -33,18 +39,15 @@ pub enum Command {
         #[arg(long, value_name = "FILE")]
         ca: PathBuf,
     },
-    /// Print a key's id, role, node and expiry
+    /// Print a key's id, role, holder, node or dests, and expiry
     Show { file: PathBuf },
     /// Shut a key out of the cluster for good, and close its connections
     Revoke {
         /// The key's file, or its id
         #[arg(value_name = "FILE|ID")]
         what: PathBuf,
-        /// Give up after this long
-        #[arg(long, value_name = "TIME", value_parser = units::parse_time)]
-        timeout: Option<Duration>,
         #[command(flatten)]
-        cluster: args::Cluster,
+        reach: args::Reach,
     },
 }
 
@@ -53,15 +56,14 @@ pub async fn run(command: Command, json: bool) -> Result<Outcome> {
         Command::Issue { lifetime, .. } if lifetime.as_secs() == 0 => {
             Err(Usage("the lifetime must be at least 1s".into()))?
         }
-        Command::Issue { role: Role::Admin | Role::Tracker, name: Some(_), .. } => {
-            Err(Usage("only a key with the peer role can be bound to a --name".into()))?
-        }
-        Command::Issue { file, role, name, lifetime, ca } => {
-            show(&Authority::load(&ca)?.issue_to(&file, role, name.as_ref(), lifetime)?, json)
+        Command::Issue { file, role, name, dest, holder, lifetime, ca } => {
+            let grant = Grant { role, name, holder, dests: dest };
+            grant.check().map_err(|error| Usage(error.0))?;
+            show(&Authority::load(&ca)?.issue_to(&file, grant, lifetime)?, json)
         }
         Command::Show { file } => show(&Key::read(&file)?.credential, json),
-        Command::Revoke { what, timeout, cluster } => {
-            let cluster = cluster.load()?;
+        Command::Revoke { what, reach } => {
+            let cluster = reach.cluster.load()?;
             let id = match what.to_string_lossy().parse::<KeyId>() {
                 Ok(id) => id,
                 Err(_) => {
@@ -74,8 +76,7 @@ pub async fn run(command: Command, json: bool) -> Result<Outcome> {
                     key.credential.id
                 }
             };
-            let answers = lists::ask(cluster, &[Report::Revoke(id)], false, timeout).await?;
-            let [Order::Done] = answers[..] else { return Err(lists::unexpected()) };
+            reach.ask(Report::Revoke(id), |order| (order == Order::Done).then_some(())).await?;
             match json {
                 true => output::json(&json!({ "id": id.to_string(), "revoked": true })),
                 false => output::line(&format!("Key {id} is revoked.")),
@@ -85,12 +86,23 @@ pub async fn run(command: Command, json: bool) -> Result<Outcome> {
     Ok(Outcome::Done)
 }
 
-fn show(key @ Credential { id, role, name, .. }: &Credential, json: bool) {
+fn show(key @ Credential { id, grant, .. }: &Credential, json: bool) {
+    let Grant { role, name, holder, dests } = grant;
     if json {
-        return output::json(
-            &json!({ "id": id.to_string(), "role": role.to_string(), "name": name, "expires": key.expiry() }),
-        );
+        return output::json(&json!({
+            "id": id.to_string(),
+            "role": role.to_string(),
+            "name": name,
+            "expires": key.expiry(),
+            "holder": holder,
+            "dests": dests,
+        }));
     }
-    let node = name.as_ref().map(|name| format!(", for the node {name}")).unwrap_or_default();
-    output::line(&format!("Key {id} has the {role} role{node}, and expires on {}.", key.expiry()));
+    let holder = holder.as_ref().map(|holder| format!(" of {holder}")).unwrap_or_default();
+    let bound = match name {
+        Some(name) => format!(", for the node {name}"),
+        None if dests.is_empty() => String::new(),
+        None => format!(", at or under {}", Vec::from_iter(dests.iter().map(Dest::as_str)).join(", ")),
+    };
+    output::line(&format!("Key {id}{holder} has the {role} role{bound}, and expires on {}.", key.expiry()));
 }

@@ -3,18 +3,18 @@
 use anyhow::Result;
 use strew_protocol::{
     control::{Order, Report},
+    features::Feature,
     object::{ObjectInfo, ObjectList, ObjectOrder, ObjectReport},
     printable,
 };
 
-use super::lists::{ask, unexpected};
 use crate::{
     cli::{args, output, units},
     tabs::objects_json,
 };
 
-pub async fn ls(args: &args::Ls, json: bool) -> Result<()> {
-    let list = list(&args.list).await?;
+pub async fn ls(reach: &args::Reach, json: bool) -> Result<()> {
+    let list = list(reach).await?;
     if json {
         output::json(&objects_json(&list));
     } else if list.objects.is_empty() && list.upstream_bytes == 0 {
@@ -25,11 +25,17 @@ pub async fn ls(args: &args::Ls, json: bool) -> Result<()> {
     Ok(())
 }
 
-pub async fn list(args: &args::List) -> Result<ObjectList> {
-    let answer =
-        ask(args.cluster.load()?, &[Report::Object(ObjectReport::List)], false, args.timeout).await?.pop();
-    let Some(Order::Object(ObjectOrder::List(list))) = answer else { return Err(unexpected()) };
-    Ok(list)
+pub async fn list(reach: &args::Reach) -> Result<ObjectList> {
+    let read = |order| if let Order::Object(ObjectOrder::List(list)) = order { Some(list) } else { None };
+    reach
+        .converse(async |tracker| {
+            // An older tracker has no objects, and would never hear the question.
+            if !tracker.features().await?.has(Feature::Mirror) {
+                return Ok(ObjectList::default());
+            }
+            Ok(tracker.ask(&[Report::Object(ObjectReport::List)], read).await?)
+        })
+        .await
 }
 
 pub fn print_table(list: &ObjectList) {

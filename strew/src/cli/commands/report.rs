@@ -8,7 +8,7 @@ use strew_protocol::{
     spec::Plan,
 };
 
-use super::limit;
+use super::verdict::verdict;
 use crate::cli::{Outcome, output, units};
 
 /// With more targets, names are folded in place of a row each.
@@ -195,7 +195,7 @@ impl Report {
             .take(SLOWEST_SHOWN)
             .map(|(name, target)| format!("{name} ({})", units::time(target.seconds)));
         lines.push(format!("  slowest  {}", slowest.collect::<Vec<_>>().join(", ")));
-        lines.push(format!("  limit    {}", limit::verdict(state, &self.plan, last)));
+        lines.push(format!("  limit    {}", verdict(state, &self.plan, last)));
         if state.would_gain_by_tcp {
             lines.push(
                 "  tip      the sender's CPU was busy with QUIC; `strew peer --tcp` on the nodes costs less"

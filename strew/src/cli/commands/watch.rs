@@ -9,17 +9,11 @@ use std::{
 
 use anyhow::{Result, bail};
 use serde_json::json;
-use strew_client::{
-    Client, Config,
-    internal::{self, Node},
-};
-use strew_peer::local::{Ask, Get, Held, Reply, Socket};
-use strew_protocol::{control::Wanted, dest::Dest};
+use strew_client::{Client, Config, Error, Watch, internal};
+use strew_peer::local::Held;
+use strew_protocol::dest::Dest;
 
 use crate::cli::{Outcome, args, output, stop_signal, units, variables};
-
-/// A node hears only of the versions that are sent to it. For others, it must ask.
-const INTERVAL: Duration = Duration::from_secs(1);
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -49,67 +43,33 @@ pub async fn run(args: Args, json: bool) -> Result<Outcome> {
     )
     .await?;
     tokio::select! {
-        () = watch(internal::node(&client), &args.dest, args.count, json) => {}
+        watched = watch(client.watch(args.dest.as_str()), args.count, json) => watched?,
         _ = stop => {}
         () = tokio::time::sleep(args.timeout.unwrap_or_default()), if args.timeout.is_some() => bail!("timed out while watching {}", args.dest),
     }
     Ok(Outcome::Done)
 }
 
-/// Ends after `count` lines, or when nobody reads them. All else may pass, and is waited out.
-async fn watch(node: &Node, dest: &Dest, mut count: Option<u64>, json: bool) {
-    // The socket keeps the last version from being pruned.
-    let (mut last, mut said, mut news) = (None::<(PathBuf, Socket)>, String::new(), None);
-    while count != Some(0) {
-        if news.is_none() {
-            news = subscribe(node).await.ok();
-        }
-        match look(node, dest, last.is_none()).await {
-            Ok((held, socket)) => {
-                if last.as_ref().is_none_or(|(path, _)| *path != held.path) {
-                    if print(&held, json).is_err() {
-                        return;
-                    }
-                    count = count.map(|count| count - 1);
-                }
-                (last, said) = (Some((held.path, socket)), String::new());
+/// Ends after `count` lines, or when nobody reads them.
+async fn watch(mut watch: Watch, count: Option<u64>, json: bool) -> Result<()> {
+    // It keeps the last version from being pruned.
+    let mut _last = None;
+    for _ in 0..count.unwrap_or(u64::MAX) {
+        let mut said = None;
+        let mut say = |error: Option<&Error>| {
+            let cause = error.map(Error::to_string);
+            if let Some(cause) = cause.as_ref().filter(|_| cause != said) {
+                output::note(&format!("waiting: {cause}"));
             }
-            Err(error) if error.to_string() != said => {
-                said = error.to_string();
-                output::note(&format!("waiting: {said}"));
-            }
-            Err(_) => {}
+            said = cause;
+        };
+        let fetched = internal::next_version(&mut watch, true, &mut say).await?;
+        if print(internal::held(&fetched), json).is_err() {
+            break;
         }
-        match &mut news {
-            _ if count == Some(0) => {}
-            Some(socket) => {
-                if let Ok(Reply::Failed(_)) = tokio::time::timeout(INTERVAL, socket.reply()).await {
-                    news = None;
-                }
-            }
-            None => tokio::time::sleep(INTERVAL).await,
-        }
+        _last = Some(fetched);
     }
-}
-
-async fn subscribe(node: &Node) -> Result<Socket> {
-    let mut socket = node.socket().await?;
-    socket.send(&Ask::Watch).await?;
-    Ok(socket)
-}
-
-/// The daemon checks what it delivers. Only what was there before needs to be read again.
-async fn look(node: &Node, dest: &Dest, checks: bool) -> Result<(Held, Socket)> {
-    let (mut socket, what) = (node.socket().await?, Wanted::Dest(dest.clone()));
-    socket.send(&Ask::Get(Get::new(what.clone()))).await?;
-    let mut held = internal::follow(node, &mut socket, &mut drop).await?;
-    if !held.is_in_sight() {
-        bail!("this program cannot see {}; mount the store at that path", held.path.display());
-    }
-    if checks {
-        held = internal::fetch(node, &mut socket, what, &mut drop).await?.held;
-    }
-    Ok((held, socket))
+    Ok(())
 }
 
 fn print(Held { about, path }: &Held, json: bool) -> io::Result<()> {

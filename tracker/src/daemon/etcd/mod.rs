@@ -87,6 +87,14 @@ impl Etcd {
         }
     }
 
+    pub async fn has_record(&self, key: &[u8]) -> bool {
+        let request = json!({ "key": self.key("records/", key) });
+        self.client
+            .call("kv/range", &request, REQUEST_TIMEOUT)
+            .await
+            .is_ok_and(|answer| answer["kvs"].is_array())
+    }
+
     /// `None` means that another tracker leads. Errors are in the log already.
     async fn try_to_lead(&self) -> Result<Option<Lease>, ErrorKind> {
         let call = |path, request| async move {

@@ -8,10 +8,9 @@ use strew_deploy::{
 };
 use strew_protocol::{name, printable, selector::Selector};
 
-use super::master::{Master, PAUSE};
+use super::master::{Master, PAUSE, unexpected};
 use crate::cli::{
     Outcome,
-    commands::lists::unexpected,
     output::{self, or_dash},
     progress::Progress,
     units,

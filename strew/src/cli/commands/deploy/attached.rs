@@ -2,7 +2,7 @@
 //!
 //! Nothing here writes to a stream itself, since the write could block for good.
 
-use std::{collections::BTreeMap, time::Duration};
+use std::{collections::BTreeMap, path::Path, time::Duration};
 
 use anyhow::{Context, Result, anyhow, bail};
 use strew_deploy::{
@@ -13,6 +13,7 @@ use strew_protocol::name::{self, Name};
 
 use super::{
     apps,
+    collect::{self, Collected},
     follower::{Follower, Sink, Step},
     master::{Master, PAUSE},
     print_error,
@@ -36,6 +37,7 @@ struct Attached<'a> {
 pub async fn run(
     master: &mut Master,
     app: AppInfo,
+    results_folder: Option<&Path>,
     stop: impl Future<Output = String> + Clone,
     json: bool,
 ) -> Outcome {
@@ -53,7 +55,7 @@ pub async fn run(
         Err(why) => attached.kill(&why).await,
     };
     let result = match followed {
-        Ok(()) => attached.conclude(stop.clone(), json).await,
+        Ok(()) => attached.conclude(results_folder, stop.clone(), json).await,
         Err(error) => {
             attached.follower.print_unfinished_lines();
             attached.follower.printer.flush_until(stop.clone()).await;
@@ -115,19 +117,52 @@ impl Attached<'_> {
         killed.with_context(|| format!("{id} may still run; check with `strew apps`"))
     }
 
-    async fn conclude(&mut self, stop: impl Future + Clone, json: bool) -> Result<Outcome> {
+    /// A signal ends it. The time limit is the application's, and does not, so that one which has timed out still has
+    /// its results.
+    async fn collect(&mut self, folder: &Path) -> Result<Collected> {
+        let stop = stop_signal(None)?;
+        let collected = tokio::select! {
+            collected = collect::collect(self.master, &self.app, folder) => collected,
+            why = stop => Err(anyhow!(why)),
+        };
+        let AppInfo { id, state, .. } = self.app;
+        collected.with_context(|| {
+            format!("{id} is {}, and `strew collect {id} DIR` can still bring its results", state.name())
+        })
+    }
+
+    async fn conclude(
+        &mut self,
+        results_folder: Option<&Path>,
+        stop: impl Future + Clone,
+        json: bool,
+    ) -> Result<Outcome> {
         let id = self.app.id;
+        let collected = match results_folder {
+            Some(folder) => Some(self.collect(folder).await?),
+            None => None,
+        };
         let notes = &mut self.master.notes;
         if self.is_cut {
             notes.note(&format!("warning: the output is not being read; `strew logs {id}` has the rest"));
         } else if self.follower.tails.values().any(|tail| tail.lost_bytes > 0) || self.follower.has_gaps {
             notes.note("warning: some of the output is missing, as said above");
         }
+        for line in collected
+            .iter()
+            .flat_map(|collected| collected.problems().into_iter().chain([collected.summary()]))
+        {
+            notes.note(&line);
+        }
         sum_up(&self.app, notes);
         notes.flush_until(stop.clone()).await;
         if json {
             let mut printer = Printer::new();
-            printer.line(Stream::Stdout, &apps::to_json(&self.app).to_string());
+            let mut object = apps::to_json(&self.app);
+            if let Some(collected) = &collected {
+                object["results"] = collected.to_json();
+            }
+            printer.line(Stream::Stdout, &object.to_string());
             if !printer.flush_until(stop).await {
                 return Ok(Outcome::Failed);
             }
@@ -136,7 +171,10 @@ impl Attached<'_> {
             }
         }
         let is_printed = !self.is_cut && self.follower.check_printed().is_ok();
-        Ok(if self.app.state == AppState::Finished && is_printed { Outcome::Done } else { Outcome::Failed })
+        if self.app.state != AppState::Finished || !is_printed {
+            return Ok(Outcome::Failed);
+        }
+        Ok(collected.map_or(Outcome::Done, |collected| collected.outcome()))
     }
 }
 

@@ -13,11 +13,11 @@ use strew_deploy::{
 };
 
 use super::{
-    master::{Master, PAUSE},
+    master::{Master, PAUSE, unexpected},
     printer::{Failure, Printer},
     tail::{Loss, Tail, Until},
 };
-use crate::cli::{commands::lists::unexpected, units};
+use crate::cli::units;
 
 /// How long the log of a process that has ended is waited for.
 const LOG_TIMEOUT: Duration = Duration::from_secs(10);

@@ -2,10 +2,11 @@
 
 use std::time::Duration;
 
-use anyhow::{Result, bail};
+use anyhow::{Result, anyhow, bail};
 use strew_deploy::messages::{Answer, AppInfo, Ask, NO_MASTER, ToMaster};
 use strew_protocol::{
     control::{Order, Report},
+    features::Feature,
     frame,
 };
 use strew_transport::{
@@ -15,7 +16,6 @@ use strew_transport::{
 };
 
 use super::printer::Printer;
-use crate::cli::commands::lists::unexpected;
 
 /// Between questions that have brought no news.
 pub const PAUSE: Duration = Duration::from_millis(100);
@@ -25,6 +25,8 @@ pub struct Master {
     session: ReconnectingSession,
     /// The question whose answer is still to come.
     pending: Option<Report>,
+    /// What that takes of the master, and the user's words for it.
+    needed: Option<(Feature, &'static str)>,
     /// A master that does not answer is waited for.
     pub is_patient: bool,
     is_connected: bool,
@@ -39,6 +41,7 @@ impl Master {
             session: ReconnectingSession::new(endpoint.clone(), trackers),
             endpoint,
             pending: None,
+            needed: None,
             is_patient: false,
             is_connected: false,
             notes: Printer::new(),
@@ -48,6 +51,9 @@ impl Master {
     /// Cancel-safe, though the master may then still act on it.
     pub async fn ask(&mut self, ask: Ask) -> Result<Answer> {
         self.pending_answer().await?;
+        let ask = ask.for_wire();
+        self.needed = needed_for(&ask);
+        self.check_needed()?;
         let question = Report::Plugin(frame::encode(&ToMaster::Command(ask)));
         loop {
             self.session.send(self.pending.insert(question.clone()));
@@ -86,6 +92,7 @@ impl Master {
             match self.session.next().await {
                 SessionEvent::Connected(_) => {
                     self.is_connected = true;
+                    self.check_needed()?;
                     self.pending.iter().for_each(|question| self.session.send(question));
                 }
                 SessionEvent::Order(Order::Plugin(bytes)) if bytes.is_empty() => bail!(NO_MASTER),
@@ -111,6 +118,10 @@ impl Master {
         }
     }
 
+    fn check_needed(&self) -> Result<()> {
+        Ok(self.needed.map_or(Ok(()), |(feature, user)| self.session.require(feature, user))?)
+    }
+
     /// It would only repeat itself to a reader that is not reading.
     fn note_outage(&mut self, why: &str) {
         if self.notes.is_flushed() {
@@ -122,4 +133,17 @@ impl Master {
         self.notes.flush_until(std::future::ready(())).await;
         self.endpoint.close().await;
     }
+}
+
+fn needed_for(ask: &Ask) -> Option<(Feature, &'static str)> {
+    let selector = match ask {
+        Ask::Prepare(request) | Ask::Submit(request) => &request.selector,
+        Ask::Drain { selector, .. } => selector,
+        other => return other.results_use().map(|user| (Feature::Results, user)),
+    };
+    (!selector.exceptions.is_empty()).then_some((Feature::Operating, "--except"))
+}
+
+pub fn unexpected() -> anyhow::Error {
+    anyhow!("the master answered another question")
 }

@@ -2,6 +2,7 @@
 
 pub mod apps;
 mod attached;
+mod collect;
 mod follower;
 mod logs;
 mod master;
@@ -9,14 +10,18 @@ mod printer;
 mod submit;
 mod tail;
 
-use std::time::Duration;
+use std::path::PathBuf;
 
 use anyhow::Result;
 use strew_deploy::{app::Part, messages::Stream};
 use strew_protocol::selector::Selector;
 
 use self::{master::Master, printer::Printer};
-use crate::cli::{Outcome, args, stop_signal, units};
+use crate::cli::{
+    Outcome,
+    args::{self, Reach},
+    stop_signal,
+};
 
 #[derive(clap::Subcommand)]
 pub enum Command {
@@ -45,6 +50,15 @@ pub enum Command {
         #[command(flatten)]
         reach: Reach,
     },
+    /// Bring what an application that has ended wrote in $STREW_APP_OUTPUT to DIR/rank-N/
+    Collect {
+        /// An application's id, or the number at its end
+        app: String,
+        /// The folder to write in. Ranks that are there already are skipped
+        dir: PathBuf,
+        #[command(flatten)]
+        reach: Reach,
+    },
     /// End an application, and wait until its processes are gone
     Kill {
         /// An application's id, or the number at its end
@@ -65,21 +79,14 @@ pub enum Command {
         /// `all`, or a comma list of names, ranges (gpu[01-64]) and labels (pool=gpu), or @FILE
         #[arg(value_parser = args::parse_selector)]
         selector: Selector,
+        #[command(flatten)]
+        except: args::Except,
         /// Use them again
         #[arg(long)]
         undo: bool,
         #[command(flatten)]
         reach: Reach,
     },
-}
-
-#[derive(clap::Args)]
-pub struct Reach {
-    /// Give up after this long
-    #[arg(long, value_name = "TIME", value_parser = units::parse_time)]
-    timeout: Option<Duration>,
-    #[command(flatten)]
-    cluster: args::Cluster,
 }
 
 pub async fn run(command: Command, json: bool) -> Result<Outcome> {
@@ -97,11 +104,15 @@ pub async fn run(command: Command, json: bool) -> Result<Outcome> {
             master.close().await;
             result
         }
+        Command::Collect { app, dir, reach } => {
+            reach.with(async |master| collect::run(master, app, &dir, json).await).await
+        }
         Command::Kill { app, reach } => reach.with(async |master| apps::kill(master, app, json).await).await,
         Command::Workers { wait, reach } => {
             reach.with(async |master| apps::workers(master, wait, json).await).await
         }
-        Command::Drain { selector, undo, reach } => {
+        Command::Drain { selector, except, undo, reach } => {
+            let selector = except.apply(&selector)?;
             reach.with(async |master| apps::drain(master, selector, !undo, json).await).await
         }
     }

@@ -5,7 +5,7 @@ use std::{path::PathBuf, time::Duration};
 use anyhow::{Context, Result, bail};
 use futures_util::FutureExt;
 use strew_deploy::{
-    app::{Bundle, EXECUTORS_MAX, Program, Request, Resources},
+    app::{Bundle, EXECUTORS_MAX, Need, Options, Program, Request, Resources},
     messages::{Answer, AppInfo, Ask},
 };
 use strew_peer::{
@@ -21,12 +21,12 @@ use strew_protocol::{
     spec::Strategy,
 };
 
-use super::{apps, attached, master::Master, print_error};
-use crate::cli::{
-    Outcome, Usage, args,
-    commands::{lists::unexpected, send},
-    output, stop_signal, units,
+use super::{
+    apps, attached, collect,
+    master::{Master, unexpected},
+    print_error,
 };
+use crate::cli::{Outcome, Usage, args, commands::send, output, stop_signal, units};
 
 #[derive(clap::Args)]
 #[group(skip)]
@@ -46,6 +46,14 @@ pub struct Args {
     /// The workers that may run it
     #[arg(long, value_name = "SELECTOR", default_value = "all", value_parser = args::parse_selector)]
     to: Selector,
+    #[command(flatten)]
+    except: args::Except,
+    /// Start only on nodes that hold this dest, which fetch it first; its path is in $STREW_NEEDS_DEST. Repeat it for more
+    #[arg(long, value_name = "DEST")]
+    needs: Vec<Dest>,
+    /// Bring what each rank wrote in $STREW_APP_OUTPUT to DIR/rank-N/, also if it fails
+    #[arg(long, value_name = "DIR", conflicts_with = "detach")]
+    collect: Option<PathBuf>,
     /// How many processes run the command
     #[arg(long, value_name = "N", default_value_t = 1, value_parser = clap::value_parser!(u32).range(1..=i64::from(EXECUTORS_MAX)))]
     executors: u32,
@@ -67,6 +75,9 @@ pub struct Args {
     /// Start all ranks or none, restart them together, and set torch.distributed's variables
     #[arg(long)]
     gang: bool,
+    /// As --gang, with torchrun's variables; each rank sees all of the gang's GPUs on its node, and LOCAL_RANK names its own
+    #[arg(long)]
+    torchrun: bool,
     /// How often a rank that fails is started again
     #[arg(long, value_name = "N", default_value_t = 3)]
     retries: u32,
@@ -101,6 +112,14 @@ fn parse_variable(text: &str) -> Result<(String, String)> {
 pub async fn run(args: Args, json: bool) -> Result<Outcome> {
     let (request, cluster) = (args.request()?, args.cluster.load()?);
     cluster.0.require(&[Role::Admin], "submit")?;
+    if let Some(folder) = &args.collect {
+        collect::prepare_folder(folder)?;
+    }
+    if args.gang && !args.torchrun && args.executor_gpus > 0 {
+        output::note(
+            "tip: with --gang, each rank sees only its own GPUs; a script that takes device LOCAL_RANK needs --torchrun",
+        );
+    }
     let mut master = Master::new(cluster)?;
     let result = submit(&args, request, &mut master, json).await;
     master.close().await;
@@ -115,7 +134,7 @@ async fn submit(args: &Args, request: Request, master: &mut Master, json: bool) 
         Err(error) => return Ok(print_error(&error, json, stop).await),
     };
     if !args.detach {
-        return Ok(attached::run(master, app, stop, json).await);
+        return Ok(attached::run(master, app, args.collect.as_deref(), stop, json).await);
     }
     if json {
         output::json(&apps::to_json(&app))
@@ -176,10 +195,11 @@ async fn prepare(args: &Args, request: &mut Request, master: &mut Master) -> Res
         return Ok(());
     }
     let (input, (key, trackers)) = (send::open_path(path, options).await?, args.cluster.load()?);
-    let selector = Selector { names: names.into_iter().collect(), ..Selector::default() };
+    let selector = Selector::of_names(names);
     let change = Change { once: true, ..Change::new(Dest::bundle(id), selector) };
     let config = origin::Config {
         stall_timeout: None,
+        message: None,
         key,
         trackers,
         zone: args.cluster.zone.clone(),
@@ -230,11 +250,16 @@ impl Args {
             driver: driver
                 .map(|command| Program { command, needs: needs(self.driver_cores, self.driver_memory, 0) }),
             env: self.env.clone(),
-            selector: self.to.clone(),
+            selector: self.except.apply(&self.to)?,
             pack: self.pack,
-            gang: self.gang,
+            gang: self.gang || self.torchrun,
             retries: self.retries,
             supervise: self.supervise,
+            options: Options {
+                needs: self.needs.iter().map(|dest| Need { dest: dest.clone(), content: None }).collect(),
+                collects: self.collect.is_some(),
+                torchrun: self.torchrun,
+            },
         };
         request.check().map(|()| request).map_err(|error| Usage(error.0))
     }

@@ -6,8 +6,8 @@ use std::{
 };
 
 use strew_mirror::messages::UpstreamCheck;
+use strew_peer::local::NoDaemon;
 use strew_protocol::{
-    Invalid,
     checkup::{Checkup, Survey, VERSION},
     control::Trouble,
     name::{self, Name},
@@ -18,7 +18,7 @@ use strew_transport::{
     session::{Session, canonical},
 };
 
-use crate::cli::{commands::lists::each_trouble, output, units};
+use crate::cli::{commands::status::each_trouble, output, units};
 
 const KEY_SECONDS_MIN: u64 = 30 * 86_400;
 const BUFFER_BYTES_MIN: u64 = 2 << 20;
@@ -86,7 +86,7 @@ impl Machine {
 pub fn key(key: &Key) -> Vec<Finding> {
     let mut found = vec![Finding::ok(
         "key",
-        format!("it has the {} role, and expires on {}", key.credential.role, key.credential.expiry()),
+        format!("it has the {} role, and expires on {}", key.role(), key.credential.expiry()),
     )];
     if key.path.iter().flat_map(|path| path.metadata()).any(|file| file.permissions().mode() & 0o004 != 0) {
         found.push(Finding::warning("key", "every user of this machine can read it", "chmod 600 the file"));
@@ -174,13 +174,15 @@ pub fn troubles(by_node: &[(Name, Vec<Trouble>)]) -> Vec<Finding> {
     texts(false).into_iter().map(problem).chain(texts(true).into_iter().map(note)).collect()
 }
 
-pub fn daemon(found: Result<(), Invalid>) -> Finding {
+pub fn daemon(found: Result<(), NoDaemon>) -> Finding {
     match found {
         Ok(()) => Finding::ok("daemon", "programs here share this node's daemon"),
-        Err(Invalid(why)) if why.contains("denied") => {
-            Finding::warning("daemon", why, "join the daemon's group, or each program fetches for itself")
-        }
-        Err(Invalid(why)) => Finding { level: Level::Skipped, ..Finding::ok("daemon", why) },
+        Err(NoDaemon::Forbidden(path)) => Finding::warning(
+            "daemon",
+            format!("permission to use the daemon at {} is denied", path.display()),
+            "join the daemon's group, or each program fetches for itself",
+        ),
+        Err(NoDaemon::Absent(why)) => Finding { level: Level::Skipped, ..Finding::ok("daemon", why) },
     }
 }
 

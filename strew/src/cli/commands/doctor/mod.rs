@@ -76,7 +76,7 @@ async fn examine(cluster: &args::Cluster) -> Result<Vec<Finding>> {
     };
     let (endpoint, mut found) = (Endpoint::client(&key)?, findings::key(&key));
     let asked = match &cluster.tracker {
-        Some(trackers) => ask(&endpoint, trackers, key.credential.role, &mut found).await,
+        Some(trackers) => ask(&endpoint, trackers, key.role(), &mut found).await,
         None => Err(anyhow::anyhow!("no tracker is given")),
     };
     let mut machines = Vec::new();
@@ -87,7 +87,9 @@ async fn examine(cluster: &args::Cluster) -> Result<Vec<Finding>> {
                 tokio::join!(endpoint.examine(survey.partners.clone(), None), collect(&mut session, &survey));
             machines.extend([Machine::own(own)].into_iter().chain(nodes));
             found.extend(findings::silent(&survey, &machines));
-            found.extend(check_upstreams(&mut session).await.iter().map(findings::upstream));
+            if key.role() != Role::Publisher {
+                found.extend(check_upstreams(&mut session).await.iter().map(findings::upstream));
+            }
         }
         Err(why) => {
             let remedy = match why.is::<Refused>() {
@@ -126,7 +128,7 @@ async fn ask(
             Order::Troubles(by_node) => found.extend(findings::troubles(&by_node)),
             Order::Survey(survey) => return Ok((session, survey)),
             Order::Refused(why) => bail!(Refused(why)),
-            _ => return Err(super::lists::unexpected()),
+            _ => bail!("the tracker answered another question"),
         }
     }
 }

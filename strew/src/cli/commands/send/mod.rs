@@ -25,13 +25,14 @@ use super::{dry_run, report::Report};
 use crate::cli::{Outcome, Usage, args, output, progress::Progress, stop_signal, variables};
 
 pub async fn run(args: args::Send, json: bool) -> Result<Outcome> {
-    let Some(selector) = args.to.clone() else { return super::ssh::run(args, json).await };
+    let Some(selector) = &args.to else { return super::ssh::run(args, json).await };
+    let selector = args.except.apply(selector)?;
     // These are checked before a slow source is opened.
     match &args.dest {
         Some(path) => parse_dest(path)?,
         None => last_name(&args.source)?,
     };
-    let cluster = args.cluster.load()?;
+    args.cluster.load()?;
     let started = Instant::now();
     let time_left = || args.timeout.map(|timeout| timeout.saturating_sub(started.elapsed()));
     let mut opened = open(&args).await?;
@@ -45,17 +46,21 @@ pub async fn run(args: args::Send, json: bool) -> Result<Outcome> {
     let args::Send { once, force, together, keep, .. } = args;
     let change = Change { dest, selector, once, force, together, keep };
     if args.dry_run {
-        return dry_run::run(cluster, change, &opened.input, time_left(), json).await;
+        return dry_run::run(&args.cluster, change, &opened.input, time_left(), json).await;
     }
     let skips_files = held_files::skip(&args, &change, &mut opened).await?;
     let mut sent = send_opened(&args, change.clone(), opened, time_left()).await;
-    let has_failed =
-        sent.as_ref().map_or(true, |report| report.stopped.is_none() && report.state.version.is_none());
+    let has_failed = sent.as_ref().map_or(true, |Report { stopped, state, .. }| {
+        stopped.is_none() && state.cancellation.is_none() && state.version.is_none()
+    });
     if skips_files && has_failed {
         output::note("warning: the nodes' copies have not served, so all of it is downloaded");
         sent = send_opened(&args, change, open(&args).await?, time_left()).await;
     }
     let report = sent?;
+    if let Some(why) = report.state.cancellation {
+        bail!(why);
+    }
     report.print(json);
     Ok(report.outcome())
 }
@@ -78,7 +83,8 @@ async fn send_opened(
     }
     let (key, trackers) = args.cluster.load()?;
     let zone = args.cluster.zone.clone();
-    let config = Config { key, trackers, zone, change, plan, stall_timeout: args.stall_timeout };
+    let message = args.message.message.clone();
+    let config = Config { key, trackers, zone, change, plan, stall_timeout: args.stall_timeout, message };
     let mut report = send(config, input, timeout).await?;
     if let Some(pinned) = pinned {
         if let Some(seal) = report.state.seal {

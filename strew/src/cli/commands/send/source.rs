@@ -6,6 +6,7 @@ use std::{
 };
 
 use anyhow::{Context, Result, bail};
+use strew_client::internal::url_in;
 use strew_peer::{
     ingest::Filter,
     origin::{Input, WalkOptions},
@@ -16,7 +17,7 @@ use strew_protocol::{
     listing::as_path,
     spec::Plan,
 };
-use strew_sources::{Pinned, Url};
+use strew_sources::Pinned;
 
 use super::warnings;
 use crate::cli::{Usage, args, output, stop_signal};
@@ -48,7 +49,7 @@ pub async fn open(args: &args::Send) -> Result<Opened> {
     }
     let options = args.walk_options()?;
     let open = async {
-        let (mut input, pinned) = match args.source.to_str().and_then(Url::recognise) {
+        let (mut input, pinned) = match url_in(&args.source) {
             Some(url) => url.open(&options.filter, args.expect_size.is_some()).await?,
             None if is_stdin => (Input::stdin()?, None),
             None => return anyhow::Ok((open_path(&args.source, options).await?, None)),
@@ -134,7 +135,7 @@ impl Opened {
 }
 
 pub fn last_name(source: &Path) -> Result<Dest, Usage> {
-    match source.to_str().and_then(Url::recognise) {
+    match url_in(source) {
         _ if source == Path::new("-") => Err(Usage("standard input has no name; give --dest".into())),
         Some(url) => url.last_name().and_then(|name| name.parse().ok()).ok_or_else(nameless_url),
         None => default_dest(source),

@@ -47,7 +47,7 @@ const CLEANUP_PATIENCE: Duration = Duration::from_secs(30);
 #[command(next_help_heading = "Without a cluster")]
 pub struct Flags {
     /// Send to these hosts through ssh, in place of --to: a comma list of [USER@]HOST, with ranges, or @FILE
-    #[arg(long, value_name = "HOSTS", value_parser = hosts::parse, conflicts_with_all = ["to", "once", "together", "keep"])]
+    #[arg(long, value_name = "HOSTS", value_parser = hosts::parse, conflicts_with_all = ["to", "once", "together", "keep", "except", "message"])]
     ssh: Option<Hosts>,
     /// ssh with options of your own, as in 'ssh -p 2222 -i key'
     #[arg(long, value_name = "COMMAND", conflicts_with = "to")]
@@ -110,14 +110,14 @@ pub async fn run(args: args::Send, json: bool) -> Result<Outcome> {
     daemons::raise_descriptor_limit();
     let (authority, (advertised, port)) = (Authority::generate()?, args.remote.advertise.clone().unzip());
     let key =
-        |role| Key::parse(authority.issue(role, None, KEY_LIFETIME)?.as_bytes()).context("cannot make a key");
+        |role: Role| Key::parse(authority.issue(role, KEY_LIFETIME)?.as_bytes()).context("cannot make a key");
     let port = start_tracker(key(Role::Tracker)?, port.unwrap_or(0))?;
     let seal =
         Seal { id: strew_protocol::hash::Id([0; 32]), size: input.size().unwrap_or(0), kind: input.kind() };
     let shared = Briefing {
         command,
         job: Job {
-            key: authority.issue(Role::Peer, None, KEY_LIFETIME)?,
+            key: authority.issue(Role::Peer, KEY_LIFETIME)?,
             tracker: (advertised, port),
             name: DEST.parse()?,
             position: 0,
@@ -151,6 +151,7 @@ pub async fn run(args: args::Send, json: bool) -> Result<Outcome> {
                 change,
                 plan,
                 stall_timeout: args.stall_timeout,
+                message: None,
             };
             let sent = send::send(
                 config,
@@ -205,6 +206,7 @@ fn start_tracker(key: Key, port: u16) -> Result<u16> {
         data_dir: folder.path().into(),
         forget_after: KEY_LIFETIME,
         etcd: None,
+        restore: None,
         plugin: None,
         mirror: None,
     })?;
