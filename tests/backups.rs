@@ -73,6 +73,7 @@ fn a_backup_under_a_stream_of_sends_moves_to_etcd_and_back() {
         assert!(next > last && cluster.read("n2/out/app") == cluster.read(&format!("after-{name}")));
         last = next;
     }
+    assert!(!cluster.daemon("n1").log().contains("deposed"));
     assert_eq!(cluster.run("history --last 1000").ok().stdout.matches("restore the backup of").count(), 2);
 }
 
@@ -155,6 +156,16 @@ fn a_wrong_file_is_refused_and_a_damaged_database_is_replaced() {
     cluster.start_tracker("--restore saved");
     assert_eq!(dests(&cluster), json!(["app"]));
     assert!(cluster.path("tracker/tracker.redb.damaged").exists());
+
+    // A flag that has stayed does not undo a later restore.
+    let id = strew_transport::keys::Key::read(&cluster.path("keys/admin.pem")).unwrap().cluster;
+    let empty = strew_tracker::backup::Contents { cluster: id, unix_seconds: 0, entries: Vec::new() };
+    fs::write(cluster.path("nothing"), empty.encode()).unwrap();
+    for file in ["nothing", "saved"] {
+        cluster.stop("tracker");
+        cluster.start_tracker(&format!("--restore {file}"));
+    }
+    assert_eq!(column(&cluster.json("history"), "command"), json!(["restore"]));
 }
 
 #[test]

@@ -32,6 +32,8 @@ fn a_send_that_is_cancelled_after_its_first_node_reaches_no_other() {
     cluster.run("verify app").ok();
     assert_eq!(column(&cluster.json("ls app"), "current"), json!([["n2", "n3", "n4"], ["n1"]]));
     assert!(cluster.holds("n1", "app", &new));
+    cluster.run("get app copy").ok();
+    assert_eq!(cluster.read("copy"), Some(old));
 }
 
 /// A busy machine can only lower a rate, so its lower end is left to `bench/local limit`.

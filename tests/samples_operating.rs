@@ -101,7 +101,8 @@ pub fn to_master() -> Vec<ToMaster> {
         ToMaster::Worker(FromWorker::Results { query: 1, pieces: pieces() }),
         ToMaster::Command(Ask::PrepareWith(samples_deploy::request(), options())),
         ToMaster::Command(Ask::SubmitWith(samples_deploy::request(), options())),
-        ToMaster::Command(Ask::Results(vec![(RUN, 5)])),
+        ToMaster::Command(Ask::Results { offsets: vec![(RUN, 5)], bytes_max: 6 }),
+        ToMaster::Worker(FromWorker::Prepared(RUN)),
     ]
 }
 
@@ -110,6 +111,7 @@ pub fn to_worker() -> Vec<ToWorker> {
     vec![
         ToWorker::LaunchWith(samples_deploy::to_worker().into_iter().find_map(launch).unwrap(), options()),
         ToWorker::ReadResults { query: 1, offsets: vec![(RUN, 5)], bytes_max: 6 },
+        ToWorker::Begin(RUN),
     ]
 }
 

@@ -74,6 +74,23 @@ fn a_rollback_keeps_to_the_nodes_that_the_dest_was_for() {
 }
 
 #[test]
+fn a_rollback_leaves_a_later_change_in_force_for_new_nodes() {
+    let mut cluster = Cluster::new(1);
+    cluster.start_peer("gpu1", "--label pool=gpu");
+    cluster.await_peers(2);
+    let [one, _, three] = ["one", "two", "three"].map(|name| cluster.file(name, 1000));
+    for line in ["one --to all", "two --to all", "three --to pool=gpu"] {
+        cluster.run(&format!("send {line} --dest app")).ok();
+    }
+    cluster.run("switch app previous --to n1").ok();
+    cluster.start_peer("n2", "");
+    cluster.start_peer("gpu2", "--label pool=gpu");
+    wait_until("both have caught up", || {
+        cluster.holds("n2", "app", &one) && cluster.holds("gpu2", "app", &three)
+    });
+}
+
+#[test]
 fn a_switch_together_waits_for_the_last_node_or_changes_nothing() {
     let mut cluster = Cluster::new(3);
     let [old, new] = ["old", "new"].map(|name| cluster.file(name, 1 << 20));

@@ -53,7 +53,9 @@ fn two_teams_work_side_by_side_and_the_history_names_each_after_a_failover() {
         "switch OWN/app previous --to all -m oops",
         "verify OWN/app",
     ] {
-        start_both(&cluster, line).map(|command| command.wait().ok());
+        for command in start_both(&cluster, line) {
+            command.wait().ok();
+        }
     }
     let [red_send, mut blue_send] = teams.map(|(holder, prefix)| {
         cluster.spawn_piped(&format!("send - --dest {prefix}/app --to all --key {holder}.pem"))
@@ -104,8 +106,7 @@ fn two_teams_work_side_by_side_and_the_history_names_each_after_a_failover() {
     cluster.kill("t1");
     cluster.await_peers(2);
     cluster.run("cancel teammate/app --key blue.pem").ok();
-    // It may have been between two trackers when it was cancelled.
-    assert_eq!(blue_send.wait_with_input_open().code, Some(1));
+    blue_send.wait_with_input_open().fails(1, "cancelled by blue");
 
     let all = cluster.json("history");
     assert_eq!(all.as_array().unwrap().len(), 10);

@@ -48,6 +48,8 @@ pub enum FromWorker {
         query: u64,
         pieces: Vec<Piece>,
     },
+    /// The rank has what it needs, and waits for `Begin`. It is said again after each registration.
+    Prepared(RunId),
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -94,6 +96,8 @@ pub enum ToWorker {
         offsets: Vec<(RunId, u64)>,
         bytes_max: u32,
     },
+    /// Every rank of the gang is prepared.
+    Begin(RunId),
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -144,7 +148,11 @@ pub enum Ask {
     SubmitWith(Box<Request>, Options),
     /// Asks for the results of runs that have ended, each from an offset on. The answer leaves out what is on workers
     /// that are out of reach.
-    Results(Vec<(RunId, u64)>),
+    Results {
+        offsets: Vec<(RunId, u64)>,
+        /// From each worker.
+        bytes_max: u32,
+    },
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -171,6 +179,7 @@ pub enum Answer {
 pub struct Piece {
     pub run: RunId,
     pub offset: u64,
+    /// They are empty while the worker is still hashing the files.
     pub bytes: Result<Vec<u8>, String>,
 }
 
@@ -269,7 +278,7 @@ impl Ask {
                 Options { collects: true, .. } => "--collect",
                 _ => "--needs",
             }),
-            Self::Results(_) => Some("`collect`"),
+            Self::Results { .. } => Some("`collect`"),
             _ => None,
         }
     }

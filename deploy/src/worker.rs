@@ -2,7 +2,7 @@
 //!
 //! It hears only the master that its peer has joined, and the peer refuses deposed ones.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use strew_protocol::Seconds;
 
@@ -30,6 +30,8 @@ pub enum Event {
     MasterLost(String),
     Message(ToWorker),
     Port(RunId, u16),
+    /// The run waits for [`Action::Begin`].
+    Prepared(RunId),
     StateChanged(RunId, RunState),
     /// The folders that have not been used for long enough.
     OldFolders(Vec<String>),
@@ -41,6 +43,7 @@ pub enum Action {
     Send(FromWorker),
     /// The driver answers with `StateChanged`, up to a state that is not active.
     Start(Box<Launch>, Options),
+    Begin(RunId),
     Kill(RunId),
     ReadLogs {
         query: u64,
@@ -61,6 +64,8 @@ pub enum Action {
 pub struct Worker {
     settings: Settings,
     runs: BTreeMap<RunId, RunReport>,
+    /// The runs that wait for the rest of their gang.
+    prepared: BTreeSet<RunId>,
     is_connected: bool,
     has_ever_registered: bool,
     attempts: u32,
@@ -80,6 +85,7 @@ impl Worker {
             cleanup_at: now + settings.cleanup_interval,
             settings,
             runs: BTreeMap::new(),
+            prepared: BTreeSet::new(),
             is_connected: false,
             has_ever_registered: false,
             attempts: 1,
@@ -105,7 +111,14 @@ impl Worker {
             }
             Event::Message(order) => self.obey(order, now),
             Event::Port(id, port) => self.change(id, |run| run.port = Some(port)),
-            Event::StateChanged(id, state) => self.change(id, |run| run.state = state),
+            Event::Prepared(id) => {
+                self.prepared.insert(id);
+                self.send(FromWorker::Prepared(id));
+            }
+            Event::StateChanged(id, state) => {
+                self.prepared.remove(&id);
+                self.change(id, |run| run.state = state);
+            }
             Event::OldFolders(folders) if folders.is_empty() => {}
             Event::OldFolders(folders) => self.send(FromWorker::WorkDirCleanup(folders)),
             Event::Stop => {
@@ -123,6 +136,9 @@ impl Worker {
                 let interval = heartbeat_interval.max(0.01);
                 (self.has_ever_registered, self.heartbeat_interval, self.due_at) =
                     (true, Some(interval), now + interval);
+                for id in self.prepared.clone() {
+                    self.send(FromWorker::Prepared(id));
+                }
             }
             ToWorker::RegisterWorkerFailed(why) if !self.has_ever_registered => {
                 self.out.push(Action::Exit(Err(why)))
@@ -131,6 +147,8 @@ impl Worker {
             ToWorker::RequestWorkerState => self.register(now),
             ToWorker::Launch(launch) => self.launch(launch, Options::default()),
             ToWorker::LaunchWith(launch, options) => self.launch(launch, options),
+            ToWorker::Begin(id) if self.prepared.remove(&id) => self.out.push(Action::Begin(id)),
+            ToWorker::Begin(_) => {}
             ToWorker::Kill(id) => {
                 match self.runs.entry(id).or_insert(RunReport { id, state: RunState::Killed, port: None }) {
                     run if run.state.is_active() => self.out.push(Action::Kill(id)),

@@ -48,7 +48,7 @@ def test_a_url_is_sent_listed_switched_watched_and_removed(cluster):
     cluster.run(
         None,
         """
-        import functools, http.server, threading
+        import contextlib, functools, http.server, threading
         handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory="site")
         server = http.server.HTTPServer(("127.0.0.1", 0), handler)
         threading.Thread(target=server.serve_forever, daemon=True).start()
@@ -71,5 +71,20 @@ def test_a_url_is_sent_listed_switched_watched_and_removed(cluster):
         assert os.path.exists("n1/dest/app") and not os.path.exists("n2/dest/app")
         with pytest.raises(strew.UsageError, match="no version"):
             strew.switch("app", "last", to="all")
+
+        paths = strew.watch("late", timeout=0.1)
+        with pytest.raises(TimeoutError):
+            next(paths)
+        strew.send("two", "late", to="all")
+
+        def await_path():
+            while True:
+                with contextlib.suppress(TimeoutError):
+                    return next(paths)
+
+        assert await_path().read_text() == "two"
+        if os.fork() == 0:
+            os._exit(await_path().read_text() != "two")
+        assert os.wait()[1] == 0
         """,
     )

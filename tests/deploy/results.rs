@@ -37,7 +37,38 @@ fn four_ranks_get_one_version_of_what_they_need_and_each_returns_its_files() {
     );
     assert!(text(&cluster, "w2/out/team/env/tool").ends_with("old"));
     cluster.run(&line).fails(2, "never overwritten");
-    assert_eq!(cluster.json("history --last 1")[0]["command"], "submit");
+    assert_eq!(
+        cluster.json("history --last 1")[0]["remark"],
+        "accepted, with 4 executors, and team/env version 2"
+    );
+}
+
+#[test]
+fn neither_a_canary_nor_an_edit_decides_what_a_job_gets() {
+    let cluster = with_workers(Cluster::empty(), 3);
+    for (word, nodes) in [("stable", "all"), ("canary", "w3")] {
+        write_program(&cluster, "word", word, 0o644);
+        cluster.run(&format!("send job --dest env --to {nodes}")).ok();
+    }
+    fs::write(cluster.path("w1/out/env/word"), "edited").unwrap();
+    let ended = cluster.run(&script(&cluster, "cat $STREW_NEEDS_ENV/word", "--executors 3 --needs env")).ok();
+    assert_eq!(sorted(&ended.stdout), ["[0] stable", "[1] stable", "[2] stable"]);
+}
+
+#[test]
+fn a_gang_waits_until_its_last_node_has_what_it_needs_also_over_a_restart() {
+    let mut cluster = with_workers(Cluster::empty(), 2);
+    cluster.file("env", 1 << 20);
+    cluster.run("send env --to w1").ok();
+    cluster.run("limit w2 --max-download 50KB/s").ok();
+    let submit = cluster.spawn(&script(&cluster, "test -e $TOP/lifted", "--gang --executors 2 --needs env"));
+    cluster.await_used("w2", 200_000);
+    cluster.kill("tracker");
+    cluster.start_leader("master", "tracker", &cluster.address.clone(), "");
+    cluster.run("workers --wait 2").ok();
+    cluster.file("lifted", 0);
+    cluster.run("limit w2 --max-download none").ok();
+    submit.wait().ok();
 }
 
 #[test]
@@ -53,8 +84,9 @@ fn a_rank_that_fails_returns_its_files_and_what_has_changed_since_is_refused() {
 
     let id = ended.json()["id"].as_str().unwrap().to_owned();
     fs::write(cluster.path(format!("w1/data/work/{id}/rank-0.2/output/note")), "3\n").unwrap();
-    cluster.run("collect 1 again").fails(1, "is not what the program left");
-    assert_eq!(fs::read_dir(cluster.path("again")).unwrap().count(), 0);
+    cluster.run("collect 1 again").fails(1, "has changed since it was first read");
+    assert_eq!(fs::read_dir(cluster.path("again")).unwrap().count(), 1);
+    assert!(cluster.run("collect 1 out").ok().stdout.contains("1 more were there already"));
 
     let waiter = "echo begun > $STREW_APP_OUTPUT/note; touch $TOP/begun; sleep 9999";
     let submit = cluster.spawn(&script(&cluster, waiter, "--collect killed"));
@@ -63,6 +95,7 @@ fn a_rank_that_fails_returns_its_files_and_what_has_changed_since_is_refused() {
     submit.wait().fails(1, "KILLED");
     assert_eq!(text(&cluster, "killed/rank-0/note"), "begun\n");
     assert_eq!(column(&cluster.json("history"), "command"), json!(["submit", "submit", "kill"]));
+    cluster.run("collect 2 out").fails(2, "never overwritten");
 
     cluster.stop("w1");
     cluster.run("collect 2 late").fails(1, "its worker is down");

@@ -82,10 +82,12 @@ impl Backup {
         let mut records = Record::decode_all(entries)?;
         // Such a send has ended long ago, perhaps as a version that nodes still have.
         records.retain(|record| !matches!(record, Record::Send(_)));
-        // A key stays revoked, also if other records beside that one cannot be read.
+        // A key stays revoked, and an earlier backup counts as restored, also if other records cannot be read.
         let readable = current.iter().filter(|(key, _)| Record::is_own(key));
         let readable = readable.filter_map(|(_, value)| frame::decode::<Record>(value).ok());
-        records.extend(readable.filter(|record| record.revoked().is_some()));
+        records.extend(readable.filter(|record| {
+            matches!(record, Record::Revoked(_) | Record::Restore(RestoreRecord { serial: Some(_), .. }))
+        }));
         records.push(Record::Restore(RestoreRecord {
             backup: self.id,
             taken_at: self.contents.unix_seconds,

@@ -22,6 +22,7 @@ use crate::outbox::{Outbox, Record, RecordKey};
 const ENTRIES_KEPT: usize = 100_000;
 const BYTES_MAX: usize = 64 << 20;
 const CHUNK_ENTRIES: u64 = 64;
+const ENTRIES_SEARCHED: usize = 8192;
 /// An answer ends once it has passed this size.
 const PAGE_BYTES: usize = 4 << 20;
 
@@ -151,6 +152,13 @@ impl History {
         if let Some(number) = self.sends.remove(&send) {
             self.end(number, result, out);
         }
+    }
+
+    /// The entry of a send that has been cancelled lately.
+    pub fn cancellation(&self, send: BroadcastId) -> Option<&Entry> {
+        let mut latest = self.entries.iter().rev().take(ENTRIES_SEARCHED);
+        let (stored, _) = latest.find(|(stored, _)| stored.send == Some(send))?;
+        Some(&stored.entry).filter(|entry| entry.verdict == Verdict::Cancelled)
     }
 
     pub fn page(&self, before: u64, count_max: u64, is_wanted: impl Fn(&Entry) -> bool) -> Order {

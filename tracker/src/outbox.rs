@@ -9,15 +9,19 @@ use strew_protocol::{
     dest::Dest,
     frame,
     hash::Id,
-    history::VersionNote,
     keys::KeyId,
     name::Name,
     spec::{BroadcastId, NodeId},
 };
 
 use crate::{
-    backup::RestoreRecord, broadcast::SendRecord, database::Entry, history::HistoryRecord,
-    membership::NodeRecord, rate_rules::RateRule, versions::ChangeRecord,
+    backup::RestoreRecord,
+    broadcast::SendRecord,
+    database::Entry,
+    history::HistoryRecord,
+    membership::NodeRecord,
+    rate_rules::RateRule,
+    versions::{ChangeRecord, SendNote},
 };
 
 /// One connection. The driver never uses a number twice.
@@ -49,7 +53,7 @@ pub enum Record {
     Revoked(KeyId),
     /// The kinds from here on are under the second prefix.
     History(HistoryRecord),
-    Note(BroadcastId, VersionNote),
+    Note(BroadcastId, SendNote),
     RateRule(RateRule),
     Restore(RestoreRecord),
     /// The node was alive when the backup was taken that these records are from. So what it lacks of that time has

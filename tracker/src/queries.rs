@@ -26,6 +26,8 @@ use crate::{
 const PAGE_CHANGES_MAX: usize = 2048;
 const PAGE_PAIRS_MAX: usize = 1 << 18;
 const UNRECORDED_LISTED_MAX: usize = 16_384;
+/// Of their holders' names, so that the list fits a frame.
+const UNRECORDED_NAME_BYTES_MAX: usize = 32 << 20;
 /// Nodes beyond this much text are left out of the troubles, so that those always fit a frame.
 const TROUBLES_BYTES_MAX: usize = 16 << 20;
 
@@ -135,6 +137,7 @@ fn notes_of(dests: &[&Dest], versions: &Versions) -> Vec<(Dest, u64, VersionNote
 fn unrecorded(nodes: &Membership, scope: Scope) -> Vec<VersionInfo> {
     let copies = nodes.named().flat_map(|(_, node)| node.described.iter().map(move |copy| (node, copy)));
     let mut list = BTreeMap::new();
+    let mut name_bytes = 0;
     for (node, (&broadcast, (dest, version))) in copies.filter(|(_, (_, (dest, _)))| scope.has(dest)) {
         let key = (dest, version.number, broadcast);
         if list.len() >= UNRECORDED_LISTED_MAX && !list.contains_key(&key) {
@@ -149,8 +152,11 @@ fn unrecorded(nodes: &Membership, scope: Scope) -> Vec<VersionInfo> {
             kept: Vec::new(),
             missing: Vec::new(),
         });
-        let names = if node.has_at_dest(broadcast) { &mut info.current } else { &mut info.kept };
-        names.push(node.name().clone());
+        name_bytes += node.name().as_str().len() + 2;
+        if name_bytes <= UNRECORDED_NAME_BYTES_MAX {
+            let names = if node.has_at_dest(broadcast) { &mut info.current } else { &mut info.kept };
+            names.push(node.name().clone());
+        }
     }
     list.into_values().collect()
 }

@@ -44,7 +44,7 @@ pub struct Versions {
     dest_of: BTreeMap<BroadcastId, Dest>,
     /// Values are left out, since one may be destroyed at any time.
     dests_with_id: BTreeMap<Id, BTreeSet<Dest>>,
-    notes: BTreeMap<BroadcastId, VersionNote>,
+    notes: BTreeMap<BroadcastId, SendNote>,
     last_serial: u64,
     /// Changes with a lower serial are from a backup. Without a restore, it is 0.
     pub restore_serial: u64,
@@ -64,6 +64,13 @@ pub struct ChangeRecord {
     pub content: Option<(Spec, v1::Version)>,
     pub is_send: bool,
     pub unix_seconds: u64,
+}
+
+/// What is known of a version's send, and has no place in its change's record.
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+pub struct SendNote {
+    shown: VersionNote,
+    is_cancelled: bool,
 }
 
 impl ChangeRecord {
@@ -144,7 +151,7 @@ impl Versions {
     }
 
     /// Takes up a stored note. One whose version an older tracker has dropped is erased.
-    pub fn restore_note(&mut self, broadcast: BroadcastId, note: VersionNote, out: &mut Outbox) {
+    pub fn restore_note(&mut self, broadcast: BroadcastId, note: SendNote, out: &mut Outbox) {
         if self.dest_of.contains_key(&broadcast) {
             self.notes.insert(broadcast, note);
         } else {
@@ -152,22 +159,32 @@ impl Versions {
         }
     }
 
-    pub fn add_note(&mut self, broadcast: BroadcastId, note: VersionNote, out: &mut Outbox) {
+    pub fn add_note(&mut self, broadcast: BroadcastId, shown: VersionNote, out: &mut Outbox) {
+        let note = SendNote { shown, is_cancelled: false };
         out.save(Record::Note(broadcast, note.clone()));
         self.notes.insert(broadcast, note);
     }
 
     pub fn note(&self, broadcast: BroadcastId) -> Option<&VersionNote> {
-        self.notes.get(&broadcast)
+        self.notes.get(&broadcast).map(|note| &note.shown)
     }
 
-    /// From now on, only the nodes that have applied this change follow it.
-    pub fn confine(&mut self, dest: &Dest, serial: u64, out: &mut Outbox) {
+    /// From now on, only the nodes that have applied this send follow it, and `get` takes it only by its number or id.
+    pub fn cancel(&mut self, dest: &Dest, serial: u64, out: &mut Outbox) {
         let mut records = self.dests.get_mut(dest).into_iter().flatten();
         if let Some(record) = records.find(|record| record.serial == serial) {
             record.change.once = true;
             out.save(Record::Change(record.clone()));
+            let broadcast = record.broadcast().expect("a send has content");
+            let note = self.notes.entry(broadcast).or_default();
+            note.is_cancelled = true;
+            out.save(Record::Note(broadcast, note.clone()));
         }
+    }
+
+    fn is_cancelled(&self, record: &ChangeRecord) -> bool {
+        let note = record.broadcast().and_then(|broadcast| self.notes.get(&broadcast));
+        record.is_send && note.is_some_and(|note| note.is_cancelled)
     }
 
     /// Numbers a send's content as the next version. `serial` is the one that the send began with.
@@ -412,9 +429,11 @@ impl Versions {
         self.dests_with_id.range(range).map(|(&id, _)| id).take(2).collect()
     }
 
+    /// A bundle comes first, since no publisher can have named its id.
     fn with_id(&self, id: Id) -> Box<dyn Iterator<Item = Hold> + '_> {
-        let dests = self.dests_with_id.get(&id).into_iter().flatten();
-        let records = dests.flat_map(|dest| self.of(dest)).rev();
+        let mut dests = Vec::from_iter(self.dests_with_id.get(&id).into_iter().flatten());
+        dests.sort_by_key(|dest| dest.is_hidden());
+        let records = dests.into_iter().flat_map(|dest| self.of(dest)).rev();
         Box::new(records.filter(move |record| record.id() == Some(id)).filter_map(ChangeRecord::hold))
     }
 
@@ -429,7 +448,8 @@ impl Versions {
                     let send = self.sends(dest).find(|(send, _)| send.broadcast() == record.broadcast());
                     (send.map(|(send, _)| send.serial), record.serial)
                 };
-                let newest = self.in_force(dest).max_by_key(sent_at);
+                let newest =
+                    self.in_force(dest).filter(|record| !self.is_cancelled(record)).max_by_key(sent_at);
                 let records = self.of(dest).iter().rev();
                 let alike = records.filter(move |record| seal(record) == newest.and_then(seal));
                 Box::new(newest.into_iter().chain(alike).filter_map(ChangeRecord::hold))

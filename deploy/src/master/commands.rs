@@ -55,7 +55,7 @@ impl Master {
                 if let Some(app) = self.all_apps().find(|app| app.request.token == request.token) {
                     return Ok(Some(Answer::App(app.info(true, now).into())));
                 }
-                self.admit(cluster, &mut request)?;
+                let versions = self.admit(cluster, &mut request)?;
                 if is_missing(&request) {
                     invalid!("no live worker holds the bundle; submit it again");
                 }
@@ -66,7 +66,7 @@ impl Master {
                     self.save(Record::Options(id, request.options.clone()));
                 }
                 self.save(Record::Request(id, request.clone()));
-                self.deed = Some(submission(id, &request));
+                self.deed = Some(submission(id, &request, &versions));
                 self.is_stirred = true;
                 Answer::App(self.apps.entry(id).or_insert(App::new(id, *request, now)).info(true, now).into())
             }
@@ -97,24 +97,30 @@ impl Master {
                 self.ask_for_logs(session, cursors, now);
                 return Ok(None);
             }
-            Ask::Results(offsets) => {
-                self.ask_for_results(session, offsets, now);
+            Ask::Results { offsets, bytes_max } => {
+                self.ask_for_results(session, offsets, bytes_max, now);
                 return Ok(None);
             }
         }))
     }
 
-    /// Also chooses the version of each dest that the request needs.
-    fn admit(&self, cluster: &impl Cluster, request: &mut Request) -> Result<(), Invalid> {
+    /// Also chooses the version of each dest that the request needs, and returns their numbers.
+    fn admit(&self, cluster: &impl Cluster, request: &mut Request) -> Result<Vec<u64>, Invalid> {
         request.check()?;
         if self.apps.len() >= APPS_MAX {
             invalid!("{APPS_MAX} applications are waiting or running already; try again later");
         }
         self.check_names(&request.selector)?;
+        let suitable = self.workers.values().filter(|member| member.suits(request));
+        let sessions = Vec::from_iter(suitable.filter_map(|member| member.session));
+        let mut versions = Vec::new();
         for need in &mut request.options.needs {
-            need.content = Some(cluster.content_for(&need.dest, &request.selector)?);
+            let (content, number) = cluster.content_for(&need.dest, &sessions)?;
+            need.content = Some(content);
+            versions.push(number);
         }
-        self.check_fit(request)
+        self.check_fit(request)?;
+        Ok(versions)
     }
 
     fn check_names(&self, selector: &Selector) -> Result<(), Invalid> {
@@ -182,13 +188,14 @@ impl Master {
 }
 
 /// It has no more of the command than `apps` shows, and no variables, since those may hold secrets.
-fn submission(id: AppId, request: &Request) -> Deed {
+fn submission(id: AppId, request: &Request, versions: &[u64]) -> Deed {
     let mut event = Event::new(Command::Submit);
     event.subject = Some(format!("{id} {:?}", request.name));
     event.selector = Some(request.selector.to_string());
     event.annotation.source = request.bundle.as_ref().map(|bundle| format!("bundle {}", bundle.id));
-    Deed::Change(
-        event.into(),
-        format!("accepted, with {}", units::count(request.executors as usize, "executor")),
-    )
+    let mut remark = format!("accepted, with {}", units::count(request.executors as usize, "executor"));
+    for (need, number) in request.options.needs.iter().zip(versions) {
+        remark += &format!(", and {} version {number}", need.dest);
+    }
+    Deed::Change(event.into(), remark)
 }

@@ -53,6 +53,18 @@ pub(super) struct Slot {
     not_before: Seconds,
     #[serde(skip)]
     told: Told,
+    #[serde(skip)]
+    readiness: Readiness,
+}
+
+/// The ranks of a gang with needs wait for each other, since one node may fetch for longer than the others' programs
+/// would wait for it.
+#[derive(Debug, Clone, Copy, Default, PartialEq)]
+enum Readiness {
+    #[default]
+    Unknown,
+    Waiting,
+    Begun,
 }
 
 /// The last order about a run that its worker is known to have.
@@ -140,6 +152,7 @@ impl App {
         });
         slot.is_doomed = false;
         slot.told = Told::Nothing;
+        slot.readiness = Readiness::Unknown;
         self.is_changed = true;
         self.journal.mark_slot(part);
         if self.life.state != AppState::Running {
@@ -170,6 +183,15 @@ impl App {
         }
         if counts && !state.is_active() {
             self.follow_end(&run, now);
+        }
+    }
+
+    pub fn note_prepared(&mut self, id: RunId, worker: &Name) {
+        if let Some(slot) = self.life.slots.get_mut(&id.part)
+            && slot.active().is_some_and(|run| run.id == id && run.worker == *worker)
+        {
+            slot.readiness = Readiness::Waiting;
+            self.is_changed = true;
         }
     }
 
@@ -274,7 +296,25 @@ impl App {
         for &(part, told, _) in &orders {
             self.life.slots.entry(part).and_modify(|slot| slot.told = told);
         }
-        orders.into_iter().map(|(.., order)| order).collect()
+        orders.into_iter().map(|(.., order)| order).chain(self.begin_if_prepared()).collect()
+    }
+
+    /// A worker that misses its order says again that it is prepared.
+    fn begin_if_prepared(&mut self) -> Vec<(Name, ToWorker)> {
+        let is_ready = |slot: &Slot| match slot.active() {
+            _ if slot.is_doomed => false,
+            Some(run) => run.state == RunState::Running || slot.readiness != Readiness::Unknown,
+            None => slot.is_done,
+        };
+        if !self.ranks().all(|(_, slot)| is_ready(slot)) {
+            return Vec::new();
+        }
+        let mut orders = Vec::new();
+        for slot in self.life.slots.values_mut().filter(|slot| slot.readiness == Readiness::Waiting) {
+            slot.readiness = Readiness::Begun;
+            orders.extend(slot.active().map(|run| (run.worker.clone(), ToWorker::Begin(run.id))));
+        }
+        orders
     }
 
     /// A gang's other ranks wait until rank 0 has a port.

@@ -21,7 +21,7 @@ use std::{
 use serde::{Deserialize, Serialize};
 use strew_protocol::{
     Invalid, Seconds, control::Profile, dest::Dest, hash::Id, history::Event, keys::Role, name::Name,
-    selector::Selector, spec::BroadcastId,
+    spec::BroadcastId,
 };
 use strew_tracker::SessionId;
 
@@ -51,8 +51,8 @@ pub trait Cluster {
     /// The node that has joined on this session.
     fn node_of(&self, session: SessionId) -> Option<(Profile, SocketAddr)>;
     fn is_held(&self, id: Id) -> bool;
-    /// The one version of a dest that programs on these nodes should use.
-    fn content_for(&self, dest: &Dest, selector: &Selector) -> Result<BroadcastId, Invalid>;
+    /// The one version of a dest that programs on the workers of these sessions should use, and its number.
+    fn content_for(&self, dest: &Dest, sessions: &[SessionId]) -> Result<(BroadcastId, u64), Invalid>;
     /// Whether the worker on this session can fetch what applications need, and return their results.
     fn knows_options(&self, session: SessionId) -> bool;
 }

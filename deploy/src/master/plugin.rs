@@ -8,7 +8,7 @@ use std::{
 
 use strew_protocol::{
     Invalid, Seconds, control::Profile, dest::Dest, features::Feature, frame, hash::Id, history::Verdict,
-    keys::Actor, name::Name, selector::Selector, spec::BroadcastId,
+    keys::Actor, name::Name, spec::BroadcastId,
 };
 use strew_tracker::{
     SessionId, Tracker,
@@ -52,7 +52,7 @@ impl MasterPlugin {
                 !apps.any(|app| app.request.token == request.token)
             }
             Ask::Prepare(_) | Ask::PrepareWith(..) | Ask::Kill(_) | Ask::Drain { .. } => true,
-            Ask::Apps | Ask::App { .. } | Ask::Workers | Ask::Logs(_) | Ask::Results(_) => false,
+            Ask::Apps | Ask::App { .. } | Ask::Workers | Ask::Logs(_) | Ask::Results { .. } => false,
         }
     }
 }
@@ -103,8 +103,9 @@ impl Cluster for Tracker {
         Self::is_held(self, id)
     }
 
-    fn content_for(&self, dest: &Dest, selector: &Selector) -> Result<BroadcastId, Invalid> {
-        Ok(self.version_for(dest, selector)?.spec.broadcast)
+    fn content_for(&self, dest: &Dest, sessions: &[SessionId]) -> Result<(BroadcastId, u64), Invalid> {
+        let hold = self.version_for(dest, sessions)?;
+        Ok((hold.spec.broadcast, hold.version.map_or(0, |version| version.number)))
     }
 
     fn knows_options(&self, session: SessionId) -> bool {

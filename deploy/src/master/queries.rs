@@ -8,7 +8,7 @@ use strew_tracker::SessionId;
 use super::{Action, Master};
 use crate::{
     app::RunId,
-    messages::{Answer, Chunk, Cursor, LOG_BYTES_MAX, Piece, RESULT_BYTES_MAX, RESULT_RUNS_MAX, ToWorker},
+    messages::{Answer, Chunk, Cursor, LOG_BYTES_MAX, Piece, RESULT_RUNS_MAX, ToWorker},
 };
 
 /// The workers that one question goes to share this much.
@@ -36,7 +36,13 @@ impl Master {
         }
     }
 
-    pub(super) fn ask_for_results(&mut self, session: SessionId, offsets: Vec<(RunId, u64)>, now: Seconds) {
+    pub(super) fn ask_for_results(
+        &mut self,
+        session: SessionId,
+        offsets: Vec<(RunId, u64)>,
+        bytes_max: u32,
+        now: Seconds,
+    ) {
         let mut refused = Vec::new();
         let mut asked = Vec::new();
         for (run, offset) in offsets.into_iter().take(RESULT_RUNS_MAX) {
@@ -48,10 +54,7 @@ impl Master {
         let shares = self.share(asked, |&(run, _)| run);
         let (query, bytes) = self.start_query(session, &shares, Answer::Results(refused), now);
         for ((_, worker), offsets) in shares {
-            self.tell(
-                worker,
-                ToWorker::ReadResults { query, offsets, bytes_max: bytes.min(RESULT_BYTES_MAX) },
-            );
+            self.tell(worker, ToWorker::ReadResults { query, offsets, bytes_max: bytes.min(bytes_max) });
         }
     }
 

@@ -111,6 +111,11 @@ impl Master {
                 self.bury(&name, now);
                 self.tell(session, ToWorker::Unregistered);
             }
+            (FromWorker::Prepared(id), _) => {
+                if let Some(app) = self.apps.get_mut(&id.app) {
+                    app.note_prepared(id, &name);
+                }
+            }
             (FromWorker::Logs { query, chunks }, _) => self.relay_logs(query, &name, chunks),
             (FromWorker::Results { query, pieces }, _) => self.relay_results(query, &name, pieces),
             (FromWorker::WorkDirCleanup(mut folders), _) => {

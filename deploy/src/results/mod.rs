@@ -110,7 +110,7 @@ mod tests {
         for piece_bytes in [1, 7, 1000] {
             let target = top.path().join(format!("rank-{piece_bytes}"));
             let mut unpacker = Unpacker::new(target.clone()).unwrap();
-            let packer = Packer { run_folder: top.path(), owner: None };
+            let mut packer = Packer { run_folder: top.path(), owner: None, unsaved_head: &mut None };
             while !unpacker.is_whole() {
                 unpacker.push(&packer.read(unpacker.offset(), piece_bytes).unwrap()).unwrap();
             }

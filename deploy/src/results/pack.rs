@@ -28,6 +28,8 @@ const EXAMPLES_MAX: usize = 8;
 pub struct Packer<'a> {
     pub run_folder: &'a Path,
     pub owner: Option<u32>,
+    /// Keeps the list if the disk has no room for it.
+    pub unsaved_head: &'a mut Option<Vec<u8>>,
 }
 
 /// What the limits still allow.
@@ -38,7 +40,10 @@ struct Room {
 
 impl Packer<'_> {
     /// The stream up to the first file's bytes. The first call hashes the files, so what changes later is noticed.
-    pub fn head(&self) -> io::Result<Vec<u8>> {
+    fn head(&mut self) -> io::Result<Vec<u8>> {
+        if let Some(head) = self.unsaved_head {
+            return Ok(head.clone());
+        }
         let path = self.run_folder.join(LISTING);
         let saved = fs::read(&path).unwrap_or_default();
         if let Some((checksum, head)) =
@@ -49,12 +54,15 @@ impl Packer<'_> {
         }
         let mut head = Vec::new();
         frame::put(&mut head, &self.list()?);
-        // On a full disk, each read lists the folder again.
-        let _ = data_folder::replace_file(&path, &[HEADER, blake3::hash(&head).as_bytes(), &head].concat());
+        if data_folder::replace_file(&path, &[HEADER, blake3::hash(&head).as_bytes(), &head].concat())
+            .is_err()
+        {
+            *self.unsaved_head = Some(head.clone());
+        }
         Ok(head)
     }
 
-    pub fn read(&self, offset: u64, bytes_max: usize) -> io::Result<Vec<u8>> {
+    pub fn read(&mut self, offset: u64, bytes_max: usize) -> io::Result<Vec<u8>> {
         let head = self.head()?;
         let listing: Listing = frame::decode(&head[LENGTH_BYTES..]).map_err(io::Error::other)?;
         let wanted = offset..offset.saturating_add(bytes_max as u64);
@@ -76,7 +84,11 @@ impl Packer<'_> {
             }
             start = end;
         }
-        Ok(bytes)
+        if bytes.is_empty() {
+            Err(io::Error::other("they have changed since they were listed"))
+        } else {
+            Ok(bytes)
+        }
     }
 
     fn open_root(&self) -> io::Result<File> {

@@ -121,7 +121,7 @@ impl Unpacker {
             }
             if hasher.finalize() != info.id.0 {
                 let path = as_path(path);
-                return Err(io::Error::other(format!("{path:?} is not what the program left at its end")));
+                return Err(io::Error::other(format!("{path:?} has changed since it was first read")));
             }
             self.open_next()?;
         }

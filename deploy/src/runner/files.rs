@@ -10,13 +10,14 @@ use std::{
     time::Duration,
 };
 
+use futures_util::future::try_join_all;
 use strew_peer::{
     disk::CopyError,
     local::{Get, Held, Reply, Request},
 };
 use strew_protocol::{Invalid, control::Wanted, data_folder, lock};
 use tokio::{
-    sync::{mpsc, watch},
+    sync::{OnceCell, mpsc, watch},
     task::spawn_blocking,
 };
 use tracing::{info, warn};
@@ -36,6 +37,7 @@ pub struct WorkDir {
     owner: Option<User>,
     /// Whoever holds an application's turn makes its copy.
     turns: Mutex<BTreeMap<AppId, Weak<tokio::sync::Mutex<()>>>>,
+    provided: Mutex<BTreeMap<AppId, Weak<OnceCell<Vec<Provided>>>>>,
     _lock: File,
 }
 
@@ -52,18 +54,19 @@ impl WorkDir {
         let path = path
             .canonicalize()
             .map_err(|error| Invalid(format!("cannot use {}: {error}", path.display())))?;
-        Ok(Self { path, requests, owner, turns: Mutex::default(), _lock: folder_lock })
+        Ok(Self {
+            path,
+            requests,
+            owner,
+            turns: Mutex::default(),
+            provided: Mutex::default(),
+            _lock: folder_lock,
+        })
     }
 
     /// Returns the working copy. Dropping the future half way leaves nothing that counts as one.
     pub async fn prepare(&self, app: AppId, bundle: Option<&Bundle>) -> Result<PathBuf, String> {
-        let turn = {
-            let mut turns = lock(&self.turns);
-            turns.retain(|_, turn| turn.strong_count() > 0);
-            let turn = turns.get(&app).and_then(Weak::upgrade).unwrap_or_default();
-            turns.insert(app, Arc::downgrade(&turn));
-            turn
-        };
+        let turn = share(&self.turns, app);
         let (turn, folder) = (Arc::new(turn.lock_owned().await), self.path.join(app.to_string()));
         let mut get = bundle.map(|bundle| Get { what: Wanted::Id(bundle.id), damaged: None });
         while fs::read(folder.join(MARK)).ok() != Some(boot_id()) {
@@ -94,19 +97,30 @@ impl WorkDir {
         Ok(folder.join(COPY))
     }
 
-    /// Fetches what the node does not hold yet. The node keeps it for as long as the result lives.
-    pub async fn provide(&self, needs: &[Need]) -> Result<Vec<Provided>, String> {
-        let mut asked = Vec::new();
-        for need in needs {
-            let what = need.content.map_or_else(|| Wanted::Dest(need.dest.clone()), Wanted::Broadcast);
-            asked.push(self.ask(Get::new(what)).await);
-        }
-        let mut provided = Vec::new();
-        for (need, mut replies) in needs.iter().zip(asked) {
+    /// Fetches what the node does not hold yet, and checks all of it, once for the runs that overlap. The node keeps it
+    /// for as long as the result lives.
+    pub async fn provide(&self, app: AppId, needs: &[Need]) -> Result<Arc<OnceCell<Vec<Provided>>>, String> {
+        let shared = share(&self.provided, app);
+        shared.get_or_try_init(|| try_join_all(needs.iter().map(|need| self.provide_one(need)))).await?;
+        Ok(shared)
+    }
+
+    /// Users can edit what is at a dest, and the node may not have noticed.
+    async fn provide_one(&self, need: &Need) -> Result<Provided, String> {
+        let mut get =
+            Get::new(need.content.map_or_else(|| Wanted::Dest(need.dest.clone()), Wanted::Broadcast));
+        let mut attempts = 0;
+        loop {
+            attempts += 1;
+            let mut replies = self.ask(get).await;
             let held = await_content(&mut replies, need.dest.as_str()).await?;
-            provided.push(Provided { variable: need.variable(), path: held.path, _pin: replies });
+            let lent = held.clone();
+            match spawn_blocking(move || lent.open()?.check()).await.map_err(|error| error.to_string())? {
+                Ok(()) => return Ok(Provided { variable: need.variable(), path: held.path, _pin: replies }),
+                Err(CopyError::Damaged(_)) if attempts < Get::ATTEMPTS => get = Get::after_damage(&held),
+                Err(error) => return Err(format!("cannot use the node's copy of {}: {error}", need.dest)),
+            }
         }
-        Ok(provided)
     }
 
     async fn ask(&self, get: Get) -> watch::Receiver<Reply> {
@@ -152,6 +166,15 @@ impl WorkDir {
                 .and_then(|found| found.modified())
                 .is_ok_and(|at| at.elapsed().is_ok_and(|since| since > age))
     }
+}
+
+/// The value that an application's runs have in common, for as long as any of them holds it.
+fn share<T: Default>(values: &Mutex<BTreeMap<AppId, Weak<T>>>, app: AppId) -> Arc<T> {
+    let mut values = lock(values);
+    values.retain(|_, value| value.strong_count() > 0);
+    let value = values.get(&app).and_then(Weak::upgrade).unwrap_or_default();
+    values.insert(app, Arc::downgrade(&value));
+    value
 }
 
 async fn await_content(replies: &mut watch::Receiver<Reply>, name: &str) -> Result<Held, String> {

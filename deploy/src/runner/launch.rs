@@ -6,7 +6,7 @@ use std::{
     os::unix::ffi::{OsStrExt, OsStringExt},
     path::{Path, PathBuf},
     process::Stdio,
-    sync::Arc,
+    sync::{Arc, Mutex},
 };
 
 use strew_protocol::{frame, signing};
@@ -25,6 +25,7 @@ use super::{
     files::{Provided, WorkDir},
     keeper::{self, Job, Report},
     logs::Logs,
+    output::Listings,
     recorder::Gap,
 };
 use crate::{
@@ -59,6 +60,7 @@ pub struct Site {
     pub cgroups: Option<Cgroups>,
     pub log_bytes_max: u64,
     pub news: mpsc::UnboundedSender<Event>,
+    pub listings: Mutex<Listings>,
 }
 
 impl Site {
@@ -66,6 +68,7 @@ impl Site {
         self: Arc<Self>,
         mut launch: Launch,
         options: Options,
+        begun: oneshot::Receiver<()>,
         mut killed: oneshot::Receiver<()>,
     ) {
         let id = launch.id;
@@ -76,14 +79,20 @@ impl Site {
             gang.port.map(|port| self.news.send(Event::Port(id, port)));
         }
         let prepare = async {
-            tokio::try_join!(
+            let prepared = tokio::try_join!(
                 self.work_dir.prepare(id.app, launch.bundle.as_ref()),
-                self.work_dir.provide(&options.needs)
-            )
+                self.work_dir.provide(id.app, &options.needs)
+            )?;
+            if launch.gang.is_some() && !options.needs.is_empty() {
+                let _ = self.news.send(Event::Prepared(id));
+                let _ = begun.await;
+            }
+            Ok(prepared)
         };
         let prepared = tokio::select! {
-            prepared = prepare => prepared.map_err(RunState::Failed),
+            biased;
             _ = &mut killed => Err(RunState::Killed),
+            prepared = prepare => prepared.map_err(RunState::Failed),
         };
         drop(reserved);
         let state = match prepared {
@@ -94,13 +103,13 @@ impl Site {
                 Err(error) if options.collects => {
                     RunState::Failed(format!("cannot make a folder for its results: {error}"))
                 }
-                _ => self.execute(launch, folder, &provided, killed).await,
+                _ => {
+                    self.execute(launch, folder, provided.get().expect("they have been provided"), killed)
+                        .await
+                }
             },
             Err(state) => state,
         };
-        if options.collects {
-            self.blocking(move |site| site.hash_output(id)).await;
-        }
         self.work_dir.touch(id.app);
         let _ = self.news.send(Event::StateChanged(id, state));
     }

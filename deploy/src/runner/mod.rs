@@ -84,7 +84,9 @@ pub struct Runner {
     master: Option<IpAddr>,
     /// Dropping one kills its run.
     kills: BTreeMap<RunId, oneshot::Sender<()>>,
-    /// Each run adds three at most.
+    /// Dropping one lets its rank start.
+    gates: BTreeMap<RunId, oneshot::Sender<()>>,
+    /// Each run adds four at most.
     events: mpsc::UnboundedReceiver<Event>,
     tasks: JoinSet<()>,
     /// The peer's, which programs must reach.
@@ -126,11 +128,21 @@ impl Runner {
         Ok(Self {
             worker: Worker::new(settings, clock.now()),
             plug,
-            site: Arc::new(Site { work_dir, logs, data_dir, run_as, cgroups, log_bytes_max, news }),
+            site: Arc::new(Site {
+                work_dir,
+                logs,
+                data_dir,
+                run_as,
+                cgroups,
+                log_bytes_max,
+                news,
+                listings: Mutex::default(),
+            }),
             app_data_ttl,
             clock,
             master: None,
             kills: BTreeMap::new(),
+            gates: BTreeMap::new(),
             events,
             tasks: JoinSet::new(),
             socket,
@@ -221,6 +233,7 @@ impl Runner {
         match action {
             Action::Send(message) => drop(reports.send(encode(message)).await),
             Action::Start(launch, options) => self.start(*launch, options),
+            Action::Begin(id) => drop(self.gates.remove(&id)),
             Action::Kill(id) => drop(self.kills.remove(&id)),
             Action::ReadLogs { query, cursors, bytes_max } => drop(spawn_blocking(move || {
                 let chunks = site.logs.read_all(&cursors, bytes_max);
@@ -253,7 +266,9 @@ impl Runner {
             runs.iter().rposition(|run| !run.state.is_active()).map(|oldest| runs.remove(oldest));
         }
         self.kills.insert(id, kill);
-        self.tasks.spawn(self.site.clone().run(launch, options, killed));
+        let (gate, begun) = oneshot::channel();
+        self.gates.insert(id, gate);
+        self.tasks.spawn(self.site.clone().run(launch, options, begun, killed));
     }
 
     fn note(&mut self, id: RunId, state: &RunState) {
@@ -267,6 +282,7 @@ impl Runner {
             .for_each(|run| run.state = state.clone());
         if !state.is_active() {
             self.kills.remove(&id);
+            self.gates.remove(&id);
         }
     }
 }

@@ -1,6 +1,14 @@
 //! The folder in which a run leaves its results.
 
-use std::{fs, io, os::unix::fs::lchown, path::PathBuf};
+use std::{
+    collections::BTreeMap,
+    fs, io,
+    os::unix::fs::{PermissionsExt, lchown},
+    path::PathBuf,
+    sync::{Arc, Mutex},
+};
+
+use strew_protocol::lock;
 
 use super::launch::Site;
 use crate::{
@@ -8,6 +16,9 @@ use crate::{
     messages::{Piece, RESULT_BYTES_MAX, RESULT_RUNS_MAX},
     results::{OUTPUT, Packer},
 };
+
+/// For each run that is being read: a lock, so that its files are hashed once, around [`Packer::unsaved_head`].
+pub type Listings = BTreeMap<RunId, Arc<Mutex<Option<Vec<u8>>>>>;
 
 /// These calls block.
 impl Site {
@@ -18,12 +29,13 @@ impl Site {
     pub fn make_output(&self, run: RunId) -> io::Result<()> {
         let path = self.output_of(run);
         fs::create_dir_all(&path)?;
-        self.run_as.as_ref().map_or(Ok(()), |user| lchown(path, Some(user.uid), Some(user.gid)))
-    }
-
-    /// What goes wrong here goes wrong again when the results are read, and is reported then.
-    pub fn hash_output(&self, run: RunId) {
-        let _ = self.with_packer(run, |packer| packer.head());
+        let Some(user) = &self.run_as else { return Ok(()) };
+        // The user must get there whatever the umask. The application's folder keeps others out.
+        for folder in [&self.work_dir.path, &self.logs.folder_of(run)] {
+            let mode = folder.metadata()?.permissions().mode();
+            fs::set_permissions(folder, fs::Permissions::from_mode(mode | 0o011))?;
+        }
+        lchown(path, Some(user.uid), Some(user.gid))
     }
 
     /// The first runs take all of `bytes_max` that they can use, and those that get none are left out.
@@ -34,23 +46,37 @@ impl Site {
             if left == 0 {
                 break;
             }
-            let bytes = self.with_packer(run, |packer| packer.read(offset, left));
-            left -= bytes.as_ref().map_or(0, Vec::len);
-            let explain = |error: io::Error| match error.kind() {
-                io::ErrorKind::NotFound => {
-                    "it has no output folder: it never started, or that has been cleared".into()
-                }
-                _ => format!("cannot read them on its worker: {error}"),
+            let listing = self.listing_of(run);
+            let Ok(mut unsaved_head) = listing.try_lock() else {
+                pieces.push(Piece { run, offset, bytes: Ok(Vec::new()) });
+                break;
             };
-            pieces.push(Piece { run, offset, bytes: bytes.map_err(explain) });
+            let mut packer = Packer {
+                run_folder: &self.logs.folder_of(run),
+                owner: self.run_as.as_ref().map(|user| user.uid),
+                unsaved_head: &mut unsaved_head,
+            };
+            let bytes = packer.read(offset, left).map_err(explain);
+            left -= bytes.as_ref().map_or(0, Vec::len);
+            pieces.push(Piece { run, offset, bytes });
         }
         pieces
     }
 
-    fn with_packer<T>(&self, run: RunId, work: impl FnOnce(Packer) -> T) -> T {
-        work(Packer {
-            run_folder: &self.logs.folder_of(run),
-            owner: self.run_as.as_ref().map(|user| user.uid),
-        })
+    fn listing_of(&self, run: RunId) -> Arc<Mutex<Option<Vec<u8>>>> {
+        let mut listings = lock(&self.listings);
+        if listings.len() >= RESULT_RUNS_MAX && !listings.contains_key(&run) {
+            listings.retain(|_, listing| Arc::strong_count(listing) > 1);
+        }
+        listings.entry(run).or_default().clone()
+    }
+}
+
+fn explain(error: io::Error) -> String {
+    match error.kind() {
+        io::ErrorKind::NotFound => {
+            "it has no output folder: it never started, or that has been cleared".into()
+        }
+        _ => format!("cannot read them on its worker: {error}"),
     }
 }

@@ -6,8 +6,7 @@ use std::{
 };
 
 use strew_protocol::{
-    Invalid, Seconds, control::Profile, dest::Dest, frame, hash::Id, keys::Role, selector::Selector,
-    spec::BroadcastId,
+    Invalid, Seconds, control::Profile, dest::Dest, frame, hash::Id, keys::Role, spec::BroadcastId,
 };
 use strew_tracker::SessionId;
 
@@ -56,8 +55,8 @@ impl Cluster for Nodes {
         true
     }
 
-    fn content_for(&self, _: &Dest, _: &Selector) -> Result<BroadcastId, Invalid> {
-        Ok(BroadcastId(1))
+    fn content_for(&self, _: &Dest, _: &[SessionId]) -> Result<(BroadcastId, u64), Invalid> {
+        Ok((BroadcastId(1), 1))
     }
 
     fn knows_options(&self, _: SessionId) -> bool {

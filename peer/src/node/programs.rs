@@ -318,9 +318,20 @@ impl Node {
     }
 
     pub(super) fn lend_to_waiting(&mut self, broadcast: BroadcastId) {
-        let request =
-            self.programs.awaited.get(&broadcast).filter(|_| self.catalogue.intact(broadcast).is_some());
-        if let Some(question) = request.copied().and_then(|request| self.programs.take_question(request)) {
+        let Some(&request) = self.programs.awaited.get(&broadcast) else { return };
+        let Some((_, copy)) = self.catalogue.intact(broadcast) else { return };
+        // The tracker has only the sender's word for an id.
+        let promised = self.programs.questions.get(&request).and_then(|question| question.progress.as_ref());
+        if let Some((about, _)) = promised.filter(|(about, _)| !about.dest.is_object())
+            && about.seal.id != copy.record.seal.id
+        {
+            let why = format!(
+                "the content has id {}, and the tracker names {}",
+                copy.record.seal.id, about.seal.id
+            );
+            return self.end_question(request, &Reply::Failed(why));
+        }
+        if let Some(question) = self.programs.take_question(request) {
             for client in question.clients {
                 self.lend(client, broadcast);
             }

@@ -5,18 +5,17 @@ import mmap
 import os
 import pickle
 import struct
-import weakref
 from typing import Any
 
 from ._types import UsageError
 
 MAGIC = b"strew:p1"
 ALIGNMENT = 64
+MAP_FIXED = 0x10
 
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_long]
 _libc.mmap.restype = ctypes.c_ssize_t
-_libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
 
 
 def dump(value: object) -> list[bytes | memoryview]:
@@ -46,12 +45,13 @@ def load(descriptor: int) -> Any:
 
 
 def _map(descriptor: int) -> memoryview:
-    """Python's own mappings each keep a descriptor open, of which a process often has only 1,024."""
-    size = os.fstat(descriptor).st_size
-    address = _libc.mmap(None, size, mmap.PROT_READ, mmap.MAP_SHARED, descriptor, 0)
-    if address == -1:
+    """Python's mappings of files each keep a descriptor open, of which a process often has only 1,024.
+
+    So the file is put in the place of an anonymous mapping, which Python unmaps when the last view has gone.
+    """
+    mapping = mmap.mmap(-1, os.fstat(descriptor).st_size, mmap.MAP_PRIVATE, mmap.PROT_READ)
+    address, size = ctypes.c_void_p(), ctypes.c_ssize_t()
+    ctypes.pythonapi.PyObject_AsReadBuffer(ctypes.py_object(mapping), ctypes.byref(address), ctypes.byref(size))
+    if _libc.mmap(address, size.value, mmap.PROT_READ, mmap.MAP_SHARED | MAP_FIXED, descriptor, 0) == -1:
         raise OSError(ctypes.get_errno(), f"cannot map the value: {os.strerror(ctypes.get_errno())}")
-    mapping = (ctypes.c_ubyte * size).from_address(address)
-    # At exit, other threads may still be reading it.
-    weakref.finalize(mapping, _libc.munmap, address, size).atexit = False
-    return memoryview(mapping).cast("B").toreadonly()
+    return memoryview(mapping)

@@ -33,10 +33,29 @@ def get(
 def watch(dest: str, *, timeout: float | None = None) -> Iterator[Path]:
     """Yields the path that `get` would return, and then another at each change, a rollback too, as `strew watch` does.
 
-    Each path stays at least until the next is yielded. It waits out a dest that does not exist yet, and a daemon that
-    restarts. `timeout` is for each wait.
+    Each path stays at least until the next is yielded, or the iterator is dropped. It waits out a dest that does not
+    exist yet, and a daemon that restarts. `timeout` is for each wait, and the iterator can go on after one. In a forked
+    child, it starts over.
     """
-    watcher = _process.current.client().watch(dest)
-    while True:
-        path, _pin = watcher.next(timeout)
-        yield path
+    return _Paths(dest, timeout)
+
+
+class _Paths(Iterator[Path]):
+    """No generator, since an error would end that. What it holds belongs to the process, which a fork leaves alone."""
+
+    def __init__(self, dest: str, timeout: float | None) -> None:
+        self.dest = dest
+        self.timeout = timeout
+        self.key = object()
+
+    def __next__(self) -> Path:
+        process = _process.current
+        if self.key not in process.watches:
+            process.watches[self.key] = process.client().watch(self.dest), None
+        watch, _ = process.watches[self.key]
+        path, pin = watch.next(self.timeout)
+        process.watches[self.key] = watch, pin
+        return path
+
+    def __del__(self) -> None:
+        _process.current.watches.pop(self.key, None)

@@ -18,6 +18,8 @@ class Process:
         # Each value counts for as long as the node keeps the file that it came from.
         self.values: dict[str, tuple[Any, Path]] = {}
         self.pins: dict[tuple[str, int | None], object] = {}
+        # Each with the pin of its last path.
+        self.watches: dict[object, tuple[_native.Watch, object]] = {}
         self.peer = parents_peer
         self.connected: _native.Client | None = None
 

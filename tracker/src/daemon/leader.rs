@@ -18,7 +18,7 @@ use std::{
 use strew_protocol::{
     Invalid, Seconds,
     checkup::{self, Survey},
-    control::{Order, Report, Term},
+    control::{Order, Report},
     features::Feature,
     frame,
     keys::{Actor, Author, KeyId, Role},
@@ -86,7 +86,7 @@ pub async fn lead(host: &mut Host, leadership: &mut Leadership) -> Result<Infall
     let entries = leadership.read().await?;
     let clock = Clock::start();
     let tracker = start_machines(host, entries, None, clock.now())?;
-    let term = Term { ledger: tracker.ledger(), epoch: leadership.epoch() };
+    let term = tracker.term(leadership.epoch());
     let mut leader = Leader {
         sessions: Sessions::start(host.endpoint.clone(), term, host.mirror.clone()),
         host,
@@ -401,7 +401,7 @@ impl Leader<'_> {
         self.refuse_callers(why);
         // The very first commit has failed, so the term names a ledger that was never stored.
         if self.tracker.ledger() != ledger_before {
-            let term = Term { ledger: self.tracker.ledger(), epoch: leadership.epoch() };
+            let term = self.tracker.term(leadership.epoch());
             self.sessions = Sessions::start(self.host.endpoint.clone(), term, self.host.mirror.clone());
         }
         self.await_nodes(nodes).await;

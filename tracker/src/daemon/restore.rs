@@ -49,9 +49,9 @@ impl Restore {
     /// The flag may stay in a unit file, so a backup that has been restored is not restored again.
     pub async fn apply(&self, host: &mut Host, leadership: &mut Leadership) -> Result<(), Failure> {
         let shown = self.path.display();
-        let current = leadership.read().await?;
+        let (current, is_whole) = leadership.read_any().await?;
         let mark = self.backup.mark();
-        if current.iter().any(|(key, _)| *key == mark) {
+        if is_whole && current.iter().any(|(key, _)| *key == mark) {
             info!("{shown} has been restored already, so the records stay as they are; --restore can go");
             return Ok(());
         }
@@ -60,8 +60,8 @@ impl Restore {
         if let Some(plugin) = &host.plugin {
             plugin.restore(&mut restored, now)?;
         }
-        let old_keys = Vec::from_iter(current.iter().map(|(key, _)| key.clone()));
-        if !current.is_empty() {
+        let old_keys = current.iter().map(|(key, _)| key.clone()).collect();
+        if is_whole && !current.is_empty() {
             let path = self.data_dir.join(format!("before-restore-{}.backup", (now * 1e3) as u64));
             let bytes =
                 Contents { cluster: host.cluster, unix_seconds: now as u64, entries: current }.encode();
@@ -69,7 +69,7 @@ impl Restore {
                 .map_err(|error| Invalid(format!("cannot write {}: {error}", path.display())))?;
             info!("the records from before the restore are in {}", path.display());
         }
-        match leadership.replace(old_keys, restored).await {
+        match leadership.restore(old_keys, restored).await {
             Err(Failure::Unwritable(why)) => invalid!("cannot restore {shown}: {why}"),
             result => result?,
         }

@@ -1,6 +1,7 @@
 //! Where the tracker's records live, and when this tracker is the one that may write them.
 
 use std::{
+    collections::BTreeSet,
     sync::{Arc, Mutex},
     time::Duration,
 };
@@ -15,6 +16,8 @@ use crate::database::{Database, Entry, Update};
 /// In etcd, it marks the records as whole and names their format.
 const FORMAT_KEY: &[u8] = b"format";
 const FORMAT: &[u8] = b"1";
+/// In its place, while the records are partly the old ones and partly those of a backup.
+const RESTORING: &[u8] = b"restoring";
 /// A disk counts as writable again with this much room, beside that for the commit that failed.
 const ROOM_BYTES_MIN: u64 = 256 << 10;
 /// Closing writes to the disk, which may hang. No record depends on it.
@@ -109,28 +112,47 @@ impl Leadership {
         self.storage_name.clone()
     }
 
-    /// The first leader in an empty etcd brings along the records of its embedded database.
     pub async fn read(&mut self) -> Result<Vec<Entry>, Failure> {
-        let Some(etcd) = &mut self.etcd else { return Ok(self.disk.run(Database::read).await?) };
+        match self.read_any().await? {
+            (entries, true) => Ok(entries),
+            _ => Err(Invalid("a restore to etcd has been interrupted; start with --restore again".into()))?,
+        }
+    }
+
+    /// Also returns whether the records are whole. The first leader in an empty etcd brings along those of its
+    /// embedded database.
+    pub async fn read_any(&mut self) -> Result<(Vec<Entry>, bool), Failure> {
+        let Some(etcd) = &mut self.etcd else { return Ok((self.disk.run(Database::read).await?, true)) };
         let mut entries = etcd.read().await?;
         let format = entries.extract_if(.., |(key, _)| key == FORMAT_KEY).next();
         match format {
-            Some((_, format)) if format == FORMAT => return Ok(entries),
+            Some((_, format)) if format == FORMAT => return Ok((entries, true)),
+            Some((_, format)) if format == RESTORING => return Ok((entries, false)),
             Some(_) => Err(Invalid("the records in etcd have a newer format; upgrade strew".into()))?,
             None => {}
         }
         let own = self.disk.run(Database::read).await?;
         info!("copying {} records from the data folder to etcd", own.len());
         self.replace(entries.into_iter().map(|(key, _)| key).collect(), own.clone()).await?;
-        Ok(own)
+        Ok((own, true))
     }
 
-    /// In etcd this takes several steps, between which the records are not marked as whole.
-    pub async fn replace(&mut self, old_keys: Vec<Vec<u8>>, entries: Vec<Entry>) -> Result<(), Failure> {
+    /// In etcd this takes several steps, between which no tracker leads on the records.
+    pub async fn restore(&mut self, old_keys: BTreeSet<Vec<u8>>, entries: Vec<Entry>) -> Result<(), Failure> {
+        if self.etcd.is_some() {
+            self.commit(vec![(FORMAT_KEY.into(), Some(RESTORING.into()))]).await?;
+        }
+        self.replace(old_keys, entries).await
+    }
+
+    /// A key that stays is never missing in between, so that no interruption loses a revocation.
+    async fn replace(&mut self, mut old_keys: BTreeSet<Vec<u8>>, entries: Vec<Entry>) -> Result<(), Failure> {
+        for (key, _) in &entries {
+            old_keys.remove(key);
+        }
         let mut updates = Vec::from_iter(old_keys.into_iter().map(|key| (key, None)));
         updates.extend(entries.into_iter().map(|(key, value)| (key, Some(value))));
         if self.etcd.is_some() {
-            updates.insert(0, (FORMAT_KEY.into(), None));
             updates.push((FORMAT_KEY.into(), Some(FORMAT.into())));
         }
         self.commit(updates).await

@@ -36,6 +36,11 @@ impl Tracker {
         if sends.is_empty() {
             invalid!("no send to {dest} is under way; `strew status` lists those that are");
         }
+        // Only the nodes can say whether they have such a version already.
+        if now < self.recovered_at && sends.iter().any(|&send| self.versions.get(send).is_some()) {
+            self.out.send(session, Order::NotYet);
+            return Ok(());
+        }
         let why = format!("cancelled by {}", actor.author);
         let cancelled = Vec::from_iter(sends.into_iter().map(|send| self.cancel_send(send, &why, now)));
         let result = (Verdict::Done, format!("it has ended {}", units::count(cancelled.len(), "send")));
@@ -64,7 +69,7 @@ impl Tracker {
         self.history.end_send(id, (Verdict::Cancelled, remark), &mut self.out);
         self.unregister(id, now);
         if let Some(version) = version {
-            self.versions.confine(&dest, version.serial, &mut self.out);
+            self.versions.cancel(&dest, version.serial, &mut self.out);
             for node in fetching {
                 self.stop_delivery(node, id, &dest, why, now);
             }

@@ -17,7 +17,9 @@ use strew_protocol::{
     spec::{BroadcastId, NodeId},
 };
 
-use super::{Tracker, availability::NO_INTACT_COPY, overtaking::BY_REMOVAL, staging::Staging};
+use super::{
+    Tracker, availability::NO_INTACT_COPY, overtaking::BY_REMOVAL, sends::check_change, staging::Staging,
+};
 use crate::{
     broadcast::{Broadcast, TARGET_GRACE},
     membership::Node,
@@ -133,7 +135,7 @@ impl Tracker {
         now: Seconds,
     ) -> Result<(), Invalid> {
         let dest = change.dest.clone();
-        actor.check_reach(&dest)?;
+        check_change(actor, &change)?;
         if self.errands.contains_key(&session) {
             invalid!("this connection has a change under way already");
         }
@@ -189,6 +191,7 @@ impl Tracker {
             self.versions.is_known(dest)
                 || self.broadcasts.of(dest).next().is_some()
                 || self.is_on_some_node(dest)
+                || self.may_be_on_silent_node()
         };
         match self.versions.of(dest) {
             _ if dest.is_hidden() => {}

@@ -32,8 +32,10 @@ pub struct Hidden {
 impl Tracker {
     /// Whether a live node holds content with this id.
     pub fn is_held(&self, id: Id) -> bool {
+        // Any publisher can claim the id for a dest of its own, but only an admin can send a bundle.
         self.versions
             .find(&Wanted::Id(id))
+            .filter(|hold| hold.dest.is_hidden())
             .any(|hold| self.nodes.live_holders(hold.spec.broadcast).next().is_some())
     }
 

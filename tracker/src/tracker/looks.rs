@@ -1,19 +1,18 @@
 //! What the rest of the process may see of the tracker.
 
-use std::sync::Arc;
+use std::{collections::BTreeMap, sync::Arc};
 
 use strew_protocol::{
     Invalid, Seconds,
     control::{Hold, VersionInfo, Wanted, rack_numbers},
     dest::Dest,
     keys::{Actor, Role},
-    selector::Selector,
     spec::BroadcastId,
 };
 
-use super::Tracker;
+use super::{Party, Tracker};
 use crate::{
-    queries,
+    SessionId, queries,
     views::{self, BroadcastView, Overview, PeerView},
 };
 
@@ -70,14 +69,23 @@ impl Tracker {
         queries::versions(&self.versions, &self.nodes, scope)
     }
 
-    /// The one version of a dest that programs on these nodes should use: the latest that any of them is meant to
-    /// have, or else the one that `get` takes.
-    pub fn version_for(&self, dest: &Dest, selector: &Selector) -> Result<Hold, Invalid> {
-        let selected = self.nodes.named().filter(|(_, node)| node.is_selected(selector));
-        let meant = selected.filter_map(|(_, node)| self.versions.meant(dest, node));
-        let latest = meant.filter(|record| record.content.is_some()).max_by_key(|record| record.serial);
+    /// The one version of a dest that programs on the nodes of these sessions should use. That is the one that most of
+    /// them are meant to have, so that no canary decides it, or else the one that `get` takes.
+    pub fn version_for(&self, dest: &Dest, sessions: &[SessionId]) -> Result<Hold, Invalid> {
+        let mut votes = BTreeMap::new();
+        for session in sessions {
+            if let Some(&Party::Node(id)) = self.sessions.get(session)
+                && let Some(record) = self.nodes.get(id).and_then(|node| self.versions.meant(dest, node))
+                && let Some(content) = record.id()
+            {
+                let (count, latest) = votes.entry(content).or_insert((0, record));
+                *count += 1;
+                *latest = std::cmp::max_by_key(*latest, record, |record| record.serial);
+            }
+        }
+        let chosen = votes.into_values().max_by_key(|&(count, record)| (count, record.serial));
         let newest = || self.versions.find(&Wanted::Dest(dest.clone())).next();
-        let hold = latest.and_then(|record| record.hold()).or_else(newest).filter(|_| !dest.is_hidden());
+        let hold = chosen.and_then(|(_, record)| record.hold()).or_else(newest).filter(|_| !dest.is_hidden());
         hold.ok_or_else(|| Invalid(format!("nothing has been sent to {dest}; `strew ls` lists the dests")))
     }
 }

@@ -5,7 +5,7 @@
 
 use strew_protocol::{
     Seconds,
-    control::{DESCRIBED_MAX, Description, Order},
+    control::{DESCRIBED_MAX, Description, Order, Term},
     dest::Dest,
     features::Feature,
     history::{Command, Event, Verdict},
@@ -85,13 +85,27 @@ impl Tracker {
         self.nodes.named().any(|(_, node)| node.described_at(dest).next().is_some())
     }
 
-    /// Soon after a restore, a node that has not said what it holds may have versions of any dest.
-    pub(super) fn allow_for_silent_nodes(&mut self, dest: &Dest, now: Seconds) {
-        if now < self.restored_at + self.settings.forget_after
-            && !dest.is_hidden()
+    /// After a restore, a node that is down or older has not said what it holds, and may have any dest.
+    pub(super) fn may_be_on_silent_node(&self) -> bool {
+        self.versions.restore_serial > 0
             && self.nodes.named().any(|(id, _)| !self.node_has(id, Feature::Operating))
-        {
+    }
+
+    /// Soon after a restore, any dest may have had versions that no node has described, as on one that has joined
+    /// since the backup and is down.
+    pub(super) fn allow_for_lost_versions(&mut self, dest: &Dest, now: Seconds) {
+        let is_soon = now < self.restored_at + self.settings.forget_after;
+        if !dest.is_hidden() && is_soon {
             self.versions.note_number(dest, 0);
+        }
+    }
+
+    /// Nodes refuse a leader whose epoch is below one that they have seen, and a restore may have moved the records to
+    /// a storage that counts from less. So its time in microseconds is added, which no etcd's revision outruns.
+    pub fn term(&self, storage_epoch: u64) -> Term {
+        Term {
+            ledger: self.ledger(),
+            epoch: storage_epoch.saturating_add(self.versions.restore_serial.saturating_mul(1000)),
         }
     }
 }

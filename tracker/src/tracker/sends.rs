@@ -25,6 +25,18 @@ use crate::{
 
 /// Sends under way beyond which a new one is refused.
 const SENDS_MAX: usize = 4096;
+const EXCEPTIONS_MAX: usize = 1024;
+
+pub(super) fn check_change(actor: &Actor, change: &Change) -> Result<(), Invalid> {
+    actor.check_reach(&change.dest)?;
+    if change.keep.is_some_and(|keep| !(1..=CHANGES_KEPT).contains(&(keep as usize))) {
+        invalid!("--keep is from 1 to {CHANGES_KEPT}");
+    }
+    if change.selector.exceptions.len() > EXCEPTIONS_MAX {
+        invalid!("--except comes at most {EXCEPTIONS_MAX} times; list the names in one");
+    }
+    Ok(())
+}
 
 impl Tracker {
     pub(super) fn register(
@@ -85,10 +97,7 @@ impl Tracker {
         change: &Change,
         now: Seconds,
     ) -> Result<Option<Vec<(NodeId, Name)>>, Invalid> {
-        actor.check_reach(&change.dest)?;
-        if change.keep.is_some_and(|keep| !(1..=CHANGES_KEPT).contains(&(keep as usize))) {
-            invalid!("--keep is from 1 to {CHANGES_KEPT}");
-        }
+        check_change(actor, change)?;
         if change.dest.is_hidden() && !change.once {
             invalid!("content without a path is sent once");
         }
@@ -174,6 +183,10 @@ impl Tracker {
     ) -> Result<(), Invalid> {
         let sender = self.broadcasts.get(&id).and_then(|broadcast| broadcast.sender.as_ref());
         let Some(sender) = sender.filter(|sender| sender.record.spec.origin == key) else {
+            if let Some(entry) = self.history.cancellation(id) {
+                self.out.send(session, Order::Cancelled(format!("this send was {}", entry.remark)));
+                return Ok(());
+            }
             invalid!("this send was out of touch for too long, and the tracker has ended it; run it again");
         };
         self.replace_session(sender.session, now);
@@ -200,7 +213,7 @@ impl Tracker {
         }
         broadcast.sender.iter_mut().for_each(|sender| sender.seal = Some(seal));
         let dest = broadcast.hold.dest.clone();
-        self.allow_for_silent_nodes(&dest, now);
+        self.allow_for_lost_versions(&dest, now);
         self.commit(id, now);
         Ok(())
     }
@@ -271,8 +284,13 @@ impl Tracker {
         let Some(send) = self.broadcasts.get(&id).filter(|broadcast| broadcast.sender.is_some()) else {
             return;
         };
+        let is_any_away = send.members.values().any(|member| member.target.state == TargetState::Away);
         let result = match send.hold.version {
             None => (Verdict::Failed, "it has ended without a version, so nothing has changed".into()),
+            // Such a node may have reported to the last tracker, and only the command remembers that.
+            Some(_) if is_any_away => {
+                (Verdict::Unknown, "it has ended while some nodes were out of touch".into())
+            }
             Some(_) if send.results().all(|(_, is_done)| is_done) || send.fetching().next().is_none() => {
                 super::result_of(send.results())
             }

@@ -21,6 +21,7 @@ use crate::{membership::Node, versions::ChangeRecord};
 type Content = (Spec, Version);
 
 /// The targets that follow one change now, and go back to one version.
+#[derive(Clone)]
 struct Group {
     undone: Change,
     content: Content,
@@ -161,12 +162,18 @@ impl Tracker {
                 !targets.contains(id)
                     && self.versions.meant(&dest, node).is_some_and(|meant| meant.serial == serial)
             };
-            if !once && !staying.iter().any(is_left_out) {
-                let mut selector = selector.clone();
-                if !staying.is_empty() {
-                    selector.exceptions.push(Selector::of_names(staying.iter().map(|(id, _)| name_of(id))));
-                }
-                wide.push((selector, groups.pop().expect("a change is listed for its groups")));
+            let taken_over = self.without_later_changes(&dest, serial, selector.clone());
+            if let Some(mut selector) = taken_over.filter(|_| !once && !staying.iter().any(is_left_out)) {
+                let stayers = staying.iter().filter(|(_, node)| node.is_selected(&selector));
+                let stayers = Selector::of_names(stayers.map(|(id, _)| name_of(id)));
+                selector.exceptions.extend((!stayers.names.is_empty()).then_some(stayers));
+                let largest = groups.pop().expect("a change is listed for its groups");
+                let is_selected =
+                    |&id: &NodeId| self.nodes.get(id).is_some_and(|node| node.is_selected(&selector));
+                let (inside, outside): (Vec<_>, Vec<_>) =
+                    largest.nodes.iter().copied().partition(is_selected);
+                groups.extend((!outside.is_empty()).then(|| Group { nodes: outside, ..largest.clone() }));
+                wide.push((selector, Group { nodes: inside, ..largest }));
             }
             by_name.extend(
                 groups.into_iter().map(|group| (Selector::of_names(group.nodes.iter().map(name_of)), group)),
@@ -174,6 +181,20 @@ impl Tracker {
         }
         wide.extend(by_name);
         wide
+    }
+
+    /// Leaves out what later changes select by labels, so that a node which joins there still follows those.
+    fn without_later_changes(&self, dest: &Dest, serial: u64, selector: Selector) -> Option<Selector> {
+        let later =
+            self.versions.of(dest).iter().filter(|record| record.serial > serial && !record.change.once);
+        let mut exceptions = Vec::new();
+        for record in later.filter(|record| record.change.selector.names.is_empty()) {
+            let exception = Selector { exceptions: Vec::new(), ..record.change.selector.clone() };
+            if !exceptions.contains(&exception) && !selector.exceptions.contains(&exception) {
+                exceptions.push(exception);
+            }
+        }
+        selector.except(exceptions).ok()
     }
 
     fn new_record(&mut self, change: Change, content: Option<Content>, now: Seconds) -> ChangeRecord {

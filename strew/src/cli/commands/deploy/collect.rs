@@ -2,7 +2,8 @@
 
 use std::{
     collections::BTreeMap,
-    fs,
+    fs::{self, File, TryLockError},
+    io::Write,
     path::{Path, PathBuf},
     time::{Duration, Instant},
 };
@@ -11,11 +12,11 @@ use anyhow::{Context, Result, bail};
 use serde_json::{Value, json};
 use strew_deploy::{
     app::{AppId, Part, RunId},
-    messages::{Answer, AppInfo, Ask, Piece},
+    messages::{Answer, AppInfo, Ask, Piece, RESULT_BYTES_MAX},
     results::{Summary, Unpacker},
 };
 use strew_protocol::printable;
-use tokio::task::block_in_place;
+use tokio::{task::block_in_place, time};
 
 use super::{
     apps,
@@ -27,11 +28,20 @@ use crate::cli::{Outcome, Usage, output, units};
 const RUNS_AT_ONCE: usize = 64;
 /// How long the workers may all be out of reach. It covers a restart, or a failover of the master.
 const SILENCE_TIMEOUT: Duration = Duration::from_secs(60);
+/// How long a worker may say that it is hashing. It covers the largest results on a disk of 10 MB/s.
+const HASHING_TIMEOUT: Duration = Duration::from_secs(1800);
+/// The master drops answers that are late, so pieces grow only while they take less time than this.
+const PIECE_TIME: Duration = Duration::from_millis(500);
+const PIECE_BYTES_MIN: u32 = 64 << 10;
+/// It names the application whose results are in the folder.
+const MARK: &str = ".strew-app";
 
 pub struct Collected {
     app: AppId,
     folder: PathBuf,
     parts: BTreeMap<Part, Result<Summary, String>>,
+    /// The parts that an earlier command has brought.
+    skipped: usize,
 }
 
 /// Call it before the application is submitted, so that no results are made that have nowhere to go.
@@ -39,7 +49,11 @@ pub fn prepare_folder(folder: &Path) -> Result<()> {
     let unusable = || format!("cannot write in {} (from --collect)", folder.display());
     fs::create_dir_all(folder).with_context(unusable)?;
     tempfile::tempfile_in(folder).with_context(unusable)?;
-    for entry in fs::read_dir(folder).with_context(unusable)? {
+    check_free(folder)
+}
+
+fn check_free(folder: &Path) -> Result<()> {
+    for entry in fs::read_dir(folder).with_context(|| format!("cannot read {}", folder.display()))? {
         let name = entry?.file_name().to_string_lossy().into_owned();
         if name == "driver" || name.strip_prefix("rank-").is_some_and(|rank| rank.parse::<u32>().is_ok()) {
             let taken = folder.join(name);
@@ -71,12 +85,16 @@ pub async fn run(master: &mut Master, app: String, folder: &Path, json: bool) ->
 
 /// Parts that have their folder already are skipped.
 pub async fn collect(master: &mut Master, app: &AppInfo, folder: &Path) -> Result<Collected> {
-    let mut collected = Collected { app: app.id, folder: folder.into(), parts: BTreeMap::new() };
+    let _claim = claim(folder, app.id)?;
+    let mut collected = Collected { app: app.id, folder: folder.into(), parts: BTreeMap::new(), skipped: 0 };
     // Later attempts come later, and take the place of earlier ones.
     let mut waiting = BTreeMap::from_iter(app.runs.iter().map(|run| (run.id.part, run.id)));
-    waiting.retain(|&part, _| collected.path_of(part).symlink_metadata().is_err());
+    collected.skipped =
+        waiting.extract_if(.., |&part, _| collected.path_of(part).symlink_metadata().is_ok()).count();
     let mut open = BTreeMap::<RunId, Unpacker>::new();
+    let mut bytes_max = PIECE_BYTES_MIN;
     let mut heard_at = Instant::now();
+    let mut advanced_at = heard_at;
     loop {
         while open.len() < RUNS_AT_ONCE
             && let Some((part, run)) = waiting.pop_first()
@@ -88,19 +106,48 @@ pub async fn collect(master: &mut Master, app: &AppInfo, folder: &Path) -> Resul
             return Ok(collected);
         }
         let offsets = open.iter().map(|(&run, unpacker)| (run, unpacker.offset())).collect();
-        let Answer::Results(pieces) = master.ask(Ask::Results(offsets)).await? else {
+        let asked_at = Instant::now();
+        let answer = time::timeout(SILENCE_TIMEOUT, master.ask(Ask::Results { offsets, bytes_max })).await;
+        let Answer::Results(mut pieces) = answer.ok().context("the master does not answer")?? else {
             return Err(unexpected());
         };
+        bytes_max = if asked_at.elapsed() < PIECE_TIME { bytes_max * 2 } else { bytes_max / 2 };
+        bytes_max = bytes_max.clamp(PIECE_BYTES_MIN, RESULT_BYTES_MAX);
+        if !pieces.is_empty() {
+            heard_at = Instant::now();
+        }
+        pieces.retain(|piece| !piece.bytes.as_ref().is_ok_and(Vec::is_empty));
         if !pieces.is_empty() {
             block_in_place(|| pieces.into_iter().for_each(|piece| collected.take(piece, &mut open)));
-            heard_at = Instant::now();
-        } else if heard_at.elapsed() < SILENCE_TIMEOUT {
-            tokio::time::sleep(PAUSE).await;
+        } else if heard_at.elapsed() < SILENCE_TIMEOUT && advanced_at.elapsed() < HASHING_TIMEOUT {
+            time::sleep(PAUSE).await;
+            continue;
         } else {
-            let silent = std::mem::take(&mut open).into_keys();
-            collected.parts.extend(silent.map(|run| (run.part, Err("its worker is out of reach".into()))));
+            let why = "its worker is out of reach, or cannot read its disk";
+            collected
+                .parts
+                .extend(std::mem::take(&mut open).into_keys().map(|run| (run.part, Err(why.into()))));
         }
+        heard_at = Instant::now();
+        advanced_at = heard_at;
     }
+}
+
+/// Makes sure that the folder's results are all of one application. The claim lasts as long as the file is open.
+fn claim(folder: &Path, app: AppId) -> Result<File> {
+    let shown = folder.display();
+    let path = folder.join(MARK);
+    let unusable = || format!("cannot write in {shown}");
+    let mark = File::options().append(true).create(true).open(&path).with_context(unusable)?;
+    if let Err(TryLockError::WouldBlock) = mark.try_lock() {
+        bail!("another command is collecting results in {shown}; name another folder");
+    }
+    let line = format!("{app}\n");
+    if fs::read(&path).with_context(unusable)? != line.as_bytes() {
+        check_free(folder)?;
+        mark.set_len(0).and_then(|()| (&mark).write_all(line.as_bytes())).with_context(unusable)?;
+    }
+    Ok(mark)
 }
 
 impl Collected {
@@ -110,11 +157,9 @@ impl Collected {
 
     fn take(&mut self, Piece { run, offset, bytes }: Piece, open: &mut BTreeMap<RunId, Unpacker>) {
         let Some(mut unpacker) = open.remove(&run) else { return };
-        let pushed = bytes.map_err(printable).and_then(|bytes| {
-            match offset == unpacker.offset() && !bytes.is_empty() {
-                true => unpacker.push(&bytes).map_err(|error| error.to_string()),
-                false => Err("they have changed while they were being read".into()),
-            }
+        let pushed = bytes.map_err(printable).and_then(|bytes| match offset == unpacker.offset() {
+            true => unpacker.push(&bytes).map_err(|error| error.to_string()),
+            false => Err("they have changed while they were being read".into()),
         });
         if pushed.is_ok() && !unpacker.is_whole() {
             open.insert(run, unpacker);
@@ -139,8 +184,12 @@ impl Collected {
 
     pub fn summary(&self) -> String {
         let arrived = || self.parts.values().flatten();
+        let earlier = match self.skipped {
+            0 => String::new(),
+            count => format!(" Those of {count} more were there already."),
+        };
         format!(
-            "Collected {} ({}) from {} of {} processes in {}.",
+            "Collected {} ({}) from {} of {} processes in {}.{earlier}",
             units::count(arrived().map(|summary| summary.files as usize).sum(), "file"),
             units::size(arrived().map(|summary| summary.bytes).sum()),
             arrived().count(),
