@@ -69,7 +69,8 @@ fn status_has_words_for_a_start_and_for_nobody() {
     cluster.file("app", 1 << 20);
     cluster.run("send app --to all").ok();
     fs::remove_file(cluster.path("n1/out/app")).unwrap();
-    let _send = cluster.spawn("send app --dest slow --to all --max-rate 1KB/s");
+    cluster.file("slow", 1 << 20);
+    let _send = cluster.spawn("send slow --to all --max-rate 1KB/s");
     wait_until("it says both", || {
         let status = cluster.run("status").ok().stdout;
         status.contains("app version 1 is on no node")

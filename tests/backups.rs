@@ -164,8 +164,8 @@ fn a_wrong_file_is_refused_and_a_damaged_database_is_replaced() {
     for file in ["nothing", "saved"] {
         cluster.stop("tracker");
         cluster.start_tracker(&format!("--restore {file}"));
+        assert_eq!(column(&cluster.json("history"), "command"), json!(["restore"]));
     }
-    assert_eq!(column(&cluster.json("history"), "command"), json!(["restore"]));
 }
 
 #[test]

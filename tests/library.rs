@@ -306,8 +306,10 @@ fn a_user_outside_the_daemons_group_is_told_to_join_it() {
     }
     let mut cluster = Cluster::new(1);
     fs::set_permissions(cluster.path(""), fs::Permissions::from_mode(0o755)).unwrap();
+    fs::create_dir(cluster.path("open")).unwrap();
+    fs::set_permissions(cluster.path("open"), fs::Permissions::from_mode(0o777)).unwrap();
     let as_nobody = "setpriv --reuid 65534 --regid 65534 --clear-groups";
-    for line in ["get app copy", "get app copy --data-dir n1/data", "watch app"] {
+    for line in ["get app open/copy", "get app open/copy --data-dir n1/data", "watch app"] {
         let ended = cluster.through(as_nobody, |cluster| {
             let mut command = cluster.command(line);
             cluster.start(command.env_remove("STREW_KEY").env("STREW_PEER_DATA_DIR", "n1/data")).wait()

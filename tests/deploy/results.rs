@@ -5,7 +5,10 @@ use std::{fs, os::unix::fs::PermissionsExt};
 use serde_json::json;
 
 use super::{script, sorted, with_workers, worker_line, write_program};
-use crate::cluster::{Cluster, column, noise, skip};
+use crate::{
+    cluster::{Cluster, column, noise, skip, wait_until},
+    web::gauge,
+};
 
 fn text(cluster: &Cluster, path: &str) -> String {
     fs::read_to_string(cluster.path(path)).unwrap_or_else(|error| panic!("{path}: {error}"))
@@ -58,11 +61,16 @@ fn neither_a_canary_nor_an_edit_decides_what_a_job_gets() {
 #[test]
 fn a_gang_waits_until_its_last_node_has_what_it_needs_also_over_a_restart() {
     let mut cluster = with_workers(Cluster::empty(), 2);
-    cluster.file("env", 1 << 20);
+    cluster.file("env", 8 << 20);
     cluster.run("send env --to w1").ok();
     cluster.run("limit w2 --max-download 50KB/s").ok();
-    let submit = cluster.spawn(&script(&cluster, "test -e $TOP/lifted", "--gang --executors 2 --needs env"));
-    cluster.await_used("w2", 200_000);
+    let submit = cluster.spawn(&script(
+        &cluster,
+        "test -e $TOP/lifted",
+        "--gang --executors 2 --needs env --retries 0",
+    ));
+    let series = r#"strew_block_bytes_total{direction="received",zone="same"}"#;
+    wait_until("w2 is well into it", || gauge(&cluster, "w2", series) > 100_000.0);
     cluster.kill("tracker");
     cluster.start_leader("master", "tracker", &cluster.address.clone(), "");
     cluster.run("workers --wait 2").ok();
@@ -90,7 +98,7 @@ fn a_rank_that_fails_returns_its_files_and_what_has_changed_since_is_refused() {
 
     let waiter = "echo begun > $STREW_APP_OUTPUT/note; touch $TOP/begun; sleep 9999";
     let submit = cluster.spawn(&script(&cluster, waiter, "--collect killed"));
-    crate::cluster::wait_until("it runs", || cluster.path("begun").exists());
+    wait_until("it runs", || cluster.path("begun").exists());
     submit.signal(rustix::process::Signal::INT);
     submit.wait().fails(1, "KILLED");
     assert_eq!(text(&cluster, "killed/rank-0/note"), "begun\n");

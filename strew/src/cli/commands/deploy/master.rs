@@ -107,6 +107,7 @@ impl Master {
                         return Ok(answer);
                     }
                 },
+                SessionEvent::Order(Order::Refused(why)) => bail!(why),
                 SessionEvent::Order(_) => {}
                 SessionEvent::Lost(SessionError::Lost(why))
                     if std::mem::take(&mut self.is_connected) || self.is_patient =>
