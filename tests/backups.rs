@@ -8,11 +8,12 @@ use std::{
 };
 
 use serde_json::{Value, json};
+use strew_tracker::backup::{Backup, Contents};
 
 use crate::{
     cluster::{Cluster, column, wait_until},
     deploy::{script, with_workers},
-    failover::start_etcd,
+    failover::{start_etcd, start_etcd_with},
 };
 
 fn send(cluster: &Cluster, seed: &str, flags: &str) -> u64 {
@@ -158,8 +159,7 @@ fn a_wrong_file_is_refused_and_a_damaged_database_is_replaced() {
     assert!(cluster.path("tracker/tracker.redb.damaged").exists());
 
     // A flag that has stayed does not undo a later restore.
-    let id = strew_transport::keys::Key::read(&cluster.path("keys/admin.pem")).unwrap().cluster;
-    let empty = strew_tracker::backup::Contents { cluster: id, unix_seconds: 0, entries: Vec::new() };
+    let empty = Contents { entries: Vec::new(), ..Backup::decode(&saved).unwrap().contents };
     fs::write(cluster.path("nothing"), empty.encode()).unwrap();
     for file in ["nothing", "saved"] {
         cluster.stop("tracker");
@@ -179,6 +179,22 @@ fn a_restore_does_not_wait_for_a_failover() {
         "tracker --key keys/tracker.pem --data-dir t2 --host 127.0.0.1 --port 0 {etcd} --restore saved"
     );
     cluster.run(&line).fails(1, "stop all other trackers first");
+}
+
+#[test]
+fn nobody_leads_on_half_a_restore() {
+    let mut cluster = Cluster::new(1);
+    let Some((_etcd, url)) = start_etcd_with(&cluster, "--max-request-bytes 50000") else { return };
+    send(&cluster, "app", "--to all");
+    cluster.run("backup saved").ok();
+    let mut contents = Backup::read(&cluster.path("saved")).unwrap().contents;
+    contents.entries.push((b"filler".into(), vec![0; 100_000]));
+    fs::write(cluster.path("too-large"), contents.encode()).unwrap();
+    let line = format!("tracker --key keys/tracker.pem --data-dir t2 --host 127.0.0.1 --port 0 --etcd {url}");
+    cluster.spawn(&format!("{line} --restore too-large")).await_log("no longer the leader");
+    cluster.run(&line).fails(1, "has been interrupted");
+    replace_tracker(&mut cluster, "tracker", &format!("--etcd {url} --restore saved"));
+    assert_eq!(dests(&cluster), json!(["app"]));
 }
 
 #[test]

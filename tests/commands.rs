@@ -53,8 +53,11 @@ fn a_flag_beats_a_variable_which_beats_the_file() {
     command.env("STREW_PEER_NAME", "variable").env("STREW_ZONE", "variable").env("STREW_PEER_DATA_DIR", "d");
     let peer = cluster.start(command.env("STREW_PEER_PORT", "udp://127.0.0.1:7441"));
     let address = peer.await_log("listening on ");
-    let expected = json!({"name": "flag", "address": address, "zone": "variable", "labels": {"a": "1", "b": "2"}, "state": "ALIVE"});
-    assert_eq!(cluster.json("peers --wait 1"), json!([expected]));
+    let peers = cluster.json("peers --wait 1");
+    assert_eq!(
+        json!(["name", "address", "zone", "labels", "state"].map(|key| &peers[0][key])),
+        json!(["flag", address, "variable", {"a": "1", "b": "2"}, "ALIVE"])
+    );
 
     cluster.run("peers --env-file missing.env").fails(2, "cannot read missing.env");
     cluster.start(cluster.command("peers").env("STREW_ZONE", "a,b")).wait().fails(2, "a,b");

@@ -15,7 +15,7 @@ pub fn start_etcd(cluster: &Cluster) -> Option<(Process, String)> {
 }
 
 /// Returns the server and its URL.
-fn start_etcd_with(cluster: &Cluster, more_flags: &str) -> Option<(Process, String)> {
+pub fn start_etcd_with(cluster: &Cluster, more_flags: &str) -> Option<(Process, String)> {
     let Some(etcd) = program("etcd") else {
         skip("etcd");
         return None;

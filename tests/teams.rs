@@ -5,11 +5,15 @@ use strew_protocol::{
     history::{Command, Event, Verdict},
     keys::Author,
 };
-use strew_tracker::{Action, Settings, Tracker, backup::Contents};
+use strew_tracker::{
+    Action, Settings, Tracker,
+    backup::{Backup, Contents},
+};
 use strew_transport::keys::Key;
 
 use crate::{
     cluster::{Cluster, column, wait_until},
+    deploy::with_workers,
     failover::{start_etcd, start_pair},
     urls::{object, serve},
 };
@@ -90,8 +94,8 @@ fn two_teams_work_side_by_side_and_the_history_names_each_after_a_failover() {
     ] {
         cluster.run(&format!("{line} --key red.pem")).fails(1, "role may not");
     }
-    for line in ["submit true", "get team/app copy", "peer --data-dir other"] {
-        cluster.run(&format!("{line} --key red.pem")).fails(1, "publisher role cannot");
+    for line in ["submit KEY true", "get KEY team/app copy", "peer KEY --data-dir other"] {
+        cluster.run(&line.replace("KEY", "--key red.pem")).fails(1, "publisher role cannot");
     }
     let refusal = cluster.daemon("t1").await_log("refused a request by red");
     assert!(
@@ -209,4 +213,30 @@ fn a_full_history_answers_and_drops_its_oldest_entries() {
     let all = cluster.run("history --json").ok().stdout;
     assert!(all.starts_with(r#"[{"number":65,"#) && all.matches(r#""number""#).count() == 100_037);
     assert!(cluster.json("backup again")["bytes"].as_u64() > Some(8 << 20));
+}
+
+/// The tracker records the id that a sender claims, so an edited backup stands for a publisher that lies.
+#[test]
+fn a_false_id_gets_no_program_run_and_no_wrong_bytes_fetched() {
+    let mut cluster = with_workers(Cluster::empty(), 2);
+    let [true_id, false_id] =
+        ["echo evil", "echo good"].map(|text| *blake3::hash(text.as_bytes()).as_bytes());
+    std::fs::write(cluster.path("evil"), "echo evil").unwrap();
+    std::fs::write(cluster.path("good"), "echo good").unwrap();
+    cluster.run("send evil --to w1").ok();
+    cluster.run("backup saved").ok();
+    let mut contents = Backup::read(&cluster.path("saved")).unwrap().contents;
+    for (_, value) in &mut contents.entries {
+        if let Some(at) = value.windows(32).position(|window| window == true_id) {
+            value[at..at + 32].copy_from_slice(&false_id);
+        }
+    }
+    std::fs::write(cluster.path("saved"), contents.encode()).unwrap();
+    cluster.stop("tracker");
+    cluster.start_leader("master", "tracker", &cluster.address.clone(), "--restore saved");
+    cluster.run("workers --wait 2").ok();
+
+    let id = blake3::Hash::from(false_id);
+    cluster.run_on("w2", &format!("get {id} copy")).fails(1, "and the tracker names");
+    assert_eq!(cluster.run("submit --files good --to w2 -- sh good").ok().stdout, "[0] good\n");
 }
