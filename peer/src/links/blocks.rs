@@ -125,17 +125,11 @@ impl LinkIo {
         };
         let mut buffer = self.content.pool.take();
         let len = if compressed_bytes > 0 { compressed_bytes as usize } else { answer_bytes };
-        let mut parts = buffer.as_mut()[..len].chunks_mut(self.limits.download.part_bytes());
-        while let Some(part) = parts.next() {
-            // An upload that is cut off looks like a short stream, and is no sign of bad bytes.
-            if parts.len() == 0 {
-                stream.read_last(part).await?;
-            } else {
-                stream.read_exact(part).await?;
-            }
-            // The next request waits for this block, and so for the limit.
-            self.limits.download.pass(part.len()).await;
-        }
+        // An upload that is cut off looks like a short stream, and is no sign of bad bytes.
+        stream.read_last(&mut buffer.as_mut()[..len]).await?;
+        // The next request waits for this block, and so for the limit. Blocks pass whole, one after another: in parts
+        // they would all end at once, and the requests would come in bursts.
+        self.limits.download.pass(len).await;
         self.content.fetched_bytes.fetch_add(len as u64, Relaxed);
         self.meter.received.inc_by(len as u64);
         if self.content.is_arriving_object() {
