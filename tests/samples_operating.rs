@@ -93,7 +93,7 @@ fn options() -> Options {
 }
 
 fn pieces() -> Vec<Piece> {
-    [Ok(vec![1]), Err("why".into())].map(|bytes| Piece { run: RUN, offset: 5, bytes }).into()
+    [Ok(vec![1].into()), Err("why".into())].map(|bytes| Piece { run: RUN, offset: 5, bytes }).into()
 }
 
 pub fn to_master() -> Vec<ToMaster> {

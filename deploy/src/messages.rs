@@ -5,6 +5,7 @@
 use std::net::{IpAddr, SocketAddr};
 
 use serde::{Deserialize, Serialize};
+use serde_bytes::ByteBuf;
 use strew_protocol::{Seconds, name::Name, selector::Selector};
 
 use crate::app::{AppId, AppState, Bundle, Options, Program, Request, Resources, Run, RunId, RunState};
@@ -180,7 +181,7 @@ pub struct Piece {
     pub run: RunId,
     pub offset: u64,
     /// They are empty while the worker is still hashing the files.
-    pub bytes: Result<Vec<u8>, String>,
+    pub bytes: Result<ByteBuf, String>,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]

@@ -8,6 +8,7 @@ use std::{
     sync::{Arc, Mutex},
 };
 
+use serde_bytes::ByteBuf;
 use strew_protocol::lock;
 
 use super::launch::Site;
@@ -48,7 +49,7 @@ impl Site {
             }
             let listing = self.listing_of(run);
             let Ok(mut unsaved_head) = listing.try_lock() else {
-                pieces.push(Piece { run, offset, bytes: Ok(Vec::new()) });
+                pieces.push(Piece { run, offset, bytes: Ok(ByteBuf::new()) });
                 break;
             };
             let mut packer = Packer {
@@ -58,7 +59,7 @@ impl Site {
             };
             let bytes = packer.read(offset, left).map_err(explain);
             left -= bytes.as_ref().map_or(0, Vec::len);
-            pieces.push(Piece { run, offset, bytes });
+            pieces.push(Piece { run, offset, bytes: bytes.map(ByteBuf::from) });
         }
         pieces
     }

@@ -121,7 +121,7 @@ pub enum Report {
     /// `Done` answers.
     Revoke(KeyId),
     /// For the master, which checks the role.
-    Plugin(Vec<u8>),
+    Plugin(#[serde(with = "serde_bytes")] Vec<u8>),
     /// Follows `Progress`. Like `Vitals`, it is only shown, and decides nothing.
     Blocks {
         broadcast: BroadcastId,
@@ -346,7 +346,7 @@ pub enum Order {
     /// For whoever runs the command.
     Warning(String),
     /// From the master. An empty one says that this tracker is none.
-    Plugin(Vec<u8>),
+    Plugin(#[serde(with = "serde_bytes")] Vec<u8>),
     Survey(Survey),
     /// Examine this node, and dial these.
     Examine {
@@ -393,6 +393,7 @@ pub enum Order {
     /// Some of a backup that has `size` bytes in all.
     Backup {
         size: u64,
+        #[serde(with = "serde_bytes")]
         bytes: Vec<u8>,
     },
     Values(Vec<ValueInfo>),

@@ -41,8 +41,8 @@ impl Tracker {
             self.out.send(session, Order::NotYet);
             return Ok(());
         }
-        let why = format!("cancelled by {}", actor.author);
-        let cancelled = Vec::from_iter(sends.into_iter().map(|send| self.cancel_send(send, &why, now)));
+        let by = format!("by {}", actor.author);
+        let cancelled = Vec::from_iter(sends.into_iter().map(|send| self.cancel_send(send, &by, now)));
         let result = (Verdict::Done, format!("it has ended {}", units::count(cancelled.len(), "send")));
         self.record(&actor.author, Event { dest: Some(dest), ..Event::new(Command::Cancel) }, result, now);
         self.out.send(session, Order::CancelledSends(cancelled));
@@ -50,7 +50,7 @@ impl Tracker {
     }
 
     /// A version that has been numbered stays on the nodes that have it at the dest, and goes to no others.
-    fn cancel_send(&mut self, id: BroadcastId, why: &str, now: Seconds) -> CancelledSend {
+    fn cancel_send(&mut self, id: BroadcastId, by: &str, now: Seconds) -> CancelledSend {
         let broadcast = self.broadcasts.get(&id).expect("it is under way");
         let dest = broadcast.hold.dest.clone();
         let origin = broadcast.sender.as_ref().and_then(|sender| sender.session);
@@ -61,17 +61,17 @@ impl Tracker {
         let delivered = Vec::from_iter(holders.map(|(_, node)| node.name().clone()));
         let remark = match version {
             Some(version) if !delivered.is_empty() => {
-                format!("{why}; version {} stays on {}", version.number, name::fold(&delivered))
+                format!("{by}; version {} stays on {}", version.number, name::fold(&delivered))
             }
-            _ => format!("{why}; nothing has changed"),
+            _ => format!("{by}; nothing has changed"),
         };
-        self.out.send(origin, Order::Cancelled(format!("the send to {dest} was {remark}")));
+        self.out.send(origin, Order::Cancelled(format!("the send to {dest} was cancelled {remark}")));
         self.history.end_send(id, (Verdict::Cancelled, remark), &mut self.out);
         self.unregister(id, now);
         if let Some(version) = version {
             self.versions.cancel(&dest, version.serial, &mut self.out);
             for node in fetching {
-                self.stop_delivery(node, id, &dest, why, now);
+                self.stop_delivery(node, id, &dest, &format!("cancelled {by}"), now);
             }
             // Those that had skipped an earlier change for this one now follow that again.
             for node in Vec::from_iter(self.nodes.named().map(|(node, _)| node)) {

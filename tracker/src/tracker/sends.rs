@@ -184,7 +184,7 @@ impl Tracker {
         let sender = self.broadcasts.get(&id).and_then(|broadcast| broadcast.sender.as_ref());
         let Some(sender) = sender.filter(|sender| sender.record.spec.origin == key) else {
             if let Some(entry) = self.history.cancellation(id) {
-                self.out.send(session, Order::Cancelled(format!("this send was {}", entry.remark)));
+                self.out.send(session, Order::Cancelled(format!("this send was cancelled {}", entry.remark)));
                 return Ok(());
             }
             invalid!("this send was out of touch for too long, and the tracker has ended it; run it again");

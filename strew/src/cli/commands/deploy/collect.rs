@@ -116,7 +116,7 @@ pub async fn collect(master: &mut Master, app: &AppInfo, folder: &Path) -> Resul
         if !pieces.is_empty() {
             heard_at = Instant::now();
         }
-        pieces.retain(|piece| !piece.bytes.as_ref().is_ok_and(Vec::is_empty));
+        pieces.retain(|piece| !piece.bytes.as_ref().is_ok_and(|bytes| bytes.is_empty()));
         if !pieces.is_empty() {
             block_in_place(|| pieces.into_iter().for_each(|piece| collected.take(piece, &mut open)));
         } else if heard_at.elapsed() < SILENCE_TIMEOUT && advanced_at.elapsed() < HASHING_TIMEOUT {
