@@ -264,3 +264,19 @@ fn no_text_breaks_the_parsers() {
         assert!(mutants(seed, 600).filter(|bytes| strew_fuzz::text(bytes)).count() > 10);
     }
 }
+
+#[test]
+fn a_backup_with_each_newer_kind_of_record_reads_as_it_was_written() {
+    let entries = strew_tracker::backup::Backup::read(&golden("backup-1")).unwrap().contents.entries;
+    let mut kinds = std::collections::BTreeSet::new();
+    for (key, value) in &entries {
+        let key = str::from_utf8(key).unwrap();
+        let again = match key.starts_with("tracker") {
+            true => frame::encode(&frame::decode::<strew_tracker::Record>(value).unwrap()),
+            false => frame::encode(&frame::decode::<strew_deploy::master::Record>(value).unwrap()),
+        };
+        assert_eq!(again, *value, "{key}");
+        kinds.extend(key.strip_prefix("tracker-2/").and_then(|rest| rest.split('/').next()));
+    }
+    assert_eq!(Vec::from_iter(kinds), ["ahead", "entries", "entry", "limit", "note", "restore"]);
+}
