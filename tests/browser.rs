@@ -1,6 +1,6 @@
 //! Headless Chromium, driven over WebDriver.
 
-use std::process::Command;
+use std::{path::Path, process::Command};
 
 use reqwest::{Method, blocking::Client};
 use serde_json::{Value, json};
@@ -28,6 +28,24 @@ fn call(method: Method, url: &str, body: Value) -> Result<Value, String> {
     if is_ok { Ok(serde_json::from_str::<Value>(&text).unwrap()["value"].take()) } else { Err(text) }
 }
 
+/// It picks a port that is free for IPv6, and exits if that one is taken for IPv4.
+fn start_driver(cluster: &Cluster, program: &Path, folder: &Path) -> (Process, String) {
+    let start = || cluster.start(Command::new(program).arg("--port=0").env("TMPDIR", folder));
+    let mut driver = start();
+    let mut port = None;
+    wait_until("chromedriver listens", || {
+        let output = driver.output();
+        if output.contains("port not available") {
+            driver = start();
+        }
+        port = output
+            .split_once("successfully on port ")
+            .and_then(|(_, rest)| Some(rest.split_once('.')?.0.to_owned()));
+        port.is_some()
+    });
+    (driver, port.unwrap())
+}
+
 impl Browser {
     /// `None` means that the test is skipped.
     pub fn new(cluster: &Cluster) -> Option<Self> {
@@ -36,14 +54,11 @@ impl Browser {
             return None;
         };
         let folder = tempfile::tempdir().unwrap();
-        let driver = cluster.start(Command::new(driver).arg("--port=0").env("TMPDIR", folder.path()));
-        let port =
-            || Some(driver.output().split_once("successfully on port ")?.1.split_once('.')?.0.to_owned());
-        wait_until("chromedriver listens", || port().is_some());
+        let (driver, port) = start_driver(cluster, &driver, folder.path());
         let mut flags = Vec::from_iter(FLAGS.split_whitespace());
         flags.extend(rustix::process::geteuid().is_root().then_some("--no-sandbox"));
         let wishes = json!({ "goog:chromeOptions": { "binary": chromium, "args": flags }, "goog:loggingPrefs": { "browser": "ALL" } });
-        let url = format!("http://127.0.0.1:{}/session", port().unwrap());
+        let url = format!("http://127.0.0.1:{port}/session");
         let made = call(Method::POST, &url, json!({ "capabilities": { "alwaysMatch": wishes } })).unwrap();
         Some(Self {
             session: format!("{url}/{}", made["sessionId"].as_str().unwrap()),
