@@ -28,7 +28,9 @@ fn at((x, y): Point) -> String {
 
 /// The point at `distance` from `from`, on the way to `to`.
 fn towards(from: Point, to: Point, distance: f64) -> Point {
-    let share = distance / (to.0 - from.0).hypot(to.1 - from.1).max(1e-6);
+    // A call of `hypot` would make the binary need glibc 2.35.
+    let length = ((to.0 - from.0).powi(2) + (to.1 - from.1).powi(2)).sqrt();
+    let share = distance / length.max(1e-6);
     (from.0 + (to.0 - from.0) * share, from.1 + (to.1 - from.1) * share)
 }
 
