@@ -42,7 +42,7 @@ pub mod internal {
         raw::{Handle, Upload},
         scratch::Scratch,
         source::{last_name, url_in},
-        target::Target,
+        target::{PREFIX as SCRATCH_PREFIX, Target, holds_own_folder, id_at},
         variables::{Variables, parse_selector, read_text},
         watch::next_version,
     };

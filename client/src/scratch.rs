@@ -3,7 +3,7 @@
 use std::{
     fs::Permissions,
     io,
-    os::unix::fs::{DirBuilderExt, PermissionsExt},
+    os::unix::fs::PermissionsExt,
     path::{Path, PathBuf},
 };
 
@@ -18,9 +18,9 @@ impl Scratch {
         Ok(Self(made.keep()))
     }
 
-    /// Fails if the folder exists.
-    pub fn at(path: PathBuf) -> io::Result<Self> {
-        std::fs::DirBuilder::new().mode(0o700).create(&path).map(|()| Self(path))
+    /// Takes charge of a folder that exists.
+    pub fn adopt(path: PathBuf) -> Self {
+        Self(path)
     }
 
     /// Moves it into another folder of the same mount.

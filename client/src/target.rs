@@ -1,4 +1,4 @@
-//! Where a `get`, or a host of `send --ssh`, puts its content. Nothing appears there before it is whole.
+//! Where a `get`, or a host of a send without a cluster, puts its content. Nothing appears there before it is whole.
 //!
 //! Several processes may want the same content at one path. The first puts it there, and the others find it.
 
@@ -25,6 +25,7 @@ use strew_peer::{
 };
 use strew_protocol::{
     dest,
+    hash::Id,
     manifest::{Kind, Seal},
 };
 
@@ -33,7 +34,8 @@ use crate::{
     scratch::Scratch,
 };
 
-const PREFIX: &str = ".strew-get-";
+/// Starts the name of all that strew keeps in and beside a path while it works there.
+pub const PREFIX: &str = ".strew-get-";
 
 pub struct Target {
     given: PathBuf,
@@ -73,29 +75,18 @@ impl Target {
         })
     }
 
-    /// The scratch folder's name comes from `token`. So of several processes with one token and one file system,
-    /// only the first gets a target, and the others get that folder's path.
-    pub fn exact(path: &Path, force: bool, token: u64) -> io::Result<Result<Self, PathBuf>> {
-        let (found, beside) = (path.symlink_metadata().ok().filter(fs::Metadata::is_dir), folder_of(path));
-        fs::create_dir_all(&beside)?;
-        let device = beside.metadata()?.dev();
-        let is_fixed = |found: &fs::Metadata| {
-            found.dev() != device || rustix::fs::access(&beside, Access::WRITE_OK).is_err()
-        };
-        let folder = if found.as_ref().is_some_and(is_fixed) { path } else { &beside }
-            .join(format!("{PREFIX}{token:016x}"));
-        match Scratch::at(folder.clone()) {
-            Err(error) if error.kind() == io::ErrorKind::AlreadyExists => Ok(Err(folder)),
-            made => Ok(Ok(Self {
-                given: path.into(),
-                is_container: false,
-                is_folder: found.is_some(),
-                is_exact: true,
-                force,
-                is_checked: false,
-                other_inode: None,
-                scratch: made?,
-            })),
+    /// For a caller that has compared what is at the path with the content, and has a scratch folder on its file system.
+    pub fn exact(path: &Path, force: bool, scratch: Scratch) -> Self {
+        let found = path.symlink_metadata().ok();
+        Self {
+            given: path.into(),
+            is_container: false,
+            is_folder: found.as_ref().is_some_and(fs::Metadata::is_dir),
+            is_exact: true,
+            force,
+            is_checked: true,
+            other_inode: found.filter(|_| force).map(|found| found.ino()),
+            scratch,
         }
     }
 
@@ -142,14 +133,8 @@ impl Target {
         if !(is_same || is_replaceable) {
             bail!("{} exists and is not a file; name another path", path.display());
         }
-        let or_inside =
-            if self.is_exact { "name a path inside it" } else { "end the path with / to write inside it" };
-        let lies_inside =
-            |inner: Option<PathBuf>| Some(inner?.canonicalize().ok()?.starts_with(path.canonicalize().ok()?));
-        if !is_same
-            && found.is_dir()
-            && [env::home_dir(), env::current_dir().ok()].map(lies_inside).contains(&Some(true))
-        {
+        let or_inside = "end the path with / to write inside it";
+        if !is_same && found.is_dir() && holds_own_folder(&path) {
             bail!("{} holds your home or working folder, and is never replaced; {or_inside}", path.display());
         }
         if !is_same && !self.force {
@@ -219,7 +204,8 @@ impl Target {
         // Both may lie inside the folder, which its mode may make read-only.
         self.scratch.clear();
         drop(lock);
-        let _ = fs::set_permissions(path, Permissions::from_mode(about.seal.kind.mode()));
+        let special_bits = path.metadata()?.mode() & 0o7000;
+        let _ = fs::set_permissions(path, Permissions::from_mode(special_bits | about.seal.kind.mode()));
         File::open(path)?.sync_all()
     }
 
@@ -279,14 +265,26 @@ fn scratch_for_folder(path: &Path, force: bool) -> io::Result<Scratch> {
     Ok(scratch)
 }
 
+/// Whether the user's home folder or working folder lies in this one.
+pub fn holds_own_folder(folder: &Path) -> bool {
+    let lies_inside =
+        |inner: Option<PathBuf>| Some(inner?.canonicalize().ok()?.starts_with(folder.canonicalize().ok()?));
+    [env::home_dir(), env::current_dir().ok()].map(lies_inside).contains(&Some(true))
+}
+
+/// The id of a file or a folder, but for what strew keeps in there while it works.
+pub fn id_at(path: &Path) -> Result<Id> {
+    let filter = Filter::new(&[], &[format!("/{PREFIX}*").parse()?])?;
+    Ok(origin::id_of(path, &WalkOptions { filter, ..WalkOptions::default() })?)
+}
+
 /// Reads all that is at the path, unless its kind or its size is another.
 fn is_content(path: &Path, found: &fs::Metadata, seal: Seal) -> Result<bool> {
     let is_alike = match seal.kind {
         Kind::Tree { .. } => path.is_dir(),
         Kind::File { .. } => found.is_file() && found.len() == seal.size,
     };
-    let filter = Filter::new(&[], &[format!("/{PREFIX}*").parse()?])?;
-    Ok(is_alike && origin::id_of(path, &WalkOptions { filter, ..WalkOptions::default() })? == seal.id)
+    Ok(is_alike && id_at(path)? == seal.id)
 }
 
 /// Only a writable folder can move.
@@ -295,7 +293,7 @@ fn with_write_access(path: &Path, rename: impl FnOnce() -> io::Result<()>) -> io
     if !found.is_dir() || found.permissions().mode() & 0o700 == 0o700 {
         return rename();
     }
-    fs::set_permissions(path, Permissions::from_mode(0o700))?;
+    fs::set_permissions(path, Permissions::from_mode(found.mode() | 0o700))?;
     let folder = File::open(path)?;
     rename().and(folder.set_permissions(found.permissions()))
 }

@@ -1,6 +1,11 @@
 //! Node names, zones and labels, and the ranges that names fold into.
 
-use std::{collections::BTreeMap, fmt, ops::RangeInclusive, str::FromStr};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    fmt,
+    ops::RangeInclusive,
+    str::FromStr,
+};
 
 use serde::{Deserialize, Serialize};
 
@@ -81,6 +86,16 @@ pub fn expand(pattern: &str) -> Result<Vec<Name>, Invalid> {
     Expander::new(NAMES_MAX).expand(pattern)
 }
 
+/// Undoes [`fold`].
+pub fn expand_list(list: &str) -> Result<BTreeSet<Name>, Invalid> {
+    let mut expander = Expander::new(NAMES_MAX);
+    let mut names = BTreeSet::new();
+    for pattern in split_list(list) {
+        names.extend(expander.expand(pattern)?);
+    }
+    Ok(names)
+}
+
 /// Expands the patterns of one list. Each is measured first, so what is past a limit costs nothing.
 pub struct Expander {
     /// For one pattern.
@@ -97,6 +112,7 @@ struct Part<'a> {
 
 struct Range {
     numbers: RangeInclusive<u64>,
+    step: usize,
     /// Zeros fill a number up to this many digits.
     width: usize,
 }
@@ -113,8 +129,10 @@ impl Expander {
         for Part { text, ranges } in parts {
             let mut longer = Vec::new();
             for name in &names {
-                for Range { numbers, width } in &ranges {
-                    longer.extend(numbers.clone().map(|number| format!("{name}{text}{number:0width$}")));
+                for Range { numbers, step, width } in &ranges {
+                    longer.extend(
+                        numbers.clone().step_by(*step).map(|number| format!("{name}{text}{number:0width$}")),
+                    );
                 }
             }
             names = longer;
@@ -161,19 +179,23 @@ impl Expander {
 }
 
 impl Range {
+    /// A step follows as in ClusterShell's `1-9/2`, or in Ansible's `1:9:2`.
     fn parse(item: &str) -> Result<Self, Invalid> {
-        let (from, to) = item.split_once('-').unwrap_or((item, item));
-        let (Ok(first), Ok(last)) = (from.trim().parse::<u64>(), to.trim().parse::<u64>()) else {
+        let (from, rest) = item.split_once(['-', ':']).unwrap_or((item, item));
+        let (to, step) = rest.split_once(['/', ':']).unwrap_or((rest, "1"));
+        let (Ok(first), Ok(last), Ok(step @ 1..)) =
+            (from.trim().parse::<u64>(), to.trim().parse::<u64>(), step.trim().parse::<usize>())
+        else {
             invalid!("has {:?} where a number or a range such as 01-16 belongs", excerpt(item));
         };
         if last < first {
             invalid!("has a range that runs backwards");
         }
-        Ok(Self { numbers: first..=last, width: from.trim().len() })
+        Ok(Self { numbers: first..=last, step, width: from.trim().len() })
     }
 
     fn count(&self) -> usize {
-        self.numbers.size_hint().0
+        self.numbers.size_hint().0.div_ceil(self.step)
     }
 
     fn digits_max(&self) -> usize {
@@ -246,6 +268,13 @@ mod tests {
     }
 
     #[test]
+    fn ranges_may_have_steps() {
+        for pattern in ["n[01-08/3]", "n[01:08:3]", "n[01-08:3]", "n[01:04:3,07:07]"] {
+            assert_eq!(fold(&expand(pattern).unwrap()), "n[01,04,07]");
+        }
+    }
+
+    #[test]
     fn the_limits_are_exact() {
         let stem = "x".repeat(BYTES_MAX - 2);
         assert_eq!(expand(&format!("{stem}[1-99]")).unwrap().len(), 99);
@@ -261,7 +290,10 @@ mod tests {
     #[test]
     fn bad_ranges_are_refused() {
         let huge = ["a[0-18446744073709551615]", "a[1-999]b[1-999]"];
-        for bad in ["a[", "a]", "a[]", "a[3-1]", "a[x]", "a[1-]", "a b"].iter().chain(&huge) {
+        for bad in ["a[", "a]", "a[]", "a[3-1]", "a[x]", "a[1-]", "a b", "a[1-4/0]", "a[4/2]", "a[1:4:2:1]"]
+            .iter()
+            .chain(&huge)
+        {
             assert!(expand(bad).is_err(), "{bad}");
         }
     }

@@ -46,6 +46,8 @@ pub struct Reuse {
     copies: Vec<StoredCopy>,
     parts_on_disk: Vec<Arc<ContentFiles>>,
     old_trees: Vec<ContentFiles>,
+    /// What the content is to update. It has no manifest, so its files are tried by their paths.
+    outdated: Option<Arc<ContentFiles>>,
     files: HashMap<Id, Spot>,
     parts: HashMap<BlockHash, Spot>,
     /// Hashes of another block size do not compare, so such a copy's large files are tried by
@@ -59,14 +61,15 @@ pub struct Reuse {
 
 impl Reuse {
     /// A tree has blocks without bytes, which every node has. This call does not block.
-    pub fn is_worthwhile(sources: &[ReuseSource], plan: &Plan) -> bool {
-        plan.is_tree() || !sources.is_empty()
+    pub fn is_worthwhile(sources: &[ReuseSource], plan: &Plan, files: &ContentFiles) -> bool {
+        plan.is_tree() || !sources.is_empty() || files.outdated().is_some()
     }
 
     /// Earlier sources are preferred. One that cannot be opened is of no use, and no more than that.
     pub fn open(sources: Vec<ReuseSource>, stores: &PerPlace<Arc<Store>>, content: &Content) -> Self {
-        let mut reuse = Self::default();
-        let mut bases = Vec::new();
+        let outdated = content.files.as_ref().and_then(|files| files.outdated().cloned());
+        let mut bases = Vec::from_iter(outdated.clone().map(|files| Base { files, is_related: true }));
+        let mut reuse = Self { outdated, ..Self::default() };
         for source in sources {
             match source {
                 ReuseSource::Copy { place, name, is_same_dest } => {
@@ -106,6 +109,7 @@ impl Reuse {
         for expected in blocks.into_iter().filter_map(|block| content.manifest().expected(block)) {
             let block = expected.block;
             self.take_over(content, &expected);
+            self.borrow_large_file(content, &expected);
             if !content.select(&selection, &expected) {
                 deferred.push((block, Deferral::Unselected(selection.generation)));
                 continue;
@@ -211,17 +215,39 @@ impl Reuse {
         }
     }
 
+    /// It must be in place before its blocks are looked for. A small file is borrowed once it has been verified.
+    fn borrow_large_file(&self, content: &Content, expected: &Expected) {
+        if let (Some(_), [before @ .., entry @ Entry { item: Item::Large { .. }, .. }]) =
+            (&self.outdated, expected.entries())
+        {
+            let _ = content.change_files(|files| {
+                files.borrow(entry, expected.time(before.len()));
+                Ok(())
+            });
+        }
+    }
+
+    /// The file at the same path in what is being updated, if it has the same size.
+    fn outdated_small(&self, entry: &Entry) -> Option<(Original<'_>, Id)> {
+        let Item::Small { size: size @ 1.., id, .. } = entry.item else { return None };
+        let files =
+            self.outdated.as_deref().filter(|files| files.file_size(&entry.path) == Some(size.into()))?;
+        Some((Original { start: 0, files, path: entry.path.to_vec().into(), offset: 0 }, id))
+    }
+
     /// A block without bytes is always at hand.
     fn may_have(&self, content: &Content, expected: &Expected) -> bool {
         match &expected.shape {
             Shape::Part { .. } => {
                 let bases = content.bases.known(expected.path()).unwrap_or_default();
                 self.likeliest(expected).is_some()
+                    || self.outdated.as_ref().is_some_and(|outdated| outdated.may_have(expected))
                     || !self.of_same_size(content, expected).is_empty()
                     || bases.iter().any(|base| base.unchanged_shift().is_some_and(|shift| shift != 0))
             }
             Shape::Pack(entries) => {
-                expected.len == 0 || entries.iter().any(|entry| self.small(entry).is_some())
+                let is_at_hand = |entry| self.small(entry).is_some() || self.outdated_small(entry).is_some();
+                expected.len == 0 || entries.iter().any(is_at_hand)
             }
         }
     }
@@ -253,7 +279,10 @@ impl Reuse {
 
     /// Returns whether the whole block is now stored.
     fn copy_block(&self, content: &Content, expected: &Expected) -> io::Result<bool> {
-        for part in self.parts_on_disk.iter().filter(|part| part.may_have(expected)) {
+        let borrower = content.files.as_ref().filter(|own| {
+            self.parts_on_disk.is_empty() && expected.owner().is_some() && own.is_borrowed(expected.path())
+        });
+        for part in self.parts_on_disk.iter().chain(borrower).filter(|part| part.may_have(expected)) {
             let mut buffer = content.pool.take();
             let is_read = part.read(expected, buffer.as_mut()).is_ok();
             if let Some(block) =
@@ -296,6 +325,14 @@ impl Reuse {
             }
             found.map(|(_, block)| block)
         };
+        let in_place = || {
+            let files = self.outdated.as_deref()?;
+            read_part(
+                content,
+                expected,
+                Original { start: 0, files, path: expected.path().to_vec().into(), offset },
+            )
+        };
         let bases = content.bases.known(expected.path()).unwrap_or_default();
         let moved = || {
             bases.iter().find_map(|base| {
@@ -304,16 +341,21 @@ impl Reuse {
                 read_part(content, expected, Original { start: 0, files, path: path.into(), offset })
             })
         };
-        match self.likeliest(expected).and_then(attempt).or_else(repeated).or_else(moved).or_else(by_size) {
+        let found = self.likeliest(expected).and_then(attempt).or_else(in_place);
+        match found.or_else(repeated).or_else(moved).or_else(by_size) {
             Some((block, original)) => content.write_reused(&block, Vec::new(), &[original]),
             None => Ok(false),
         }
     }
 
-    /// Where this node has a small file: in another copy, or else in an earlier pack of this content.
+    /// Where this node may have a small file: in another copy, in what is being updated, or else in an earlier pack of
+    /// this content.
     fn small_original<'a>(&'a self, content: &'a Content, entry: &Entry) -> Option<(Original<'a>, Id)> {
         if let Some((spot, id)) = self.small(entry) {
             return Some((self.original(spot, 0), id));
+        }
+        if let Some(found) = self.outdated_small(entry) {
+            return Some(found);
         }
         let Item::Small { id, .. } = entry.item else { return None };
         let first = lock(&self.firsts).of_file(id);
@@ -342,9 +384,9 @@ impl Reuse {
                         missing.push(position);
                         continue;
                     };
-                    originals.extend(
-                        (room.len() >= REFLINK_BYTES_MIN).then_some(Original { start: len, ..original }),
-                    );
+                    if room.len() >= REFLINK_BYTES_MIN || original.is_in(self.outdated.as_ref()) {
+                        originals.push(Original { start: len, ..original });
+                    }
                 }
                 len += room.len();
                 found.push(position);

@@ -50,7 +50,7 @@ pub enum Mode {
     Temporary,
     /// As `Temporary`, for a program that uses the library. It has a socket.
     Embedded,
-    /// The target of one `send --ssh`. It has no socket.
+    /// The target of one send without a cluster. It has no socket.
     Guest,
 }
 

@@ -1,13 +1,21 @@
 //! The threads of each disk. Those of one may all hang, and hold up nothing else.
 
-use std::{cell::Cell, io, path::PathBuf, sync::Arc};
+use std::{
+    cell::Cell,
+    io,
+    path::{Path, PathBuf},
+    sync::Arc,
+};
 
 use strew_protocol::{Invalid, threads};
 use tokio::runtime::{self, Runtime};
 
 use super::Config;
 use crate::{
-    disk::{DiskError, Done, Epoch, Inventory, Job, PerPlace, Place, Store, real::RealVolume},
+    disk::{
+        DiskError, Done, Epoch, Inventory, Job, PerPlace, Place, Store,
+        real::{self, RealVolume},
+    },
     links::on_disk,
     node::RUNNING_JOBS_MAX,
 };
@@ -29,7 +37,7 @@ pub struct Disks {
 struct Threads(Option<Runtime>);
 
 impl Disks {
-    pub fn open(config: &Config) -> Result<(Self, PerPlace<Inventory>), Invalid> {
+    pub fn open(config: &Config, update: Option<&Path>) -> Result<(Self, PerPlace<Inventory>), Invalid> {
         let for_jobs = PerPlace::new(|_| Threads::new(RUNNING_JOBS_MAX));
         let for_blocks = PerPlace::new(|_| Threads::new(threads::for_disks()));
         let open = |place: Place, root: PathBuf| {
@@ -41,13 +49,17 @@ impl Disks {
             };
             let root = absolute(root)
                 .map_err(|error| Invalid(format!("cannot find the working folder: {error}")))?;
-            let store = Store::new(
+            let mut store = Store::new(
                 place,
                 Box::new(RealVolume::new(root, Box::new(close))),
                 config.mode.is_permanent(),
             );
             MAY_BLOCK.set(true);
-            let inventory = store.load();
+            let inventory = match update.filter(|_| place == Place::Dest) {
+                // What cannot be read is of no use, and no more than that.
+                Some(path) => store.load_for_update(real::open_input(path).ok().map(Arc::new)),
+                None => store.load(),
+            };
             MAY_BLOCK.set(false);
             Ok::<_, Invalid>((Arc::new(store), inventory.map_err(|error| Invalid(error.to_string()))?))
         };

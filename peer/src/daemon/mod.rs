@@ -122,11 +122,20 @@ enum TaskResult {
 impl Daemon {
     /// This call blocks while the stores are read.
     pub fn open(config: Config) -> Result<Self, Invalid> {
+        Self::open_with(config, None)
+    }
+
+    /// As [`Self::open`], for a guest whose content is to update what lies at `path`, if anything does.
+    pub fn open_for_update(config: Config, path: &Path) -> Result<Self, Invalid> {
+        Self::open_with(config, Some(path))
+    }
+
+    fn open_with(config: Config, update: Option<&Path>) -> Result<Self, Invalid> {
         config.key.require(&[Role::Peer, Role::Admin], "join as a peer")?;
         let folder_lock = data_folder::lock_folder(&config.data_dir, "peer", "--data-dir")?;
         let secret = data_folder::secret(&config.data_dir, "peer")?;
         let endpoint = Endpoint::server(&config.key, config.listen, Service::Peer, &secret)?;
-        let (disks, inventories) = Disks::open(&config)?;
+        let (disks, inventories) = Disks::open(&config, update)?;
         let shares = config.shares();
         let mut services = JoinSet::new();
         let tcp = config.tcp.then(|| Tcp::listening(endpoint.clone(), shares.tcp_lanes, &mut services));
@@ -197,6 +206,11 @@ impl Daemon {
             vitals: VitalsMeter::new(config.max_download),
             _lock: folder_lock,
         })
+    }
+
+    /// Where it listens for other peers.
+    pub fn address(&self) -> SocketAddr {
+        self.endpoint.address()
     }
 
     /// The way in for a `get` from this process.

@@ -75,7 +75,7 @@ impl Daemon {
             TransferKind::Fetch { spec, files, reuse } => {
                 let plan = spec.plan;
                 let stores = self.disks.stores.clone();
-                let reuses = Reuse::is_worthwhile(&reuse, &plan);
+                let reuses = Reuse::is_worthwhile(&reuse, &plan, &files);
                 let content = Content::new(Manifest::new(spec), Some(files), allowance);
                 Start {
                     content: content.clone(),

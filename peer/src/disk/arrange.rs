@@ -27,6 +27,10 @@ impl ContentFiles {
         let mut is_synced = syncs && subset.entries().nth(SINGLE_SYNCS_MAX).is_none();
         // This goes backwards, since a folder's mode may shut us out of it.
         for (entry, time) in subset.entries().rev() {
+            // It has its mode and its time, and may be another user's.
+            if !entry.is_folder() && self.is_borrowed(&entry.path) {
+                continue;
+            }
             if let Some(time) = time.filter(|_| lacks_times || !matches!(entry.item, Item::Small { .. })) {
                 self.root.set_modified(&entry.path, time)?;
             }

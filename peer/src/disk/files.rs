@@ -8,7 +8,7 @@ use std::{
     collections::BTreeSet,
     io,
     sync::{
-        Mutex, PoisonError, RwLock,
+        Arc, Mutex, PoisonError, RwLock,
         atomic::{AtomicBool, Ordering::Relaxed},
     },
 };
@@ -22,6 +22,7 @@ use strew_protocol::{
 
 use super::{
     Access, File, FileKind, OpenFile, Subset, SyncScope,
+    borrowing::Lender,
     large_writes::{LargeWrite, LargeWrites},
     sparse,
 };
@@ -47,6 +48,7 @@ pub struct ContentFiles {
     /// Some small files have not been given their times as they were written.
     pub(super) lacks_times: AtomicBool,
     has_no_reflinks: AtomicBool,
+    pub(super) lender: Option<Lender>,
 }
 
 pub struct BlockWrite<'a> {
@@ -69,6 +71,10 @@ pub struct Original<'a> {
 impl Original<'_> {
     pub fn read(&self, room: &mut [u8]) -> bool {
         self.files.read_at(&self.path, self.offset, room).is_ok()
+    }
+
+    pub fn is_in(&self, files: Option<&Arc<ContentFiles>>) -> bool {
+        files.is_some_and(|files| std::ptr::eq(&**files, self.files))
     }
 }
 
@@ -116,6 +122,7 @@ impl ContentFiles {
             large_writes: Box::default(),
             lacks_times: AtomicBool::new(false),
             has_no_reflinks: AtomicBool::new(false),
+            lender: None,
         })
     }
 
@@ -186,7 +193,9 @@ impl ContentFiles {
         let Shape::Pack(entries) = &expected.shape else { return Ok(()) };
         self.lacks_times.store(true, Relaxed);
         for entry in entries.iter() {
-            if let Item::Small { mode, size: 0, .. } = entry.item {
+            if let Item::Small { mode, size: 0, .. } = entry.item
+                && !self.is_borrowed(&entry.path)
+            {
                 self.writer(&entry.path)?.set_mode(mode)?;
             }
         }
@@ -274,9 +283,17 @@ impl ContentFiles {
         let pack = block.expected();
         for (position, (entry, range)) in spans(pack.entries()).enumerate() {
             let Item::Small { mode, .. } = entry.item else { continue };
-            let file = self.writer(&entry.path)?;
             let original = originals.iter().find(|original| original.start == range.start);
             let bytes = &block.bytes()[range];
+            if self.is_borrowed(&entry.path) {
+                self.root.remove_file(&entry.path)?;
+            }
+            let is_unchanged =
+                bytes.is_empty() || original.is_some_and(|original| original.is_in(self.outdated()));
+            if is_unchanged && self.borrow(entry, pack.time(position)) {
+                continue;
+            }
+            let file = self.writer(&entry.path)?;
             if !self.write_without_room(&*file, bytes, 0, original)? {
                 file.write_all_at(bytes, 0)?;
             }
@@ -346,6 +363,7 @@ impl ContentFiles {
             unsynced.insert(path.into());
         }
         drop(unsynced);
+        let _borrowing = self.stop_borrowing(path)?;
         match self.root.open(path, Access::Write) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => self.make_folders_for(path)?,
             // It is read-only, and is written again since it went bad.
@@ -355,7 +373,7 @@ impl ContentFiles {
         self.root.open(path, Access::Write)
     }
 
-    fn make_folders_for(&self, path: &[u8]) -> io::Result<()> {
+    pub(super) fn make_folders_for(&self, path: &[u8]) -> io::Result<()> {
         let slashes = path.iter().enumerate().filter(|&(_, &byte)| byte == b'/');
         slashes.map(|(len, _)| &path[..len]).try_for_each(|folder| self.make_folder(folder))
     }

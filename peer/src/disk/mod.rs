@@ -4,6 +4,7 @@
 //! [`OpenFile`], so the same steps and syncs run on real disks and on the simulator's.
 
 mod arrange;
+mod borrowing;
 mod delete;
 mod dests;
 mod file;

@@ -5,7 +5,8 @@ use std::{io, sync::Arc};
 use strew_protocol::{dest::STORE_FOLDER, frame};
 
 use super::{
-    Access, ContentFiles, CopyName, Create, DiskError, Done, FileKind, file::join, store::OpenStore,
+    Access, ContentFiles, CopyName, Create, DiskError, Done, FileKind, OpenFile, borrowing::Lender,
+    file::join, store::OpenStore,
 };
 
 impl OpenStore<'_> {
@@ -22,10 +23,16 @@ impl OpenStore<'_> {
             true => (None, forebears),
             false => (forebears.into_iter().max_by_key(|&name| self.disk_bytes(name)), Vec::new()),
         };
-        let bytes_at_hand = || old_trees.iter().chain(&old_file).map(|&name| self.disk_bytes(name)).sum();
+        // A tree may be able to borrow all of the files that it updates.
+        let lender = self.outdated.filter(|outdated| outdated.is_tree());
+        let bytes_at_hand = || {
+            let in_parts: u64 = old_trees.iter().chain(&old_file).map(|&name| self.disk_bytes(name)).sum();
+            in_parts + lender.map_or(0, |lender| disk_bytes(&*lender.root, b"."))
+        };
         self.check_room(&create, bytes_at_hand)?;
-        let files =
+        let mut files =
             self.make_part(&create, old_file).map_err(|error| self.failed_with_size(&error, create.size))?;
+        files.lender = self.outdated.cloned().map(Lender::new);
         let open = |name: &CopyName| ContentFiles::open(&*self.folder, &name.content()).ok();
         Ok(Done::Created { files: Arc::new(files), old_trees: old_trees.iter().filter_map(open).collect() })
     }
@@ -80,16 +87,20 @@ impl OpenStore<'_> {
     }
 
     fn disk_bytes(&self, name: CopyName) -> u64 {
-        let mut paths = vec![name.content()];
-        let mut bytes = 0;
-        while let Some(path) = paths.pop() {
-            let Ok(stat) = self.folder.stat(&path) else { continue };
-            bytes += stat.disk_bytes;
-            if stat.kind == FileKind::Folder {
-                let names = self.folder.open(&path, Access::Read).and_then(|folder| folder.list());
-                paths.extend(names.unwrap_or_default().iter().map(|name| join(&path, name)));
-            }
-        }
-        bytes
+        disk_bytes(&*self.folder, &name.content())
     }
+}
+
+fn disk_bytes(parent: &dyn OpenFile, name: &[u8]) -> u64 {
+    let mut paths = vec![name.to_vec()];
+    let mut bytes = 0;
+    while let Some(path) = paths.pop() {
+        let Ok(stat) = parent.stat(&path) else { continue };
+        bytes += stat.disk_bytes;
+        if stat.kind == FileKind::Folder {
+            let names = parent.open(&path, Access::Read).and_then(|folder| folder.list());
+            paths.extend(names.unwrap_or_default().iter().map(|name| join(&path, name)));
+        }
+    }
+    bytes
 }

@@ -19,7 +19,9 @@ use rustix::{
 };
 use strew_protocol::{Seconds, data_folder, times::UnixNanos};
 
-use super::{Access, File, FileKind, OpenFile, Space, Stat, SyncScope, Volume, delete, file::downcast};
+use super::{
+    Access, ContentFiles, File, FileKind, OpenFile, Space, Stat, SyncScope, Volume, delete, file::downcast,
+};
 
 /// A FIFO that someone has put in a file's place must not hold us.
 const OPEN: OFlags = OFlags::NOFOLLOW.union(OFlags::CLOEXEC).union(OFlags::NONBLOCK).union(OFlags::NOCTTY);
@@ -81,6 +83,12 @@ impl Volume for RealVolume {
 
 pub fn wrap(file: fs::File) -> File {
     Box::new(RealFile { file: Some(file), shared: Arc::default() })
+}
+
+/// A user's file or folder, in which no symlink is followed.
+pub fn open_input(path: &Path) -> io::Result<ContentFiles> {
+    let root = sys::open(path, OPEN - OFlags::NOFOLLOW, Mode::empty())?;
+    ContentFiles::of_input(wrap(root.into()), false)
 }
 
 /// The folder that holds `path`, which the caller need not be allowed to list, and the name in it.

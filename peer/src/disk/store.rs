@@ -14,8 +14,9 @@ use strew_protocol::{
 };
 
 use super::{
-    Access, ContentFiles, CopyError, CopyName, DiskError, Done, Epoch, File, Job, Occupant, Record, Stat,
-    StoredCopy, Subset, SyncScope, Volume, file::if_exists, stored_copy::write_manifest,
+    Access, ContentFiles, CopyError, CopyName, DiskError, Done, Epoch, File, FoundCopy, Inventory, Job,
+    Occupant, Record, Stat, StoredCopy, Subset, SyncScope, Volume, file::if_exists,
+    stored_copy::write_manifest,
 };
 
 /// It holds the format's number, and the lock.
@@ -40,6 +41,8 @@ pub struct Store {
     pub(super) volume: Box<dyn Volume>,
     /// The store of a temporary peer is not made again, since it is deleted when that peer ends.
     pub(super) is_permanent: bool,
+    /// What the content of this store is to update, where that lies outside it.
+    pub(super) outdated: Option<Arc<ContentFiles>>,
     /// The error says why the last load failed.
     pub(super) claim: Mutex<Result<Arc<Claim>, DiskError>>,
 }
@@ -56,6 +59,7 @@ pub(super) struct OpenStore<'a> {
     pub volume: &'a dyn Volume,
     pub root: File,
     pub folder: File,
+    pub outdated: Option<&'a Arc<ContentFiles>>,
 }
 
 impl Place {
@@ -85,7 +89,19 @@ impl<T> IndexMut<Place> for PerPlace<T> {
 impl Store {
     /// It is of no use until [`Self::load`] has succeeded.
     pub fn new(place: Place, volume: Box<dyn Volume>, is_permanent: bool) -> Self {
-        Self { place, volume, is_permanent, claim: Mutex::new(Err(DiskError::Moved)) }
+        Self { place, volume, is_permanent, outdated: None, claim: Mutex::new(Err(DiskError::Moved)) }
+    }
+
+    /// Makes this the store of an update: new content draws on `outdated`, and on all that an interrupted update has
+    /// left here. Its copies become parts again, since they belong to a tracker that is gone.
+    pub fn load_for_update(&mut self, outdated: Option<Arc<ContentFiles>>) -> Result<Inventory, DiskError> {
+        self.outdated = outdated;
+        for FoundCopy { name, record, .. } in self.load()?.copies {
+            let label = record.label();
+            self.run(Epoch::default(), Job::Clear { dest: record.dest, own: vec![name] })?;
+            self.run(Epoch::default(), Job::Unrecord { name, label })?;
+        }
+        self.load()
     }
 
     pub fn root_path(&self) -> &Path {
@@ -128,7 +144,8 @@ impl Store {
             let root = self.volume.open()?;
             let folder = root.open(STORE_FOLDER.as_bytes(), Access::Folder)?;
             let is_claimed = folder.stat(FORMAT_FILE)?.is_same_file(&claim.stat);
-            io::Result::Ok(is_claimed.then_some(OpenStore { volume: &*self.volume, root, folder }))
+            let outdated = self.outdated.as_ref();
+            io::Result::Ok(is_claimed.then_some(OpenStore { volume: &*self.volume, root, folder, outdated }))
         };
         match open() {
             Ok(store) => store.ok_or(DiskError::Moved),
@@ -210,7 +227,7 @@ impl OpenStore<'_> {
         let manifest_bytes = synced.map_err(|error| self.failed_with_size(&error, all.seal.size))?;
         // Where case is ignored, two paths of a tree could be one file.
         let folds_case = || self.folder.stat(&FORMAT_FILE.to_ascii_uppercase()).is_ok();
-        if rereads || files.is_tree() && folds_case() {
+        if rereads || files.has_unverified_bytes() || files.is_tree() && folds_case() {
             self.open_copy(name)?.check()?;
         }
         Ok(Done::Synced { manifest_bytes, disk_ms: files.busy_ms() })

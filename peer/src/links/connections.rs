@@ -1,6 +1,6 @@
 //! QUIC connections between peers. One carries the links of any number of broadcasts.
 
-use std::{net::SocketAddr, sync::Arc, time::Duration};
+use std::{collections::HashMap, net::SocketAddr, sync::Arc, time::Duration};
 
 use dashmap::DashMap;
 use strew_protocol::{
@@ -29,9 +29,13 @@ const LINGER: Duration = Duration::from_secs(20);
 pub struct Connections {
     pub meters: Arc<Meters>,
     pub tcp: Option<Arc<Tcp>>,
+    pub detours: Arc<Detours>,
     endpoint: Endpoint,
     dialled: Arc<DashMap<Lane, Arc<OnceCell<Arc<Connection>>>>>,
 }
+
+/// For peers that this machine has no route to: the address to dial in place of each one's own.
+pub type Detours = HashMap<SocketAddr, SocketAddr>;
 
 /// An address, and which of the connections to it.
 type Lane = (SocketAddr, usize);
@@ -58,7 +62,7 @@ pub struct Incoming {
 
 impl Connections {
     pub fn new(endpoint: Endpoint, tcp: Option<Arc<Tcp>>) -> Self {
-        Self { meters: Arc::default(), tcp, endpoint, dialled: Arc::default() }
+        Self { meters: Arc::default(), tcp, detours: Arc::default(), endpoint, dialled: Arc::default() }
     }
 
     pub fn lanes_max(&self) -> usize {
@@ -76,7 +80,8 @@ impl Connections {
 
     async fn dial(&self, lane @ (address, _): Lane) -> Result<Arc<Connection>, ()> {
         let failed = |error: &dyn std::fmt::Display| debug!("cannot reach {address}: {error}");
-        let connecting = self.endpoint.dial(address, Service::Peer).map_err(|error| failed(&error))?;
+        let way = self.detours.get(&address).copied().unwrap_or(address);
+        let connecting = self.endpoint.dial(way, Service::Peer).map_err(|error| failed(&error))?;
         let connection =
             Connection::new(connecting.await.map_err(|error| failed(&error))?, self.meters.clone());
         self.endpoint.vet(&connection.quic).map_err(|error| failed(&error))?;

@@ -16,7 +16,7 @@ use std::{io, panic, sync::Arc};
 use tokio::runtime;
 
 pub use self::{
-    connections::{Connections, Incoming},
+    connections::{Connections, Detours, Incoming},
     driver::{Handle, Host, Start},
     lanes::LANES_MAX,
     limits::{Limit, Limits},

@@ -36,13 +36,13 @@ pub use self::{
     known_files::{FileTag, KnownFiles},
     walk::{WalkOptions, id_of},
 };
-pub use crate::ingest::State;
 use crate::{
     blocks::Allowance,
     content::{self, Content, Notice},
     ingest::{Sender, SenderAction, SenderError},
     links::{Connections, Handle, Host, LANES_MAX, Limits, Start, Tcp},
 };
+pub use crate::{ingest::State, links::Detours};
 
 const TICK: Duration = Duration::from_millis(100);
 /// Without the tracker's answer, the origin's lease ends the broadcast.
@@ -84,19 +84,30 @@ pub async fn send(
     show: impl FnMut(&State),
     stop: impl Future<Output = ()>,
 ) -> Result<State, Invalid> {
+    send_by(Detours::new(), config, input, show, stop).await
+}
+
+/// As [`send`], where some targets are reached by detours.
+pub async fn send_by(
+    detours: Detours,
+    config: Config,
+    input: Input,
+    show: impl FnMut(&State),
+    stop: impl Future<Output = ()>,
+) -> Result<State, Invalid> {
     config.key.require(&[Role::Admin, Role::Publisher], "send")?;
     let endpoint = Endpoint::client(&config.key)?;
     let (notices_tx, notices_rx) = mpsc::unbounded_channel();
     let clock = Clock::start();
+    let mut connections =
+        Connections::new(endpoint.clone(), Some(Tcp::dialling(endpoint.clone(), TCP_LANES_MAX)));
+    connections.detours = detours.into();
     let mut origin = Origin {
         sender: Sender::new(input.kind(), clock.now()),
         input: Arc::new(input),
         host: Host {
             signer: Arc::new(Signer::from_seed(&signing::random())),
-            connections: Connections::new(
-                endpoint.clone(),
-                Some(Tcp::dialling(endpoint.clone(), TCP_LANES_MAX)),
-            ),
+            connections,
             limits: Limits::default(),
         },
         clock,

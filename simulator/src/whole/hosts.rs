@@ -338,7 +338,7 @@ impl World {
             }
             TransferKind::Fetch { spec, files, reuse } => {
                 let plan = spec.plan;
-                let reuses = Reuse::is_worthwhile(&reuse, &plan);
+                let reuses = Reuse::is_worthwhile(&reuse, &plan, &files);
                 let role = Role::Leecher { seed: self.rng.random(), reuses };
                 let content = Content::new(Manifest::new(spec), Some(files), allowance);
                 let transfer = self.start_transfer(owner, content.clone(), role);

@@ -111,7 +111,10 @@ pub enum Command {
     },
     /// What `send --ssh` starts on each host
     #[command(hide = true)]
-    SshGuest,
+    SshGuest(super::commands::send::remote::GuestFlags),
+    /// What `send --slurm` starts on each node
+    #[command(hide = true)]
+    SlurmGuest(super::commands::send::remote::GuestFlags),
 }
 
 #[derive(Args)]
@@ -327,19 +330,19 @@ pub struct Send {
     /// A file, a directory, - for standard input, or an http(s)://, s3:// or hf:// URL
     pub source: PathBuf,
     /// `all`, or a comma list of names, ranges (gpu[01-64]) and labels (pool=gpu), or @FILE
-    #[arg(long, value_name = "SELECTOR", value_parser = parse_selector, required_unless_present = "ssh")]
+    #[arg(long, value_name = "SELECTOR", value_parser = parse_selector, required_unless_present_any = ["ssh", "slurm"])]
     pub to: Option<Selector>,
     #[command(flatten)]
     pub except: Except,
     #[command(flatten)]
     pub message: Message,
-    /// The path under each peer's --dest-root, where a file goes inside DIR/; with --ssh, the exact path on the hosts [default: the source's last name]
+    /// The path under each peer's --dest-root, or with --ssh or --slurm the path on the hosts. A file goes inside DIR/ [default: the source's last name]
     #[arg(long, value_name = "PATH")]
     pub dest: Option<PathBuf>,
     /// Nodes that connect later do not catch up
     #[arg(long)]
     pub once: bool,
-    /// Replace a file that strew did not deliver, a version with empty input, or with --ssh what is at the dest
+    /// Replace a file that strew did not deliver, a version with empty input, or with --ssh or --slurm all that is at the dest
     #[arg(long)]
     pub force: bool,
     /// Send only what matches, less what --exclude matches; repeat it for more patterns
@@ -381,7 +384,7 @@ pub struct Send {
     #[command(flatten)]
     pub tuning: Tuning,
     #[command(flatten)]
-    pub remote: super::commands::ssh::Flags,
+    pub remote: super::commands::send::remote::Flags,
     #[command(flatten)]
     pub cluster: Cluster,
 }

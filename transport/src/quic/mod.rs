@@ -13,11 +13,12 @@ mod udp;
 
 pub use quinn_proto::{ConnectError, ConnectionError};
 
+pub use self::udp::PACKET_BYTES_MAX;
 pub(crate) use self::{
     congestion::CongestionControl,
     connection::FIRST_RECEIVE_WINDOW,
     socket::Socket,
-    udp::{BUFFER_BYTES_MAX, PACKET_BYTES_MAX, Udp, packet_bytes_towards},
+    udp::{BUFFER_BYTES_MAX, Udp, packet_bytes_towards},
 };
 pub use self::{
     connection::{Connecting, Connection, ReceiveWindow},

@@ -16,7 +16,6 @@ pub mod peers;
 mod report;
 pub mod send;
 pub mod sim;
-pub mod ssh;
 pub mod status;
 pub mod values;
 mod verdict;

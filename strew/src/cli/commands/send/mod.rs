@@ -1,6 +1,7 @@
 //! `send`.
 
 mod held_files;
+pub mod remote;
 mod source;
 mod warnings;
 
@@ -12,7 +13,7 @@ use std::{
 
 use anyhow::{Result, bail};
 use strew_client::internal;
-use strew_peer::origin::{self, Config, Input, State};
+use strew_peer::origin::{self, Config, Detours, Input, State};
 use strew_protocol::{
     Invalid,
     control::{Change, TargetState},
@@ -25,7 +26,7 @@ use super::{dry_run, report::Report};
 use crate::cli::{Outcome, Usage, args, output, progress::Progress, stop_signal, variables};
 
 pub async fn run(args: args::Send, json: bool) -> Result<Outcome> {
-    let Some(selector) = &args.to else { return super::ssh::run(args, json).await };
+    let Some(selector) = &args.to else { return remote::run(args, json).await };
     let selector = args.except.apply(selector)?;
     // These are checked before a slow source is opened.
     match &args.dest {
@@ -103,10 +104,20 @@ fn parse_dest(path: &Path) -> Result<Dest, Usage> {
 
 /// Sends with live progress.
 pub async fn send(config: Config, input: Input, timeout: Option<Duration>) -> Result<Report> {
+    send_by(Detours::new(), config, input, timeout).await
+}
+
+async fn send_by(
+    detours: Detours,
+    config: Config,
+    input: Input,
+    timeout: Option<Duration>,
+) -> Result<Report> {
     let (dest, plan, trackers) = (config.change.dest.to_string(), config.plan, config.trackers.to_string());
     let (stop, stopped, mut progress) = (stop_signal(timeout)?, OnceCell::new(), Progress::new());
     let stop = async { drop(stopped.set(stop.await)) };
-    let state = origin::send(config, input, |state| show(&mut progress, state, plan.size), stop).await?;
+    let state =
+        origin::send_by(detours, config, input, |state| show(&mut progress, state, plan.size), stop).await?;
     if let (Some(why), []) = (stopped.get(), &state.targets[..]) {
         bail!("{why} before the tracker at {trackers} had accepted the send");
     }
