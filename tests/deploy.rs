@@ -257,7 +257,7 @@ fn a_program_of_another_user_cannot_read_the_key_or_outgrow_its_memory() {
     let mut cluster = with_workers(Cluster::empty(), 0);
     fs::set_permissions(cluster.path("keys"), fs::Permissions::from_mode(0o755)).unwrap();
     cluster.start_node("w1", &(worker_line("w1") + " --run-as nobody"));
-    let text = "id -un; touch own && echo wrote; cat ../../../../../keys/peer.pem /proc/$PPID/environ ../../../peer.secret; exit 0";
+    let text = "id -un; touch own $HOME/own && echo wrote; cat ../../../../../keys/peer.pem /proc/$PPID/environ ../../../peer.secret; exit 0";
     let ended = cluster.run(&script(&cluster, text, "")).ok();
     assert_eq!(
         (&*ended.stdout, ended.stderr.matches("Permission denied").count()),

@@ -41,6 +41,7 @@ mod send;
 mod servers;
 mod sim;
 mod slips;
+mod slurm;
 mod ssh;
 mod stalls;
 mod switches;

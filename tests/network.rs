@@ -51,6 +51,21 @@ impl Network {
         cluster.host = HUB;
     }
 
+    /// A process in the host's namespace.
+    pub fn id(&self, host: &str) -> u32 {
+        self.0[host].id()
+    }
+
+    /// The command lines on a host that hold this text.
+    pub fn commands(&self, host: &str, text: &str) -> Vec<String> {
+        let own = fs::read_link(format!("/proc/{}/ns/net", self.id(host))).unwrap();
+        let processes = fs::read_dir("/proc").unwrap().flatten().map(|entry| entry.path());
+        let there =
+            processes.filter(|process| fs::read_link(process.join("ns/net")).is_ok_and(|net| net == own));
+        let lines = there.filter_map(|process| fs::read_to_string(process.join("cmdline")).ok());
+        lines.filter(|line| line.contains(text)).collect()
+    }
+
     pub fn wrapper(&self, host: &str) -> String {
         format!("nsenter -t {} -n", self.0[host].id())
     }

@@ -1,6 +1,9 @@
 //! `send --ssh`, with a real sshd on each host. Each has its own `disk`, and all share `shared`.
 
-use std::{fs, process::Command};
+mod dests;
+mod sites;
+
+use std::{fs, path::Path, process::Command};
 
 use rustix::process::Signal;
 use serde_json::json;
@@ -11,15 +14,23 @@ use crate::{
     network::Network,
 };
 
+/// Takes the sender's binary out of sight, in a mount namespace.
+pub const HIDE_STREW: &str = concat!("mount --bind /dev/null ", env!("CARGO_BIN_EXE_strew"));
+
 struct Site {
-    _servers: Vec<Process>,
+    servers: Vec<Process>,
     network: Network,
     cluster: Cluster,
 }
 
 impl Site {
-    /// The hosts are `cn1` and on. `installed` says on which of them strew is on the path.
+    /// The hosts are `cn1` and on. `installed` says which of them have strew.
     fn new(installed: &[bool]) -> Option<Self> {
+        Self::with_settings(installed, "", "")
+    }
+
+    /// With a line for the first host's sshd, and one for the others'.
+    fn with_settings(installed: &[bool], first: &str, others: &str) -> Option<Self> {
         let mut cluster = Cluster::empty();
         let mut network = Network::new(&mut cluster)?;
         let Some(sshd) = program("sshd") else {
@@ -45,15 +56,16 @@ impl Site {
             ["disk", "shared", &format!("{host}/disk"), &format!("{host}/tmp")]
                 .iter()
                 .for_each(|folder| fs::create_dir_all(cluster.path(folder)).unwrap());
-            let bin =
-                if has_strew { env!("CARGO_BIN_EXE_strew").trim_end_matches("/strew") } else { "/nowhere" };
+            let bin = env!("CARGO_BIN_EXE_strew").trim_end_matches("/strew");
+            let hide = if has_strew { "true" } else { HIDE_STREW };
+            let own = if number == 1 { first } else { others };
             let settings = format!(
                 "HostKey {top}/host\nAuthorizedKeysFile {top}/user.pub\nStrictModes no\nPidFile none\nUsePAM yes\n\
-                 SetEnv PATH={bin}:/usr/bin:/bin HOME={top}/{host}/tmp TMPDIR={top}/{host}/tmp{threads}\n"
+                 SetEnv PATH={bin}:/usr/bin:/bin HOME={top}/{host}/tmp TMPDIR={top}/{host}/tmp{threads}\n{own}\n"
             );
             fs::write(cluster.path(&host).join("sshd_config"), settings).unwrap();
             let start = format!(
-                "mount -t tmpfs none /run && mkdir /run/sshd && mount --bind {top}/{host}/disk {top}/disk && exec {} -D -e -f {top}/{host}/sshd_config",
+                "mount -t tmpfs none /run && mkdir /run/sshd && mount --bind {top}/{host}/disk {top}/disk && {hide} && exec {} -D -e -f {top}/{host}/sshd_config",
                 sshd.display()
             );
             let wrapper = network.wrapper(&host);
@@ -71,7 +83,7 @@ impl Site {
             "Host refusing\nHostName 127.0.0.1\nHost *\nIdentityFile {top}/user\nStrictHostKeyChecking no\nUserKnownHostsFile /dev/null\nLogLevel ERROR\n"
         );
         fs::write(cluster.path("ssh_config"), config).unwrap();
-        Some(Self { _servers: servers, network, cluster })
+        Some(Self { servers, network, cluster })
     }
 
     fn send(&self, line: &str, dest: &str) -> Process {
@@ -84,28 +96,42 @@ impl Site {
         self.cluster.start(command.arg(self.cluster.path(dest)))
     }
 
-    /// All that is on a host's own disk, and in its temporary folder.
+    fn address(&self, host: &str) -> String {
+        let config = fs::read_to_string(self.cluster.path("ssh_config")).unwrap();
+        config.split(&format!("Host {host}\nHostName ")).nth(1).unwrap().lines().next().unwrap().into()
+    }
+
+    /// Puts these lines at the top of the user's configuration.
+    fn configure(&self, lines: &str) {
+        let path = self.cluster.path("ssh_config");
+        fs::write(&path, format!("{lines}{}", fs::read_to_string(&path).unwrap())).unwrap();
+    }
+
     fn left(&self, host: &str) -> Vec<String> {
-        let entries = ["disk", "tmp"]
-            .into_iter()
-            .flat_map(|folder| fs::read_dir(self.cluster.path(host).join(folder)).unwrap());
-        entries.map(|entry| entry.unwrap().file_name().into_string().unwrap()).collect()
+        left_on(&self.cluster, host)
     }
 
     /// The command lines of the guests that run on a host.
     fn guests(&self, host: &str) -> Vec<String> {
-        let own =
-            fs::read_link(format!("/proc/{}/ns/net", self.network.wrapper(host).split(' ').nth(2).unwrap()))
-                .unwrap();
-        let there = fs::read_dir("/proc")
-            .unwrap()
-            .flatten()
-            .filter(|entry| fs::read_link(entry.path().join("ns/net")).is_ok_and(|net| net == own));
-        there
-            .filter_map(|entry| fs::read_to_string(entry.path().join("cmdline")).ok())
-            .filter(|line| line.contains("ssh-guest"))
-            .collect()
+        self.network.commands(host, "ssh-guest")
     }
+}
+
+/// All that is on a host's own disk, and in its temporary folder.
+pub fn left_on(cluster: &Cluster, host: &str) -> Vec<String> {
+    let entries =
+        ["disk", "tmp"].into_iter().flat_map(|folder| fs::read_dir(cluster.path(host).join(folder)).unwrap());
+    let mut names = Vec::from_iter(entries.map(|entry| entry.unwrap().file_name().into_string().unwrap()));
+    names.sort();
+    names
+}
+
+/// Whether a file is arriving in this folder.
+pub fn has_blocks(folder: &Path) -> bool {
+    let workspaces = fs::read_dir(folder).into_iter().flatten().flatten();
+    let mut stored =
+        workspaces.flat_map(|entry| fs::read_dir(entry.path().join(".strew"))).flatten().flatten();
+    stored.any(|entry| entry.metadata().is_ok_and(|found| found.len() > 10_000))
 }
 
 #[test]
@@ -181,13 +207,7 @@ fn an_interrupted_send_leaves_nothing() {
     site.cluster.file("data", 16 << 20);
     for signal in [Signal::INT, Signal::KILL] {
         let send = site.send("data --ssh cn[1-2] --max-rate 100KB/s", "disk/deep/er/data");
-        let has_blocks = |host: &str| {
-            let scratch =
-                fs::read_dir(site.cluster.path(host).join("disk/deep/er")).into_iter().flatten().flatten();
-            let mut stored =
-                scratch.flat_map(|entry| fs::read_dir(entry.path().join(".strew"))).flatten().flatten();
-            stored.any(|entry| entry.metadata().is_ok_and(|found| found.len() > 10_000))
-        };
+        let has_blocks = |host: &str| has_blocks(&site.cluster.path(host).join("disk/deep/er"));
         wait_until("blocks have arrived", || has_blocks("cn1") && has_blocks("cn2"));
         assert_eq!(site.guests("cn1"), ["strew\0ssh-guest\0"]);
         send.signal(signal);
@@ -230,12 +250,11 @@ fn bad_hosts_and_dests_start_no_ssh() {
         ("--ssh x@a,y@a", "two users"),
         ("--ssh ,", "is empty"),
         ("--ssh a --to all", "cannot be used with"),
-        ("--ssh a --dest /", "exact path"),
-        ("--ssh a --dest /scratch/", "exact path"),
-        ("--ssh a --dest /scratch/.", "exact path"),
+        ("--ssh a --network 10.1.0.0", "write an interface"),
     ];
     for (flags, cause) in cases {
         cluster.run(&format!("send data --ssh-command ./none {flags}")).fails(2, cause);
     }
+    cluster.run("send - --ssh-command ./none --ssh a --dest /scratch/").fails(2, "add a name to /scratch/");
     cluster.run("send data --ssh-command ./none --ssh a").fails(1, "cannot run ./none");
 }

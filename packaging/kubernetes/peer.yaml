@@ -12,9 +12,27 @@ spec:
       # Blocks skip the overlay, and senders outside the cluster can reach the peers.
       hostNetwork: true
       dnsPolicy: ClusterFirstWithHostNet
+      serviceAccountName: strew-peer
       automountServiceAccountToken: false
       tolerations:
         - {operator: Exists, effect: NoSchedule}
+      initContainers:
+        - name: node-settings
+          image: strew
+          command: [sh, /script/node-settings.sh, /etc/strew/strew.env, /account]
+          env:
+            - name: NODE
+              valueFrom: {fieldRef: {fieldPath: spec.nodeName}}
+            - {name: ZONE_LABEL, value: topology.kubernetes.io/zone}
+            - {name: SKIPPED_LABELS, value: '^(beta|failure-domain|feature\.node)\.'}
+          volumeMounts:
+            - {name: script, mountPath: /script, readOnly: true}
+            - {name: account, mountPath: /account, readOnly: true}
+            - {name: settings, mountPath: /etc/strew}
+          securityContext: &restricted
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            capabilities: {drop: [ALL]}
       containers:
         - name: peer
           image: strew
@@ -38,6 +56,7 @@ spec:
             requests: {cpu: 100m, memory: 256Mi}
           volumeMounts:
             - {name: key, mountPath: /keys, readOnly: true}
+            - {name: settings, mountPath: /etc/strew, readOnly: true}
             - {name: data, mountPath: /var/lib/strew/peer}
             - {name: dests, mountPath: /srv/strew}
           livenessProbe:
@@ -46,15 +65,22 @@ spec:
           readinessProbe:
             httpGet: {path: /readyz, port: metrics}
             periodSeconds: 5
-          securityContext:
-            allowPrivilegeEscalation: false
-            readOnlyRootFilesystem: true
-            capabilities: {drop: [ALL]}
+          securityContext: *restricted
       volumes:
+        - name: script
+          configMap: {name: strew-node-settings}
+        - name: account
+          projected:
+            sources:
+              - serviceAccountToken: {path: token, expirationSeconds: 600}
+              - configMap: {name: kube-root-ca.crt}
+        - name: settings
+          emptyDir: {}
         - name: key
           secret: {secretName: strew-peer, defaultMode: 0400}
         # The node's name is bound to a key in here, so it must outlive the pod.
         - name: data
           hostPath: {path: /var/lib/strew/peer, type: DirectoryOrCreate}
+        # Some hosts can write only under /var.
         - name: dests
-          hostPath: {path: /srv/strew, type: DirectoryOrCreate}
+          hostPath: {path: /var/lib/strew/dests, type: DirectoryOrCreate}

@@ -2,15 +2,17 @@
 
 use std::{
     collections::BTreeMap,
-    fs::{self, File},
+    env,
+    fs::{self, DirBuilder, File},
     io,
-    os::unix::fs::{PermissionsExt, lchown},
+    os::unix::fs::{DirBuilderExt, PermissionsExt, lchown},
     path::{Path, PathBuf},
     sync::{Arc, Mutex, Weak},
     time::Duration,
 };
 
 use futures_util::future::try_join_all;
+use rustix::fs::{Access, access};
 use strew_peer::{
     disk::CopyError,
     local::{Get, Held, Reply, Request},
@@ -29,6 +31,8 @@ const COPY: &str = "files";
 /// It holds the id of the boot in which the copy was made, since the copy is not synced. Its time is that
 /// of the last start or end of a run.
 const MARK: &str = "used";
+/// For programs whose user has no home of their own. It is never cleared.
+const HOME: &str = "home";
 const MARKED_MAX: usize = 10_000;
 
 pub struct WorkDir {
@@ -62,6 +66,28 @@ impl WorkDir {
             provided: Mutex::default(),
             _lock: folder_lock,
         })
+    }
+
+    /// The home folder of programs. That of a system user is often `/`, or does not exist, and libraries keep caches there.
+    pub fn home(&self) -> PathBuf {
+        let own = match &self.owner {
+            Some(user) => Some(user.home.clone()).filter(|home| user.may_write(home)),
+            None => {
+                env::var_os("HOME").map(PathBuf::from).filter(|home| access(home, Access::WRITE_OK).is_ok())
+            }
+        };
+        if let Some(home) = own {
+            return home;
+        }
+        let home = self.path.join(HOME);
+        let make = || {
+            DirBuilder::new().recursive(true).mode(0o700).create(&home)?;
+            self.owner.as_ref().map_or(Ok(()), |user| lchown(&home, Some(user.uid), Some(user.gid)))
+        };
+        if let Err(error) = make() {
+            warn!("programs have no home: cannot make {}: {error}", home.display());
+        }
+        home
     }
 
     /// Returns the working copy. Dropping the future half way leaves nothing that counts as one.

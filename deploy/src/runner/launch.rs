@@ -35,10 +35,9 @@ use crate::{
 };
 
 /// All that a process inherits of the worker's variables, besides `LC_*`.
-const INHERITED: [&str; 11] = [
+const INHERITED: [&str; 10] = [
     "OMP_NUM_THREADS",
     "PATH",
-    "HOME",
     "USER",
     "LOGNAME",
     "LANG",
@@ -54,6 +53,7 @@ const GANG_PORTS: std::ops::Range<u16> = 20_000..29_000;
 /// What all runs share.
 pub struct Site {
     pub work_dir: WorkDir,
+    pub home: PathBuf,
     pub logs: Arc<Logs>,
     pub data_dir: PathBuf,
     pub run_as: Option<User>,
@@ -183,6 +183,7 @@ impl Site {
             inherited.filter(|(name, _)| INHERITED.contains(&name.as_str()) || name.starts_with("LC_")),
         );
         let bytes = |path: &Path| path.as_os_str().as_bytes().to_vec();
+        all.push(("HOME".into(), bytes(&self.home)));
         all.push(("STREW_PEER_DATA_DIR".into(), bytes(&self.data_dir)));
         all.push(("STREW_APP_OUTPUT".into(), bytes(&self.output_of(launch.id))));
         all.extend(provided.iter().map(|need| (need.variable.clone(), bytes(&need.path))));
@@ -193,7 +194,6 @@ impl Site {
         let mut set = |name: &str, value: &dyn ToString| all.push((name.into(), value.to_string().into()));
         if let Some(user) = &self.run_as {
             ["USER", "LOGNAME"].into_iter().for_each(|name| set(name, &user.name));
-            set("HOME", &user.home.display());
         }
         set("PYTHONUNBUFFERED", &1);
         set("CUDA_VISIBLE_DEVICES", &launch.gpus.join(","));

@@ -41,6 +41,14 @@ pub struct User {
 }
 
 impl User {
+    /// Goes by the owner and the mode.
+    pub(super) fn may_write(&self, path: &Path) -> bool {
+        path.metadata().is_ok_and(|found| {
+            let in_group = self.groups.contains(&found.gid());
+            found.uid() == self.uid || found.mode() & 0o002 != 0 || in_group && found.mode() & 0o020 != 0
+        })
+    }
+
     /// Refuses a user who could read the key.
     pub fn find(name: &str, key: &Path) -> Result<Self, Invalid> {
         if !unistd::geteuid().is_root() {

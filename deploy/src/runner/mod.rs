@@ -129,6 +129,7 @@ impl Runner {
             worker: Worker::new(settings, clock.now()),
             plug,
             site: Arc::new(Site {
+                home: work_dir.home(),
                 work_dir,
                 logs,
                 data_dir,
