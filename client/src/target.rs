@@ -37,6 +37,8 @@ use crate::{
 /// Starts the name of all that strew keeps in and beside a path while it works there.
 pub const PREFIX: &str = ".strew-get-";
 
+const SETGID: u32 = 0o2000;
+
 pub struct Target {
     given: PathBuf,
     /// The path is written as a folder to put the content in: `.`, `..`, or with a slash at its end.
@@ -204,8 +206,8 @@ impl Target {
         // Both may lie inside the folder, which its mode may make read-only.
         self.scratch.clear();
         drop(lock);
-        let special_bits = path.metadata()?.mode() & 0o7000;
-        let _ = fs::set_permissions(path, Permissions::from_mode(special_bits | about.seal.kind.mode()));
+        let setgid = path.metadata()?.mode() & SETGID;
+        let _ = fs::set_permissions(path, Permissions::from_mode(setgid | about.seal.kind.mode()));
         File::open(path)?.sync_all()
     }
 

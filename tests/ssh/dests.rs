@@ -237,7 +237,7 @@ fn an_update_needs_no_room_for_unchanged_files_and_crosses_mounts() {
     if !has_mounts() {
         return;
     }
-    let mounts = "mount -t tmpfs -o size=6m none $HOME/tree && cp -a $HOME/old/. $HOME/tree && mount --bind $HOME/inner $HOME/tree/inner";
+    let mounts = "mount -t tmpfs -o size=6m,mode=755 none $HOME/tree && cp -a $HOME/old/. $HOME/tree && mount --bind $HOME/inner $HOME/tree/inner";
     let cluster = hosts(&format!("unshare -m sh -c '{mounts} && sh && cp -a $HOME/tree $HOME/result'"));
     cluster.file("tree/large", 4 * MIB);
     cluster.file("tree/inner/changed", 10);

@@ -26,10 +26,11 @@ fn a_dropped_login_is_tried_again_and_a_refused_key_is_not() {
     let Some(site) = Site::with_settings(&[true], "MaxStartups 2", "") else { return };
     site.cluster.file("data", 1000);
     site.configure(&format!("Host near*\nHostName {}\n", site.address("cn1")));
-    let sent = site.send("data --ssh near[1-6],nobody@cn1", "disk/data").wait().fails(3, "Permission denied");
+    let sent =
+        site.send("data --ssh near[1-6],stranger@cn1", "disk/data").wait().fails(3, "Permission denied");
     assert_eq!(column(&sent.json()["targets"], "ok"), json!([false, true, true, true, true, true, true]));
     let log = site.servers[0].log();
-    assert!(log.contains("MaxStartups") && log.matches("authenticating user nobody").count() <= 1, "{log}");
+    assert!(log.contains("MaxStartups") && log.matches("Invalid user stranger").count() == 1, "{log}");
 }
 
 #[test]
