@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from network import Network
+from slurm import allocate
 
 HERE = Path(__file__).resolve().parent
 
@@ -172,8 +173,8 @@ def watched(net: Network, payload: Path) -> Iterator[list[subprocess.Popen] | No
     yield from steps
 
 
-def ssh(net: Network, payload: Path) -> Iterator[list[subprocess.Popen] | None]:
-    """`send --ssh`, with sshd and the binary on each host."""
+def start_sshd(net: Network) -> str:
+    """Each receiver gets one, and has the binary. Returns the command that logs in."""
     binary, key = find_strew(), net.work / "key"
     subprocess.run(["ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", key], check=True)
     (net.work / "out").mkdir()
@@ -186,10 +187,36 @@ def ssh(net: Network, payload: Path) -> Iterator[list[subprocess.Popen] | None]:
         own = f"mount --bind out {net.work}/out && mount -t tmpfs none /run && mkdir /run/sshd"
         net.spawn(host, "sh", "-c", f"{own} && exec /usr/sbin/sshd -D -e -f $PWD/sshd_config")
     time.sleep(2)
-    command = f"ssh -F none -i {key} -o StrictHostKeyChecking=no -o UserKnownHostsFile=/dev/null"
-    hosts = ["--ssh", ",".join(map(net.address, net.receivers)), "--ssh-command", command]
+    (net.work / "ssh_config").write_text(
+        f"IdentityFile {key}\nStrictHostKeyChecking no\nUserKnownHostsFile /dev/null\n"
+    )
+    return f"ssh -F {net.work}/ssh_config"
+
+
+def ssh(net: Network, payload: Path) -> Iterator[list[subprocess.Popen] | None]:
+    """`send --ssh`, logins included."""
+    hosts = ["--ssh", ",".join(map(net.address, net.receivers)), "--ssh-command", start_sshd(net)]
     yield None
-    yield [net.spawn(0, binary, "send", payload, *hosts, "--dest", net.work / "out/payload")]
+    yield [net.spawn(0, find_strew(), "send", payload, *hosts, "--dest", net.work / "out/payload")]
+
+
+def slurm(net: Network, payload: Path, ships: bool = False) -> Iterator[list[subprocess.Popen] | None]:
+    """`send --slurm` in an allocation, its job step included. The nodes see the sender's binary."""
+    job = allocate(net, find_strew() if ships else None)
+    yield None
+    yield [job.run(f"{find_strew()} send {payload} --slurm --zone rack0 --dest {net.work}/out/payload")]
+
+
+def shipping(net: Network, payload: Path) -> Iterator[list[subprocess.Popen] | None]:
+    """As `slurm`, where each node needs a copy of the binary."""
+    return slurm(net, payload, ships=True)
+
+
+def sbcast(net: Network, payload: Path) -> Iterator[list[subprocess.Popen] | None]:
+    """Slurm's own way. Its file has its name from the start, so it is renamed once it is whole."""
+    job, out = allocate(net), net.work / "out"
+    yield None
+    yield [job.run(f"sbcast {payload} {out}/part; srun mv {out}/part {out}/payload")]
 
 
 def talk(net: Network, host: int, *argv: object) -> Any:
@@ -238,5 +265,5 @@ def spark_handle(net: Network, payload: Path) -> Iterator[None]:
     yield from spark(net, payload, "spark_handle")
 
 
-WAYS = (strew, tcp, watched, ssh, handle, submit, resubmit, spark, spark_handle, libtorrent, pipe, http)
-CONTENDERS = {way.__name__: way for way in WAYS}
+OWN_WAYS = (strew, tcp, watched, ssh, slurm, shipping, handle, submit, resubmit, spark_handle)
+CONTENDERS = {way.__name__: way for way in (*OWN_WAYS, sbcast, spark, libtorrent, pipe, http)}
