@@ -1,5 +1,5 @@
 # From the project's root: docker build -f packaging/Dockerfile -t strew .
-# With --platform linux/amd64,linux/arm64, both are compiled on this machine's own CPU.
+# It needs BuildKit or buildah. With --platform linux/amd64,linux/arm64, both are compiled on this machine's own CPU.
 FROM --platform=$BUILDPLATFORM rust:1.95-bookworm AS build
 ARG TARGETARCH
 RUN apt-get update && apt-get install -y --no-install-recommends python3-venv

@@ -21,6 +21,10 @@ HERE = Path(__file__).resolve().parent
 DATA = HERE / "strew._native.data"
 
 
+def build_sdist(sdist_directory: str, config_settings: Mapping[str, Any] | None = None) -> str:
+    raise RuntimeError("the wheel is built from the whole repository, so there is no source archive; ask for a wheel")
+
+
 def build_command() -> str:
     line = ["cargo", "build", "--locked", "--release", "--package", "strew", "--message-format=json-render-diagnostics"]
     messages = subprocess.check_output(line, cwd=HERE, env=os.environ | {"CARGO_PROFILE_RELEASE_STRIP": "symbols"})

@@ -1,6 +1,12 @@
 # Writes the zone and the labels of the node $NODE as settings for its peer, to the file $1.
 # $2 is the folder with the token of a service account that may get nodes.
 set -eu
+# Pods that mount the old path would go on reading old versions, while sends report success.
+if [ -e /var/lib/strew/peer/peer.secret ] && [ ! -d /srv/strew/.strew ]; then
+  echo "error: this node's peer has delivered to another folder so far. To keep /srv/strew, add the component srv." \
+    "To start afresh, run this on the node: mkdir /var/lib/strew/dests/.strew" >&2
+  exit 1
+fi
 case $KUBERNETES_SERVICE_HOST in
   *:*) server=[$KUBERNETES_SERVICE_HOST] ;;
   *) server=$KUBERNETES_SERVICE_HOST ;;

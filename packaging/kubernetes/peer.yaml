@@ -29,6 +29,8 @@ spec:
             - {name: script, mountPath: /script, readOnly: true}
             - {name: account, mountPath: /account, readOnly: true}
             - {name: settings, mountPath: /etc/strew}
+            - {name: data, mountPath: /var/lib/strew/peer, readOnly: true}
+            - {name: dests, mountPath: /srv/strew, readOnly: true}
           securityContext: &restricted
             allowPrivilegeEscalation: false
             readOnlyRootFilesystem: true

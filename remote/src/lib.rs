@@ -10,7 +10,8 @@
 //! | `messages` | What is said on those lines |
 //! | `sender` | The sender's side of that talk |
 //! | [`guest`] | A host's side, and all that it does to the dest |
-//! | `network` | Which addresses are used |
+//! | [`path`] | What a dest means on a host |
+//! | `network`, `probe` | Which addresses are used |
 //! | [`tunnel`] | UDP through a line, for hosts that cannot reach the sender |
 
 pub mod guest;
@@ -19,6 +20,7 @@ pub mod launch;
 mod messages;
 mod network;
 pub mod path;
+mod probe;
 mod sender;
 pub mod tunnel;
 

@@ -5,7 +5,7 @@ use std::{ffi::OsString, fs, net::SocketAddr, os::unix::fs::MetadataExt, path::P
 use serde::{Deserialize, Serialize};
 use strew_protocol::{hash::Id, manifest::Kind, name::Name};
 
-use crate::Network;
+use crate::{Network, probe::Echo};
 
 /// Starts each line from a host, since a login script may print others.
 pub const MARK: &str = "strew-guest: ";
@@ -51,6 +51,8 @@ pub struct Job {
     pub source_inode: Option<Inode>,
     /// The content is not the source as it lies on the disk, nor a part of that.
     pub alters_source: bool,
+    /// The content may lack some of the source's files.
+    pub filters_source: bool,
 }
 
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
@@ -59,7 +61,8 @@ pub struct Route {
     pub tries_caller: bool,
     pub hosts: Vec<String>,
     pub port: u16,
-    pub timeout: Duration,
+    /// Without one, the first host is taken on trust.
+    pub echo: Option<Echo>,
     pub is_relayed: bool,
 }
 
@@ -89,18 +92,39 @@ pub enum FromGuest {
     Left,
 }
 
-/// One file or folder on one machine.
+/// One file or folder, as one machine sees it.
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 pub struct Inode {
     boot: String,
     device: u64,
     number: u64,
+    changed: (i64, i64),
+}
+
+impl Job {
+    pub fn is_tree(&self) -> bool {
+        matches!(self.kind, Kind::Tree { .. })
+    }
 }
 
 impl Inode {
     pub fn of(path: &Path) -> Option<Self> {
         let found = path.metadata().ok()?;
         let boot = fs::read_to_string("/proc/sys/kernel/random/boot_id").ok()?;
-        Some(Self { boot, device: found.dev(), number: found.ino() })
+        Some(Self {
+            boot,
+            device: found.dev(),
+            number: found.ino(),
+            changed: (found.ctime(), found.ctime_nsec()),
+        })
+    }
+
+    pub fn is_surely(&self, other: &Self) -> bool {
+        (&self.boot, self.device, self.number) == (&other.boot, other.device, other.number)
+    }
+
+    /// It is so on a shared file system, but also on machines that are copies of one image.
+    pub fn is_likely(&self, other: &Self) -> bool {
+        (self.number, self.changed) == (other.number, other.changed)
     }
 }

@@ -1,23 +1,22 @@
-//! A machine's own addresses, and the search for one at which the tracker answers.
+//! A machine's own addresses, and sockets on them.
 
 use std::{
-    fmt,
-    net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket},
+    fmt, io,
+    net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr},
     str::FromStr,
-    time::Duration,
 };
 
 use anyhow::{Result, bail};
 use ipnet::IpNet;
 use nix::{ifaddrs::getifaddrs, net::if_::InterfaceFlags};
+use rustix::net::sockopt::{self, Ipv4PathMtuDiscovery, Ipv6PathMtuDiscovery};
 use serde::{Deserialize, Serialize};
-use strew_transport::endpoint::{Endpoint, Service};
-use tokio::{net::lookup_host, task::JoinSet, time};
+use socket2::{Domain, Socket, Type};
+use tokio::net::UdpSocket;
 
 /// A machine that runs containers may have hundreds.
 const ADDRESSES_MAX: usize = 16;
-/// The likeliest address has this long to itself, and all are then tried again at this pace.
-const ATTEMPT_INTERVAL: Duration = Duration::from_millis(250);
+const SOCKET_BUFFER_BYTES: usize = 4 << 20;
 
 /// An interface's name, or a subnet.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -75,8 +74,8 @@ fn interfaces() -> Vec<(String, IpAddr)> {
 }
 
 /// The address that packets to `other` would come from. Nothing is sent to find out.
-pub fn address_towards(other: SocketAddr) -> std::io::Result<IpAddr> {
-    let socket = UdpSocket::bind(any_address_like(other))?;
+pub fn address_towards(other: SocketAddr) -> io::Result<IpAddr> {
+    let socket = std::net::UdpSocket::bind(any_address_like(other))?;
     socket.connect(other)?;
     Ok(socket.local_addr()?.ip())
 }
@@ -85,37 +84,22 @@ pub fn any_address_like(other: SocketAddr) -> SocketAddr {
     if other.is_ipv4() { (Ipv4Addr::UNSPECIFIED, 0).into() } else { (Ipv6Addr::UNSPECIFIED, 0).into() }
 }
 
-/// Goes on until one answers. Only this send's tracker can finish the handshake.
-pub async fn find_tracker(endpoint: &Endpoint, hosts: &[String], port: u16) -> SocketAddr {
-    let mut attempts = JoinSet::new();
-    let mut ticks = time::interval(ATTEMPT_INTERVAL);
-    let mut tried = hosts.get(..1).unwrap_or_default();
-    loop {
-        tokio::select! {
-            _ = ticks.tick() => {
-                for host in std::mem::replace(&mut tried, hosts) {
-                    attempts.spawn(attempt(endpoint.clone(), host.clone(), port));
-                }
-            }
-            Some(answer) = attempts.join_next() => {
-                if let Ok(Some(address)) = answer {
-                    return address;
-                }
-            }
-        }
-    }
+/// On every address, IPv4 and IPv6.
+pub fn bind_any() -> io::Result<UdpSocket> {
+    bind((Ipv6Addr::UNSPECIFIED, 0).into()).or_else(|_| bind((Ipv4Addr::UNSPECIFIED, 0).into()))
 }
 
-async fn attempt(endpoint: Endpoint, host: String, port: u16) -> Option<SocketAddr> {
-    let mut handshakes = JoinSet::new();
-    for address in lookup_host((host, port)).await.ok()? {
-        if let Ok(connecting) = endpoint.dial(address, Service::Tracker) {
-            handshakes.spawn(async move { connecting.await.ok().map(|_| address) });
-        }
+/// A packet that is too large for its path is lost, so that QUIC finds the right size.
+pub fn bind(address: SocketAddr) -> io::Result<UdpSocket> {
+    let socket = Socket::new(Domain::for_address(address), Type::DGRAM, None)?;
+    if address.is_ipv6() {
+        socket.set_only_v6(false)?;
+        let _ = sockopt::set_ipv6_mtu_discover(&socket, Ipv6PathMtuDiscovery::DO);
     }
-    loop {
-        if let Ok(Some(address)) = handshakes.join_next().await? {
-            return Some(address);
-        }
-    }
+    let _ = sockopt::set_ip_mtu_discover(&socket, Ipv4PathMtuDiscovery::DO);
+    socket.set_recv_buffer_size(SOCKET_BUFFER_BYTES)?;
+    socket.set_send_buffer_size(SOCKET_BUFFER_BYTES)?;
+    socket.set_nonblocking(true)?;
+    socket.bind(&address.into())?;
+    UdpSocket::from_std(socket.into())
 }

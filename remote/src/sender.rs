@@ -38,17 +38,14 @@ use crate::{
     launch::{self, Launcher, Line, Process},
     messages::{DEST, FromGuest, Inode, Job, Route, ToGuest},
     network,
+    probe::Echo,
     tunnel::Tunnel,
 };
 
 const KEY_LIFETIME: Duration = Duration::from_secs(30 * 86_400);
-/// A host that has not reached the sender by then is relayed, which works in any case.
-const DIRECT_TIMEOUT: Duration = Duration::from_secs(3);
 /// So many hosts get their turn to be the relay.
 const RELAYS_MAX: usize = 3;
 const PROGRESS_INTERVAL: Duration = Duration::from_millis(200);
-/// How long a guest may take to clean up while we watch. It goes on without us.
-const CLEANUP_TIMEOUT: Duration = Duration::from_secs(30);
 
 pub struct Config {
     pub launcher: Launcher,
@@ -66,6 +63,8 @@ pub struct Config {
     pub source_name: Option<String>,
     /// The content is not the source as it lies on the disk, nor a part of that.
     pub alters_source: bool,
+    /// The content may lack some of the source's files.
+    pub filters_source: bool,
 }
 
 /// The guests of one send. Call [`Self::prepare`], send to them, and then [`Self::commit`] and [`Self::close`].
@@ -126,6 +125,7 @@ impl Guests {
             source_name: config.source_name.clone(),
             source_inode: config.source.as_ref().and_then(|(path, _)| Inode::of(path)),
             alters_source: config.alters_source,
+            filters_source: config.filters_source,
         };
         Ok(Self {
             hosts: config.launcher.names().into_iter().map(|name| (name, Host::default())).collect(),
@@ -145,7 +145,7 @@ impl Guests {
     pub async fn prepare(&mut self, mut show: impl FnMut(Preparation)) -> Result<()> {
         let hosts = self.hosts.len();
         let waiting = RefCell::new(BTreeSet::from_iter(self.hosts.keys().cloned()));
-        let route = self.briefing.direct_route();
+        let route = self.briefing.direct_route()?;
         let each = self.hosts.iter_mut().map(async |(name, host)| {
             let result = host.prepare(name, &self.briefing, &route).await;
             host.settle(result);
@@ -216,7 +216,7 @@ impl Guests {
             tries_caller: false,
             hosts: listening.hosts,
             port: listening.port,
-            timeout: PATIENCE,
+            echo: Some(listening.echo),
             is_relayed: true,
         };
         // A host behind a firewall of its own would still reach itself, so it joins only after another has.
@@ -308,15 +308,18 @@ impl Guests {
         join_all(each).await;
     }
 
-    /// Returns once the guests have cleaned up.
-    pub async fn close(&mut self) {
+    /// Returns once the guests have cleaned up, or false if that takes too long.
+    pub async fn close(&mut self) -> bool {
         let lines = self.hosts.values_mut().filter_map(|host| host.line.take());
-        let _ = timeout(CLEANUP_TIMEOUT, join_all(lines.map(Line::close))).await;
+        let closing =
+            timeout(self.briefing.config.launcher.cleanup_timeout(), join_all(lines.map(Line::close)));
+        let has_finished = closing.await.is_ok();
         if let Some(Relay { tunnel, mut child, .. }) = self.relay.take() {
             drop(tunnel);
             let _ = timeout(Duration::from_secs(1), child.wait()).await;
         }
         self.briefing.config.launcher.close().await;
+        has_finished
     }
 
     /// Gives the state of a send a target for each host, also for those that have fetched nothing.
@@ -378,7 +381,7 @@ impl Briefing {
         Ok(Some(*self.source_id.get_or_try_init(hash).await?))
     }
 
-    fn direct_route(&self) -> Route {
+    fn direct_route(&self) -> Result<Route> {
         let Config { advertise, network, relay, .. } = &self.config;
         let hosts = match (advertise, network) {
             _ if *relay => Vec::new(),
@@ -386,9 +389,15 @@ impl Briefing {
             (None, Some(network)) => Vec::from_iter(network.own_address().map(|address| address.to_string())),
             (None, None) => Vec::from_iter(network::own_addresses().iter().map(ToString::to_string)),
         };
-        let tries_caller = !relay && advertise.is_none() && network.is_none();
-        let timeout = if hosts.is_empty() && !tries_caller { Duration::ZERO } else { DIRECT_TIMEOUT };
-        Route { tries_caller, hosts, port: self.tracker.port(), timeout, is_relayed: false }
+        // Whoever names a port may have opened only that one.
+        let is_probed = advertise.as_ref().is_none_or(|(_, port)| *port == 0);
+        Ok(Route {
+            tries_caller: !relay && advertise.is_none() && network.is_none(),
+            hosts,
+            port: self.tracker.port(),
+            echo: is_probed.then(Echo::start).transpose().context("cannot open a socket")?,
+            is_relayed: false,
+        })
     }
 }
 

@@ -48,6 +48,10 @@ fn names(folder: &Path) -> Vec<String> {
     names
 }
 
+fn copy(cluster: &Cluster, from: &str, to: &str) {
+    cluster.start(Command::new("cp").args(["-a", from, to]).current_dir(cluster.path(""))).wait().ok();
+}
+
 fn set_mode(path: &Path, mode: u32) {
     fs::set_permissions(path, Permissions::from_mode(mode)).unwrap();
 }
@@ -76,6 +80,12 @@ fn paths_mean_what_they_mean_to_scp() {
     send(&cluster, "tree --ssh a --dest link").wait().ok();
     assert_eq!(names(&cluster.path("a/tree")), ["data"]);
     assert_eq!(names(&cluster.path("a/elsewhere")), ["data"]);
+    symlink("elsewhere/later", cluster.path("a/dangling")).unwrap();
+    send(&cluster, "data --ssh a --dest dangling --update").wait().ok();
+    assert!(cluster.path("a/dangling").is_symlink() && cluster.read("a/elsewhere/later") == Some(bytes));
+    send(&cluster, "tree --ssh a --dest link").wait().fails(1, "--force to replace only the symlink");
+    let home = format!("tree --ssh a --update --dest {}/", cluster.path("a").display());
+    send(&cluster, &home).wait().fails(1, "is your home folder");
     send(&cluster, "data --ssh a --dest ~no-such-user/x")
         .wait()
         .fails(1, "there is no user \"no-such-user\"");
@@ -193,8 +203,9 @@ fn an_update_changes_nothing_if_the_hosts_own_files_are_in_the_way() {
     symlink("../../outside", cluster.path("b/tree/linked")).unwrap();
     let state = || ["a/tree", "b/tree", "outside"].map(|path| snapshot(&cluster.path(path)));
     let before = state();
-    let refused =
-        send(&cluster, "tree --ssh a,b --update").wait().fails(1, "add --force to delete it: 10 B in 1 file");
+    let refused = send(&cluster, "tree --ssh a,b --update")
+        .wait()
+        .fails(1, "add --force to delete it: 10 B in 1 file. What has arrived stays in");
     refused.fails(1, "linked is a symlink, and in the source it is a folder");
     assert_eq!(state(), before);
     send(&cluster, "tree --ssh a,b --update --force").wait().ok();
@@ -241,14 +252,7 @@ fn an_update_needs_no_room_for_unchanged_files_and_crosses_mounts() {
     let cluster = hosts(&format!("unshare -m sh -c '{mounts} && sh && cp -a $HOME/tree $HOME/result'"));
     cluster.file("tree/large", 4 * MIB);
     cluster.file("tree/inner/changed", 10);
-    assert!(
-        Command::new("cp")
-            .args(["-a", "tree", "a/old"])
-            .current_dir(cluster.path(""))
-            .status()
-            .unwrap()
-            .success()
-    );
+    copy(&cluster, "tree", "a/old");
     cluster.file("tree/inner/changed", 20);
     cluster.file("a/inner/changed", 10);
     fs::create_dir(cluster.path("a/tree")).unwrap();
@@ -257,6 +261,26 @@ fn an_update_needs_no_room_for_unchanged_files_and_crosses_mounts() {
     wait_until("the result is copied out", || {
         cluster.path("a/result").exists() && snapshot(&cluster.path("a/result")) == wanted
     });
+}
+
+#[test]
+fn hosts_with_a_shared_home_each_fill_their_own_disk() {
+    let cluster = hosts("env HOME=$HOME/../home sh");
+    cluster.file("tree/data", 10);
+    cluster.file("home/mount/.keep", 0);
+    if !has_mounts() {
+        return;
+    }
+    // Only `a` has a disk of its own there, and it comes second.
+    let script = fs::read_to_string(cluster.path("login")).unwrap().replace(
+        "exec env",
+        "[ $host = b ] || until ls $HOME/../home/.strew-get-*/claim-*/b >/dev/null 2>&1; do sleep 0.05; done; exec \
+         unshare -m sh -c '[ $0 = b ] || mount --bind $HOME $HOME/../home/mount; exec \"$@\"' $host env",
+    );
+    fs::write(cluster.path("login"), script).unwrap();
+    send(&cluster, "tree --ssh a,b --dest mount --update").wait().ok();
+    assert_eq!(names(&cluster.path("a")), ["data"]);
+    assert_eq!(names(&cluster.path("home/mount")), [".keep", "data"]);
 }
 
 #[test]
@@ -297,6 +321,12 @@ fn owners_and_groups_are_those_that_scp_would_give() {
         (rights("a/plain/sub"), rights("a/plain/sub/data")),
         ((NOBODY, OTHER, true), (NOBODY, OTHER, false))
     );
+
+    // A colleague's folder, in which nothing differs, is left alone.
+    copy(&cluster, "tree/sub", "a/project/theirs");
+    copy(&cluster, "tree/sub", "tree/theirs");
+    send(&cluster, "tree --ssh a --dest project --update").wait().ok();
+    assert_eq!(rights("a/project/theirs/data").0, 0);
 
     for (path, line) in [("b/tree/sub/data", "tree --update"), ("b/data", "tree/sub/data --force")] {
         cluster.file(path, 20);

@@ -5,7 +5,10 @@ use std::fs;
 use serde_json::json;
 
 use super::Site;
-use crate::cluster::{column, snapshot, wait_until};
+use crate::{
+    cluster::{column, snapshot, wait_until},
+    network::HUB,
+};
 
 const DROP_UDP: &str =
     "table inet t { chain c { type filter hook input priority 0; iifname != lo meta l4proto udp drop; }; }";
@@ -62,7 +65,7 @@ fn content_crosses_ssh_once_if_udp_does_not_reach_the_sender() {
     let mut bytes = cluster.file("tree/large", SIZE);
     cluster.file("tree/small", 100);
     let sent = site.send("tree --ssh cn[1-3]", "disk/tree").wait().ok();
-    assert!(sent.stderr.contains("UDP from cn1 does not reach this machine"));
+    assert!(sent.stderr.contains("No UDP passes between cn1 and this machine"));
     let first = sent_bytes();
     assert!((SIZE..SIZE * 3 / 2).contains(&first), "{first}");
 
@@ -75,6 +78,21 @@ fn content_crosses_ssh_once_if_udp_does_not_reach_the_sender() {
         assert_eq!(site.left(host), ["tree"]);
         wait_until("the relay has left", || site.guests(host).is_empty());
     }
+}
+
+#[test]
+fn hosts_that_let_only_answers_in_from_the_sender_are_relayed() {
+    let Some(site) = Site::new(&[true; 2]) else { return };
+    let bytes = site.cluster.file("data", 1000);
+    let rule =
+        format!("type filter hook input priority 0; ip saddr {HUB} meta l4proto udp ct state new drop;");
+    site.network.run("cn2", &format!("echo 'table inet t {{ chain c {{ {rule} }}; }}' | nft -f -"));
+    let sent = site.send("data --ssh cn[1-2]", "disk/data").wait().ok();
+    assert!(sent.stderr.contains("No UDP passes between cn2 and this machine"));
+    assert!(
+        site.cluster.read("cn1/disk/data") == Some(bytes.clone())
+            && site.cluster.read("cn2/disk/data") == Some(bytes)
+    );
 }
 
 #[test]

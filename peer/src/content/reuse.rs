@@ -227,12 +227,18 @@ impl Reuse {
         }
     }
 
-    /// The file at the same path in what is being updated, if it has the same size.
-    fn outdated_small(&self, entry: &Entry) -> Option<(Original<'_>, Id)> {
-        let Item::Small { size: size @ 1.., id, .. } = entry.item else { return None };
-        let files =
-            self.outdated.as_deref().filter(|files| files.file_size(&entry.path) == Some(size.into()))?;
-        Some((Original { start: 0, files, path: entry.path.to_vec().into(), offset: 0 }, id))
+    /// For an update, the small files at this one's path that have its size: the one that an interrupted update has
+    /// fetched, and the one that is to be updated.
+    fn at_same_path<'a>(
+        &'a self,
+        content: &'a Content,
+        entry: &'a Entry,
+    ) -> impl Iterator<Item = Original<'a>> {
+        let own = content.files.as_deref().filter(|_| self.outdated.is_some() && !self.old_trees.is_empty());
+        let size = entry.packed_bytes() as u64;
+        let places = own.into_iter().chain(self.outdated.as_deref());
+        let alike = places.filter(move |files| size > 0 && files.file_size(&entry.path) == Some(size));
+        alike.map(|files| Original { start: 0, files, path: (*entry.path).into(), offset: 0 })
     }
 
     /// A block without bytes is always at hand.
@@ -246,15 +252,16 @@ impl Reuse {
                     || bases.iter().any(|base| base.unchanged_shift().is_some_and(|shift| shift != 0))
             }
             Shape::Pack(entries) => {
-                let is_at_hand = |entry| self.small(entry).is_some() || self.outdated_small(entry).is_some();
+                let is_at_hand =
+                    |entry| self.small(entry).is_some() || self.at_same_path(content, entry).next().is_some();
                 expected.len == 0 || entries.iter().any(is_at_hand)
             }
         }
     }
 
-    fn small(&self, entry: &Entry) -> Option<(Spot, Id)> {
+    fn small(&self, entry: &Entry) -> Option<Spot> {
         let Item::Small { size: 1.., id, .. } = entry.item else { return None };
-        Some((*self.files.get(&id)?, id))
+        self.files.get(&id).copied()
     }
 
     fn likeliest(&self, expected: &Expected) -> Option<Spot> {
@@ -348,21 +355,17 @@ impl Reuse {
         }
     }
 
-    /// Where this node may have a small file: in another copy, in what is being updated, or else in an earlier pack of
-    /// this content.
-    fn small_original<'a>(&'a self, content: &'a Content, entry: &Entry) -> Option<(Original<'a>, Id)> {
-        if let Some((spot, id)) = self.small(entry) {
-            return Some((self.original(spot, 0), id));
-        }
-        if let Some(found) = self.outdated_small(entry) {
-            return Some(found);
+    /// Where this node has a small file: in another copy, or else in an earlier pack of this content.
+    fn small_original<'a>(&'a self, content: &'a Content, entry: &Entry) -> Option<Original<'a>> {
+        if let Some(spot) = self.small(entry) {
+            return Some(self.original(spot, 0));
         }
         let Item::Small { id, .. } = entry.item else { return None };
         let first = lock(&self.firsts).of_file(id);
         let (files, first) = written_block(content, first?)?;
         let is_equal = |other: &&Entry| matches!(other.item, Item::Small { id: other, .. } if other == id);
         let path = first.entries().iter().find(is_equal)?.path.to_vec().into();
-        Some((Original { start: 0, files, path, offset: 0 }, id))
+        Some(Original { start: 0, files, path, offset: 0 })
     }
 
     /// The files that are at hand are written, and only the others will be asked for.
@@ -377,14 +380,19 @@ impl Reuse {
             for (position, entry) in (0..=u16::MAX).zip(expected.entries()) {
                 let room = &mut buffer.as_mut()[len..len + entry.packed_bytes()];
                 if !room.is_empty() {
-                    let original = self.small_original(content, entry).filter(|(original, id)| {
-                        original.read(room) && (!is_wary || blake3::hash(room) == id.0)
+                    let by_id = std::iter::once_with(|| self.small_original(content, entry)).flatten();
+                    let original = self.at_same_path(content, entry).chain(by_id).find(|original| {
+                        let is_right = |bytes: &[u8]| matches!(entry.item, Item::Small { id, .. } if blake3::hash(bytes) == id.0);
+                        original.read(room) && (!is_wary || is_right(room))
                     });
-                    let Some((original, _)) = original else {
+                    let Some(original) = original else {
                         missing.push(position);
                         continue;
                     };
-                    if room.len() >= REFLINK_BYTES_MIN || original.is_in(self.outdated.as_ref()) {
+                    let is_in_place = original.is_in(content.files.as_ref()) && *original.path == *entry.path;
+                    if room.len() >= REFLINK_BYTES_MIN && !is_in_place
+                        || original.is_in(self.outdated.as_ref())
+                    {
                         originals.push(Original { start: len, ..original });
                     }
                 }

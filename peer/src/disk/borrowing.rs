@@ -2,6 +2,7 @@
 //! no writing. Those files are a user's, and in use: nothing is ever written to them.
 
 use std::{
+    collections::HashSet,
     io,
     sync::{
         Arc, Mutex, MutexGuard,
@@ -19,18 +20,20 @@ use super::{Access, ContentFiles, FileKind, OpenFile, sparse};
 
 const COPY_BYTES: usize = 1 << 20;
 
+type Paths = HashSet<Box<[u8]>>;
+
 /// The file or the folder that a content is to update.
 pub(super) struct Lender {
     files: Arc<ContentFiles>,
-    /// Held while a file is linked, opened for writing, or replaced by a copy.
-    changing: Mutex<()>,
+    /// The paths of the borrowed files. It is held while a file is linked, opened for writing, or replaced.
+    borrowed: Mutex<Paths>,
     /// Bytes that had been verified have been copied since, and may have been edited in between.
     has_copied: AtomicBool,
 }
 
 impl Lender {
     pub fn new(files: Arc<ContentFiles>) -> Self {
-        Self { files, changing: Mutex::default(), has_copied: AtomicBool::new(false) }
+        Self { files, borrowed: Mutex::default(), has_copied: AtomicBool::new(false) }
     }
 }
 
@@ -48,42 +51,47 @@ impl ContentFiles {
             Item::Large { mode, size } => (mode, size),
             _ => return false,
         };
-        let link = |outdated: &ContentFiles| {
-            let found = outdated.entry(path)?.stat(b"")?;
+        let Some(Lender { files, borrowed, .. }) = &self.lender else { return false };
+        let link = || {
+            let found = files.entry(path)?.stat(b"")?;
             let is_alike = found.kind == FileKind::File
                 && (found.mode, found.size) == (mode, size)
                 && time.is_none_or(|time| is_same_time(found.modified, time));
             if !is_alike {
-                return Err(io::ErrorKind::NotFound.into());
+                return Ok(false);
             }
-            let link = || outdated.root.hard_link(path, &*self.root, path);
-            link().or_else(|_| self.make_folders_for(path).and_then(|()| link()))
+            let mut borrowed = lock(borrowed);
+            let link = || files.root.hard_link(path, &*self.root, path);
+            link().or_else(|_| self.make_folders_for(path).and_then(|()| link()))?;
+            borrowed.insert(path.to_vec().into());
+            // Where links are not counted, an update that resumes would take the file for its own.
+            if self.root.stat(path)?.links == 1 {
+                self.root.remove_file(path)?;
+                borrowed.remove(&**path);
+            }
+            io::Result::Ok(borrowed.contains(&**path))
         };
-        self.lender.as_ref().is_some_and(|lender| {
-            let _changing = lock(&lender.changing);
-            link(&lender.files).is_ok()
-        })
+        link().unwrap_or(false)
     }
 
     pub fn is_borrowed(&self, path: &[u8]) -> bool {
-        self.lender.is_some()
-            && self.root.stat(path).is_ok_and(|stat| stat.kind == FileKind::File && stat.links > 1)
+        self.lender.as_ref().is_some_and(|lender| lock(&lender.borrowed).contains(path))
     }
 
     /// A file may be opened for writing while the guard is held. If it is borrowed, it has turned out to differ, and a
     /// copy takes its place.
-    pub(super) fn stop_borrowing(&self, path: &[u8]) -> io::Result<Option<MutexGuard<'_, ()>>> {
+    pub(super) fn stop_borrowing(&self, path: &[u8]) -> io::Result<Option<MutexGuard<'_, Paths>>> {
         let Some(lender) = &self.lender else { return Ok(None) };
-        let changing = lock(&lender.changing);
-        if !self.is_borrowed(path) {
-            return Ok(Some(changing));
+        let mut borrowed = lock(&lender.borrowed);
+        if borrowed.contains(path) {
+            lender.has_copied.store(true, Relaxed);
+            // The path must lead to the verified blocks all along, since they are being served.
+            let staged = format!(".strew-{:016x}", u64::from_le_bytes(signing::random())).into_bytes();
+            copy(&*self.entry(path)?, &*self.root.open(&staged, Access::Write)?)?;
+            self.root.rename(&staged, &*self.root, path, true)?;
+            borrowed.remove(path);
         }
-        lender.has_copied.store(true, Relaxed);
-        // The path must lead to the verified blocks all along, since they are being served.
-        let staged = format!(".strew-{:016x}", u64::from_le_bytes(signing::random())).into_bytes();
-        copy(&*self.entry(path)?, &*self.root.open(&staged, Access::Write)?)?;
-        self.root.rename(&staged, &*self.root, path, true)?;
-        Ok(Some(changing))
+        Ok(Some(borrowed))
     }
 
     /// Whether all must be read again before it counts as verified.

@@ -285,8 +285,9 @@ impl ContentFiles {
             let Item::Small { mode, .. } = entry.item else { continue };
             let original = originals.iter().find(|original| original.start == range.start);
             let bytes = &block.bytes()[range];
+            // A small file is borrowed only once it has been verified.
             if self.is_borrowed(&entry.path) {
-                self.root.remove_file(&entry.path)?;
+                continue;
             }
             let is_unchanged =
                 bytes.is_empty() || original.is_some_and(|original| original.is_in(self.outdated()));

@@ -4,18 +4,22 @@
 use std::{
     fs::{self, DirBuilder, File, Metadata, Permissions},
     io,
-    os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt, lchown, symlink},
+    os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt, symlink},
     path::{Path, PathBuf},
 };
 
 use anyhow::{Context, Result, bail};
 use rustix::{
     fs::{Access, AtFlags, CWD, Timespec, Timestamps, UTIME_OMIT},
-    process::{getegid, geteuid},
+    process::geteuid,
 };
 use strew_client::internal::{SCRATCH_PREFIX, Scratch, holds_own_folder};
 
-use super::{cannot_write, occupant::Tally, owners};
+use super::{
+    cannot_write,
+    occupant::Tally,
+    owners::{self, Heritage},
+};
 
 /// Beyond this many folders, one sync of the whole file system is cheaper than one for each.
 const SINGLE_SYNCS_MAX: usize = 128;
@@ -36,11 +40,10 @@ struct Folder {
 }
 
 /// Nothing changes if something is in the way.
-pub fn merge(fetched: &Path, dest: &Path, force: bool) -> Result<()> {
+pub fn merge(fetched: &Path, dest: &Path, workspace: &Path, force: bool) -> Result<()> {
     let folders = plan(fetched, dest, force)?;
-    let fetched_group =
-        owners::passed_on_group(&fetched.parent().and_then(Path::parent).unwrap_or(fetched).metadata()?);
-    let applied = folders.iter().try_for_each(|folder| folder.apply(fetched_group));
+    let inherited = Heritage::of(workspace)?;
+    let applied = folders.iter().try_for_each(|folder| folder.apply(&inherited, force));
     // This goes backwards, since a folder's mode may shut us out of it.
     for (position, folder) in folders.iter().enumerate().rev() {
         folder.finish(position > 0);
@@ -79,7 +82,12 @@ impl Folder {
             let entry = entry?;
             let path = self.path.join(entry.file_name());
             let new = entry.metadata()?;
-            let old = self.exists.then(|| path.symlink_metadata().ok()).flatten();
+            let old = match self.exists.then(|| path.symlink_metadata()).transpose() {
+                Err(error) if error.kind() == io::ErrorKind::NotFound => None,
+                found => found.with_context(|| {
+                    format!("nothing has changed, since it cannot read {}", path.display())
+                })?,
+            };
             if let Some(old) = &old {
                 check_replaceable(&path, old, &new, force)?;
             }
@@ -99,20 +107,21 @@ impl Folder {
         Ok(inner)
     }
 
-    /// `fetched_group` is what the workspace has passed on.
-    fn apply(&self, fetched_group: Option<u32>) -> Result<()> {
-        let found = self.open().with_context(|| cannot_write(&self.path))?;
-        let group = owners::passed_on_group(&found);
-        let new_group = (group != fetched_group).then(|| group.unwrap_or(getegid().as_raw()));
+    /// `inherited` is what the fetched files have from the workspace.
+    fn apply(&self, inherited: &Heritage, force: bool) -> Result<()> {
+        self.open().with_context(|| cannot_write(&self.path))?;
+        let due = Heritage::of(&self.path)?;
         for name in &self.changed {
             let path = self.path.join(name);
-            put(&self.fetched.join(name), &path, new_group).with_context(|| cannot_write(&path))?;
+            let fetched = self.fetched.join(name);
+            put(&fetched, &path, force, || due.give(&fetched, inherited))
+                .with_context(|| cannot_write(&path))?;
         }
         Ok(())
     }
 
     /// Makes the folder, or makes it writable if it must be.
-    fn open(&self) -> io::Result<Metadata> {
+    fn open(&self) -> io::Result<()> {
         if !self.exists {
             if self.path.symlink_metadata().is_ok() {
                 fs::remove_file(&self.path)?;
@@ -123,7 +132,7 @@ impl Folder {
         if self.is_written && found.mode() & OWNER_RIGHTS != OWNER_RIGHTS {
             let _ = fs::set_permissions(&self.path, Permissions::from_mode(found.mode() | OWNER_RIGHTS));
         }
-        Ok(found)
+        Ok(())
     }
 
     /// Another user's folder keeps its mode and its time.
@@ -161,35 +170,39 @@ fn check_replaceable(path: &Path, old: &Metadata, new: &Metadata, force: bool) -
     Ok(())
 }
 
-/// An unchanged file has been borrowed, and so is the very same.
+/// An unchanged file is the very same, unless it could not be borrowed: it may be another user's, or on another mount.
 fn is_same(path: &Path, old: &Metadata, fetched: &Path, new: &Metadata) -> bool {
     if old.is_symlink() && new.is_symlink() {
         return old.modified().ok() == new.modified().ok()
             && path.read_link().ok() == fetched.read_link().ok();
     }
+    let looks = |found: &Metadata| (found.mode(), found.len(), found.mtime());
+    let hash =
+        |path: &Path| io::Result::Ok(blake3::Hasher::new().update_reader(File::open(path)?)?.finalize());
     (old.dev(), old.ino()) == (new.dev(), new.ino())
+        || looks(old) == looks(new)
+            && [0, new.mtime_nsec()].contains(&old.mtime_nsec())
+            && hash(path).is_ok_and(|old| hash(fetched).is_ok_and(|new| old == new))
 }
 
-/// `group` is for a new file, if it does not have the right one yet.
-fn put(fetched: &Path, path: &Path, group: Option<u32>) -> io::Result<()> {
+/// `fit` makes a new file as if it had been made in its folder, and says whether it could.
+fn put(fetched: &Path, path: &Path, force: bool, fit: impl FnOnce() -> bool) -> io::Result<()> {
     let old = path.symlink_metadata().ok();
     if old.as_ref().is_some_and(Metadata::is_dir) {
-        strew_peer::delete(path)?;
+        if force { strew_peer::delete(path) } else { fs::remove_dir(path) }?;
     }
-    let old = old.filter(Metadata::is_file);
+    let replaces_file = old.is_some_and(|old| old.is_file());
     let take_over = |new: &Path| {
-        if let Some(old) = &old {
-            owners::copy(old, new);
-        }
+        owners::copy(path, new);
         fs::rename(new, path)
     };
-    if old.is_some() || group.is_none() || lchown(fetched, None, group).is_ok() {
+    if replaces_file || fit() {
         match take_over(fetched) {
             Err(error) if error.kind() == io::ErrorKind::CrossesDevices => {}
             moved => return moved,
         }
     }
-    // Only a file that is made in this folder lies on its file system, and gets a group that we are not in.
+    // Only a file that is made in this folder lies on its file system, and gets its ACL, or a group that we are not in.
     let scratch = Scratch::new(path.parent().unwrap_or(path), SCRATCH_PREFIX)?;
     let copy = scratch.path().join("new");
     let new = fetched.symlink_metadata()?;

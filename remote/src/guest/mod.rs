@@ -1,5 +1,6 @@
 //! A temporary peer on one host, from its job to its end.
 
+mod dest;
 mod inbox;
 mod merge;
 mod occupant;
@@ -8,9 +9,9 @@ pub(crate) mod workspace;
 
 use std::{
     fs::{self, Permissions},
-    net::SocketAddr,
+    net::{IpAddr, SocketAddr},
     os::unix::fs::PermissionsExt,
-    path::{Path, PathBuf},
+    path::Path,
     time::Duration,
 };
 
@@ -20,22 +21,23 @@ use strew_peer::{
     daemon::{Config, Daemon, Mode, Monitor},
     local::{Get, Held, Reply, Request},
 };
-use strew_protocol::{control::Wanted, manifest::Kind, name::Name};
-use strew_transport::{endpoint::Endpoint, keys::Key, session::PATIENCE};
+use strew_protocol::{control::Wanted, name::Name};
+use strew_transport::{keys::Key, session::PATIENCE};
 use tokio::{
     task::{JoinSet, spawn_blocking},
     time::{self, timeout},
 };
 
 use self::{
+    dest::Dest,
     inbox::{Inbox, say},
     occupant::Occupant,
     workspace::{Claim, Workspace},
 };
 use crate::{
     launch::Role,
-    messages::{DEST, FromGuest, Inode, Job, ToGuest},
-    network,
+    messages::{DEST, FromGuest, Job, ToGuest},
+    network, probe,
 };
 
 /// If the network is cut, standard input may never end.
@@ -49,7 +51,7 @@ struct Guest {
     job: Job,
     inbox: Inbox,
     /// The claim is made on a thread that may hang with its file system.
-    claiming: JoinSet<Result<Claim>>,
+    claiming: JoinSet<Result<(Dest, Claim)>>,
     workspace: Option<Workspace>,
     has_joined: bool,
 }
@@ -76,7 +78,13 @@ pub async fn run(role: Role, stop: impl Future<Output = String>) -> Result<()> {
         result = guest.work() => (result, false),
         why = &mut end => (Err(anyhow!(why)), true),
     };
-    say(&result.unwrap_or_else(|error| FromGuest::Failed(format!("{error:#}"))));
+    say(&result.unwrap_or_else(|error| match guest.workspace.as_ref().and_then(Workspace::resumable) {
+        Some(folder) => FromGuest::Failed(format!(
+            "{error:#}. What has arrived stays in {}, for the next --update",
+            folder.display()
+        )),
+        None => FromGuest::Failed(format!("{error:#}")),
+    }));
     // Other hosts on this file system may have yet to find the claim.
     if !is_stopped && !guest.has_joined && guest.workspace.is_some() {
         let _ = timeout(ORPHAN_TIMEOUT, end).await;
@@ -93,40 +101,35 @@ impl Guest {
         let (job, name) = (self.job.clone(), self.name.clone());
         self.claiming.spawn_blocking(move || claim(&job, &name));
         let claimed = timeout(CLAIM_TIMEOUT + Duration::from_secs(5), self.claiming.join_next()).await;
-        let path = match claimed
+        let (dest, claim) = claimed
             .context("the file system of the dest does not answer")?
-            .expect("it has been spawned")??
-        {
+            .expect("it has been spawned")??;
+        match claim {
             Claim::Source => return Ok(FromGuest::IsSource),
             Claim::Shared(owner) => return Ok(FromGuest::Shares(owner)),
-            Claim::Own(workspace) => self.workspace.insert(workspace).dest.clone(),
-        };
-        let Kind::File { mode } = self.job.kind else { return self.replace(&path).await };
-        let answer = self.replace(&path).await?;
-        if answer == FromGuest::Same
-            && self.job.update
-            && path.metadata()?.permissions().mode() & 0o777 != mode
-        {
-            fs::set_permissions(&path, Permissions::from_mode(mode)).with_context(|| cannot_write(&path))?;
+            Claim::Own(workspace) => self.workspace = Some(workspace),
         }
-        Ok(answer)
+        if self.job.update && dest.path.is_dir() {
+            let fetched = self.fetch(&dest.path).await?.path;
+            // From here on nothing is awaited, so no signal stops it halfway.
+            merge::merge(&fetched, &dest.path, &self.workspace().folder.clone(), self.job.force)?;
+            self.workspace().give_up_resuming();
+            return Ok(FromGuest::Done);
+        }
+        self.replace(dest).await
     }
 
-    async fn replace(&mut self, path: &Path) -> Result<FromGuest> {
-        let merges = self.job.update && path.is_dir();
-        let mut occupant = None;
-        if !merges {
-            let (path, job) = (path.to_owned(), self.job.clone());
-            occupant = spawn_blocking(move || Occupant::find(path, &job)).await?;
-        }
+    async fn replace(&mut self, dest: Dest) -> Result<FromGuest> {
+        let path = dest.path.clone();
+        let job = self.job.clone();
+        let mut occupant = spawn_blocking(move || Occupant::find(dest, &job)).await?;
         if let Some(occupant) = &mut occupant {
             let mut is_known_to_differ = true;
             if occupant.may_be_content {
                 say(&FromGuest::Occupied);
                 let (wanted, ()) = tokio::join!(self.inbox.id(), occupant.hash());
                 if wanted.is_some() && wanted == occupant.id {
-                    self.workspace().give_up_resuming();
-                    return Ok(FromGuest::Same);
+                    return self.keep(&path).map(|()| FromGuest::Same);
                 }
                 is_known_to_differ = wanted.is_some();
             }
@@ -134,20 +137,33 @@ impl Guest {
                 occupant.check_replaceable(&self.job)?;
             }
         }
-        let Held { about, path: fetched } = self.fetch(path).await?;
+        let Held { about, path: fetched } = self.fetch(&path).await?;
         // From here on nothing is awaited, so no signal stops it halfway.
-        if merges {
-            merge::merge(&fetched, path, self.job.force)?;
-        } else if occupant.as_ref().is_none_or(|occupant| occupant.id != Some(about.seal.id)) {
-            if let Some(occupant) = &occupant {
-                occupant.check_replaceable(&self.job)?;
+        match occupant {
+            Some(occupant) if occupant.id == Some(about.seal.id) => {
+                return self.keep(&path).map(|()| FromGuest::Done);
             }
-            owners::inherit(&fetched, path, &self.workspace().folder);
-            let replaces = self.job.force || self.job.update && matches!(self.job.kind, Kind::File { .. });
-            Target::exact(path, replaces, self.workspace().scratch()).publish(&fetched, &about)?;
+            Some(occupant) => occupant.check_replaceable(&self.job)?,
+            None => {}
+        }
+        let replaces = self.job.force || self.job.update && !self.job.is_tree();
+        let workspace = self.workspace();
+        let inner_path = fetched.strip_prefix(&workspace.folder)?;
+        workspace.give_up_resuming();
+        let fetched = workspace.folder.join(inner_path);
+        owners::inherit(&fetched, &path, &workspace.folder);
+        Target::exact(&path, replaces, workspace.scratch()).publish(&fetched, &about)?;
+        Ok(FromGuest::Done)
+    }
+
+    /// For a path that has the content's bytes. A file's id does not cover its mode.
+    fn keep(&mut self, path: &Path) -> Result<()> {
+        let mode = self.job.kind.mode();
+        if self.job.update && path.metadata()?.permissions().mode() & 0o777 != mode {
+            fs::set_permissions(path, Permissions::from_mode(mode)).with_context(|| cannot_write(path))?;
         }
         self.workspace().give_up_resuming();
-        Ok(FromGuest::Done)
+        Ok(())
     }
 
     fn workspace(&mut self) -> &mut Workspace {
@@ -165,7 +181,7 @@ impl Guest {
                     .with_context(|| format!("it has no address in {network}, from --network"))?,
             );
         }
-        let (tracker, is_relayed) = self.find_tracker(&key).await?;
+        let (tracker, is_relayed) = self.find_tracker(host).await;
         let zone = self.role.zone();
         let folder = self.workspace().folder.clone();
         let cluster = (key, tracker.to_string().parse()?);
@@ -208,19 +224,15 @@ impl Guest {
         held.context("the peer has stopped")?
     }
 
-    /// Also says whether the address is a relay's.
-    async fn find_tracker(&mut self, key: &Key) -> Result<(SocketAddr, bool)> {
-        let endpoint = Endpoint::client(key)?;
+    /// Also says whether the address is a relay's. `own` is this host's address in the chosen network.
+    async fn find_tracker(&mut self, own: Option<IpAddr>) -> (SocketAddr, bool) {
         say(&FromGuest::Ready);
         loop {
             let ToGuest::Join(route) = self.inbox.next().await else { continue };
             let caller = self.role.caller().filter(|_| route.tries_caller);
             let hosts = Vec::from_iter(caller.into_iter().chain(route.hosts));
-            if let Ok(address) =
-                timeout(route.timeout, network::find_tracker(&endpoint, &hosts, route.port)).await
-            {
-                endpoint.close().await;
-                return Ok((address, route.is_relayed));
+            if let Some(host) = probe::find(&hosts, route.echo, own).await {
+                return (SocketAddr::new(host, route.port), route.is_relayed);
             }
             say(&FromGuest::Unreachable { process: std::process::id() });
         }
@@ -228,28 +240,15 @@ impl Guest {
 }
 
 /// This call blocks.
-fn claim(job: &Job, name: &Name) -> Result<Claim> {
-    let path = follow(crate::path::resolve(job.path.as_ref(), None)?, job);
-    if job.source_inode.is_some() && Inode::of(&path) == job.source_inode {
-        if job.alters_source {
-            bail!("{} is the source itself there, which a send never changes", path.display());
-        }
-        return Ok(Claim::Source);
+fn claim(job: &Job, name: &Name) -> Result<(Dest, Claim)> {
+    let dest = Dest::find(job)?;
+    if dest.is_source(job)? {
+        return Ok((dest, Claim::Source));
     }
-    occupant::check_kind(&path, job)?;
-    Workspace::claim(&path, job, name, CLAIM_TIMEOUT).with_context(|| cannot_write(&path))
-}
-
-/// As scp does, a send goes where a symlink leads. Only `--force` alone replaces the link, and spares what it leads to.
-fn follow(path: PathBuf, job: &Job) -> PathBuf {
-    match path.canonicalize() {
-        Ok(target)
-            if path.is_symlink() && (job.update || !job.force && occupant::is_empty_folder(&target)) =>
-        {
-            target
-        }
-        _ => path,
-    }
+    dest.check_kind(job)?;
+    let claim =
+        Workspace::claim(&dest.path, job, name, CLAIM_TIMEOUT).with_context(|| cannot_write(&dest.path))?;
+    Ok((dest, claim))
 }
 
 fn cannot_write(path: &Path) -> String {

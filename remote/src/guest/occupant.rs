@@ -3,21 +3,22 @@
 use std::{
     fmt, fs,
     os::unix::ffi::OsStrExt,
-    path::{Path, PathBuf},
+    path::Path,
     time::{Duration, Instant},
 };
 
 use anyhow::{Result, bail};
 use strew_client::internal::{SCRATCH_PREFIX, holds_own_folder, id_at};
-use strew_protocol::{hash::Id, manifest::Kind, units};
+use strew_protocol::{hash::Id, units};
 
+use super::dest::Dest;
 use crate::messages::Job;
 
 /// A folder that was named by mistake may take hours to count.
 const COUNTING_TIME_MAX: Duration = Duration::from_secs(3);
 
 pub struct Occupant {
-    path: PathBuf,
+    dest: Dest,
     tally: Tally,
     /// It has the content's kind and size.
     pub may_be_content: bool,
@@ -35,69 +36,53 @@ pub struct Tally {
 
 impl Occupant {
     /// An empty folder is no occupant. This call blocks.
-    pub fn find(path: PathBuf, job: &Job) -> Option<Self> {
-        let found = path.symlink_metadata().ok()?;
-        if found.is_dir() && is_empty_folder(&path) {
+    pub fn find(dest: Dest, job: &Job) -> Option<Self> {
+        let found = dest.path.symlink_metadata().ok()?;
+        if found.is_dir() && is_empty(&dest.path) {
             return None;
         }
-        let is_alike = if is_tree(job) { path.is_dir() } else { found.is_file() };
-        let tally = Tally::of(&path, job.size.filter(|_| is_alike).unwrap_or(0));
+        let is_alike = if job.is_tree() { found.is_dir() } else { found.is_file() };
+        let tally = Tally::of(&dest.path, job.size.filter(|_| is_alike).unwrap_or(0));
         let may_be_content = is_alike && job.size.is_none_or(|size| size == tally.bytes);
-        Some(Self { path, tally, may_be_content, id: None })
+        Some(Self { dest, tally, may_be_content, id: None })
     }
 
     pub async fn hash(&mut self) {
-        let path = self.path.clone();
+        let path = self.dest.path.clone();
         self.id = tokio::task::spawn_blocking(move || id_at(&path).ok()).await.ok().flatten();
     }
 
     /// For an occupant that is not the content. The gentlest way out is offered first.
     pub fn check_replaceable(&self, job: &Job) -> Result<()> {
-        let Self { path, tally, .. } = self;
-        let shown = path.display();
+        let Self { dest, tally, .. } = self;
+        let shown = dest.shown().display();
+        let is_folder = dest.path.is_dir() && !dest.path.is_symlink();
         let update = "add --update to send only what differs";
-        if path.is_dir() {
-            let gently = format!("{update} and keep the host's own files, or {}", name_inside(path, job));
-            if !path.is_symlink() && holds_own_folder(path) {
-                bail!("{shown} holds your home or working folder, and is never replaced; {gently}");
-            }
-            if !job.force && path.is_symlink() {
-                bail!(
-                    "{shown} is a symlink to something else; {gently}; or add --force to replace only the symlink"
-                );
-            }
-            if !job.force {
-                bail!(
-                    "{shown} exists and is something else; {gently}; or add --force to delete all of it: {tally}"
-                );
-            }
-        } else if !job.force && is_tree(job) {
-            bail!(
-                "{shown} exists and is not a folder; name another path, or add --force to delete it: {tally}"
-            );
-        } else if !job.force && !job.update {
-            bail!(
-                "{shown} exists and is something else; {update}, or name another path; or add --force to delete it: {tally}"
-            );
+        let (what, gently) = match (is_folder, job.is_tree()) {
+            (true, _) => (
+                "something else",
+                format!("{update} and keep the host's own files, or {}", dest.advise_inside(job)),
+            ),
+            (false, true) => ("not a folder", "name another path".into()),
+            (false, false) if job.update => return Ok(()),
+            (false, false) => ("something else", format!("{update}, or name another path")),
+        };
+        if is_folder && dest.link.is_none() && holds_own_folder(&dest.path) {
+            bail!("{shown} holds your home or working folder, and is never replaced; {gently}");
         }
-        Ok(())
+        if job.force {
+            return Ok(());
+        }
+        let by_force = match dest.link {
+            Some(_) if !job.update => "replace only the symlink that leads there".into(),
+            _ => format!("delete all of it: {tally}"),
+        };
+        bail!("{shown} exists and is {what}; {gently}; or add --force to {by_force}")
     }
 }
 
-/// No flag lets a file take the place of a folder, nor anything that of a device. A symlink to a folder is a folder to
-/// its user.
-pub fn check_kind(path: &Path, job: &Job) -> Result<()> {
-    if path.is_dir() && !is_tree(job) {
-        bail!("{} exists and is not a file; {}", path.display(), name_inside(path, job));
-    }
-    if path.symlink_metadata().is_ok_and(|found| !(found.is_file() || found.is_dir() || found.is_symlink())) {
-        bail!("{} exists and is not a file; name another path", path.display());
-    }
-    Ok(())
-}
-
-pub fn is_empty_folder(path: &Path) -> bool {
-    fs::read_dir(path)
+fn is_empty(folder: &Path) -> bool {
+    fs::read_dir(folder)
         .is_ok_and(|mut entries| entries.all(|entry| entry.is_ok_and(|entry| is_scratch(&entry))))
 }
 
@@ -105,19 +90,10 @@ fn is_scratch(entry: &fs::DirEntry) -> bool {
     entry.file_name().as_bytes().starts_with(SCRATCH_PREFIX.as_bytes())
 }
 
-fn is_tree(job: &Job) -> bool {
-    matches!(job.kind, Kind::Tree { .. })
-}
-
-fn name_inside(folder: &Path, job: &Job) -> String {
-    let example = job.source_name.as_ref().map(|name| format!(", such as {}", folder.join(name).display()));
-    format!("name a path inside it{}", example.unwrap_or_default())
-}
-
 impl Tally {
     /// It is exact if it has no more than `exact_bytes`. This call blocks.
     pub fn of(path: &Path, exact_bytes: u64) -> Self {
-        if !path.is_dir() {
+        if !path.is_dir() || path.is_symlink() {
             return Self {
                 files: 1,
                 bytes: path.symlink_metadata().map_or(0, |found| found.len()),

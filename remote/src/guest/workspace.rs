@@ -25,7 +25,7 @@ use std::{
 use anyhow::{Result, bail};
 use rustix::process::geteuid;
 use strew_client::internal::{SCRATCH_PREFIX, Scratch};
-use strew_protocol::{dest::STORE_FOLDER, name::Name};
+use strew_protocol::{dest::STORE_FOLDER, name::Name, signing};
 
 use crate::messages::Job;
 
@@ -45,9 +45,8 @@ pub enum Claim {
 pub struct Workspace {
     pub dest: PathBuf,
     pub folder: PathBuf,
-    is_resumable: bool,
-    /// Keeps other updates of the dest out.
-    _lock: Option<File>,
+    /// An update has it for as long as it may be resumed. It keeps other updates of the dest out.
+    lock: Option<File>,
     made: MadeFolders,
 }
 
@@ -72,34 +71,12 @@ fn resumable_name(dest: &Path) -> String {
 impl Workspace {
     pub fn claim(dest: &Path, job: &Job, host: &Name, time: Duration) -> Result<Claim> {
         let deadline = Instant::now() + time;
-        let name = if job.update { resumable_name(dest) } else { passing_name(job.token) };
         let mut made = MadeFolders { dest: dest.into(), count: 0 };
         while Instant::now() < deadline {
             made.make()?;
-            let mut attempt = || {
-                let folder = find_or_make(dest, &name)?;
-                made.write_marks(&folder)?;
-                if let Some(owner) = find_owner(&folder.join(format!("claim-{}", job.token)), host, deadline)?
-                {
-                    return Ok(Claim::Shared(owner));
-                }
-                let lock = job.update.then(|| lock(&folder, deadline)).transpose()?;
-                let made = MadeFolders { dest: dest.into(), count: std::mem::take(&mut made.count) };
-                io::Result::Ok(Claim::Own(Self {
-                    dest: dest.into(),
-                    folder,
-                    is_resumable: job.update,
-                    _lock: lock,
-                    made,
-                }))
-            };
-            match attempt() {
+            match Self::try_claim(dest, job, host, &mut made, deadline) {
                 // Its last user has deleted the folder meanwhile.
-                Err(error)
-                    if matches!(
-                        error.kind(),
-                        io::ErrorKind::NotFound | io::ErrorKind::StaleNetworkFileHandle
-                    ) && dest.parent().is_some_and(is_usable) => {}
+                Err(error) if has_vanished(&error) && dest.parent().is_some_and(is_usable) => {}
                 claim => return Ok(claim?),
             }
             thread::sleep(RETRY_INTERVAL);
@@ -107,36 +84,72 @@ impl Workspace {
         bail!("its folder keeps vanishing")
     }
 
-    /// Whoever gets this may delete the workspace.
-    pub fn scratch(&self) -> Scratch {
-        Scratch::adopt(self.folder.clone())
+    fn try_claim(
+        dest: &Path,
+        job: &Job,
+        host: &Name,
+        made: &mut MadeFolders,
+        deadline: Instant,
+    ) -> io::Result<Claim> {
+        let name = if job.update { resumable_name(dest) } else { passing_name(job.token) };
+        let folder = find_or_make(dest, &name)?;
+        let mut claim = || {
+            made.write_marks(&folder)?;
+            if let Some(owner) = find_owner(&folder.join(format!("claim-{}", job.token)), host, deadline)? {
+                return Ok(Claim::Shared(owner));
+            }
+            Ok(Claim::Own(Self {
+                lock: job.update.then(|| lock(&folder, deadline)).transpose()?,
+                dest: dest.into(),
+                folder: folder.clone(),
+                made: MadeFolders { dest: dest.into(), count: std::mem::take(&mut made.count) },
+            }))
+        };
+        claim().inspect_err(|error| {
+            if !has_vanished(error) && error.kind() != io::ErrorKind::ResourceBusy && !has_content(&folder) {
+                let _ = strew_peer::delete(&folder);
+            }
+        })
     }
 
-    /// The dest has the content, so nothing that an update has left is needed any more, here or from an earlier send.
+    /// Where an update's blocks stay if it ends now.
+    pub fn resumable(&self) -> Option<&Path> {
+        (self.lock.is_some() && has_content(&self.folder)).then_some(&self.folder)
+    }
+
+    /// Nothing that an update has left is needed any more, here or from an earlier send. The workspace may move.
     pub fn give_up_resuming(&mut self) {
-        if std::mem::take(&mut self.is_resumable) {
+        if let Some(lock) = self.lock.take() {
+            self.folder = retire(&self.folder, lock);
             return;
         }
         let name = resumable_name(&self.dest);
         for folder in [self.dest.with_file_name(&name), self.dest.join(&name)] {
             if check_own(&folder).is_ok()
-                && let Ok(_lock) = lock(&folder, Instant::now())
+                && let Ok(lock) = lock(&folder, Instant::now())
             {
-                let _ = strew_peer::delete(&folder);
+                let _ = strew_peer::delete(&retire(&folder, lock));
             }
         }
+    }
+
+    /// Whoever gets this may delete the workspace.
+    pub fn scratch(&self) -> Scratch {
+        assert!(self.lock.is_none(), "an update gives up resuming first");
+        Scratch::adopt(self.folder.clone())
     }
 }
 
 impl Drop for Workspace {
     fn drop(&mut self) {
-        // The store has one file of its own.
-        let has_content =
-            || fs::read_dir(self.folder.join(STORE_FOLDER)).is_ok_and(|names| names.count() > 1);
-        if !(self.is_resumable && has_content()) {
-            self.made.read_marks(&self.folder);
-            self.scratch().clear();
+        if self.resumable().is_some() {
+            return;
         }
+        if let Some(lock) = self.lock.take() {
+            self.folder = retire(&self.folder, lock);
+        }
+        self.made.read_marks(&self.folder);
+        drop(self.scratch());
     }
 }
 
@@ -167,6 +180,27 @@ impl Drop for MadeFolders {
     }
 }
 
+/// NFS cannot delete a folder with an open file in it. So it first gets out of the next update's way, and is then unlocked.
+fn retire(folder: &Path, lock: File) -> PathBuf {
+    let retired = folder.with_file_name(random_name());
+    let moved = fs::rename(folder, &retired);
+    drop(lock);
+    moved.map_or_else(|_| folder.into(), |()| retired)
+}
+
+fn random_name() -> String {
+    passing_name(u64::from_le_bytes(signing::random()))
+}
+
+/// The store has one file of its own.
+fn has_content(folder: &Path) -> bool {
+    fs::read_dir(folder.join(STORE_FOLDER)).is_ok_and(|names| names.count() > 1)
+}
+
+fn has_vanished(error: &io::Error) -> bool {
+    matches!(error.kind(), io::ErrorKind::NotFound | io::ErrorKind::StaleNetworkFileHandle)
+}
+
 /// In `/proc`, for one, nothing can be made, and the error says that the folder is missing.
 fn is_usable(folder: &Path) -> bool {
     !folder.exists() || Scratch::new(folder, SCRATCH_PREFIX).is_ok()
@@ -176,18 +210,19 @@ fn is_usable(folder: &Path) -> bool {
 fn find_or_make(dest: &Path, name: &str) -> io::Result<PathBuf> {
     let beside = dest.with_file_name(name);
     let inside = dest.join(name);
-    let is_folder = dest.is_dir() && !dest.is_symlink();
-    if is_folder && inside.symlink_metadata().is_ok() {
-        return check_own(&inside).map(|()| inside);
+    let Some(found) = dest.symlink_metadata().ok().filter(fs::Metadata::is_dir) else { return make(beside) };
+    // A mount may be this host's own, although the folder around it is shared.
+    if inside.symlink_metadata().is_ok() || found.dev() != dest.parent().unwrap_or(dest).metadata()?.dev() {
+        return make(inside);
     }
     // What is made in the dest gets its group, its ACL and its quota. If that cannot move out, nothing could move in.
-    if is_folder
-        && beside.symlink_metadata().is_err()
-        && let Ok(made) = Scratch::new(dest, SCRATCH_PREFIX)
-        && fs::rename(made.path(), &beside).is_err()
-        && beside.symlink_metadata().is_err()
-    {
-        return make(inside);
+    if let Ok(mut made) = Scratch::new(dest, SCRATCH_PREFIX) {
+        if made.move_into(dest.parent().unwrap_or(dest)).is_err() {
+            return make(inside);
+        }
+        if beside.symlink_metadata().is_err() {
+            let _ = fs::rename(made.path(), &beside);
+        }
     }
     make(beside)
 }
@@ -235,7 +270,9 @@ fn lock(folder: &Path, deadline: Instant) -> io::Result<File> {
             Ok(()) if path.metadata()?.ino() == file.metadata()?.ino() => return Ok(file),
             Ok(()) => return Err(io::ErrorKind::NotFound.into()),
             Err(TryLockError::WouldBlock) if Instant::now() < deadline => thread::sleep(RETRY_INTERVAL),
-            Err(TryLockError::WouldBlock) => return Err(io::Error::other("another send is updating it")),
+            Err(TryLockError::WouldBlock) => {
+                return Err(io::Error::new(io::ErrorKind::ResourceBusy, "another send is updating it"));
+            }
             Err(TryLockError::Error(error)) => return Err(error),
         }
     }

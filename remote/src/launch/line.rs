@@ -75,7 +75,9 @@ impl Line {
     /// Returns once the guest has cleaned up.
     pub async fn close(mut self) {
         self.send(ToGuest::Leave);
-        while self.answers.recv().await.is_some_and(|answer| answer != FromGuest::Left) {}
+        while let Ok(Some(answer)) = timeout(SILENCE_TIMEOUT, self.answers.recv()).await
+            && answer != FromGuest::Left
+        {}
     }
 }
 

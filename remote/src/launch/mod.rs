@@ -71,6 +71,11 @@ impl Launcher {
         }
     }
 
+    /// How long to wait for guests that clean up. Through ssh they go on without us, but a job step ends with its srun.
+    pub(crate) fn cleanup_timeout(&self) -> Duration {
+        Duration::from_secs(if matches!(self, Self::Ssh(_)) { 30 } else { 600 })
+    }
+
     /// All lines must have been dropped.
     pub(crate) async fn close(&self) {
         let (Self::Ssh(Ssh { readers, .. }) | Self::Slurm(Slurm { readers, .. })) = self;

@@ -164,15 +164,15 @@ impl Ssh {
         Path::new(&self.command[0]).ends_with("ssh")
     }
 
-    /// What is said of one host goes before what is said of all, and so wins.
+    /// What is said of one host must win over what is said of all. A new ssh takes the first value, and an old one the last.
     fn command(&self, Login { user, port, .. }: &Login) -> Command {
         let user = user.iter().flat_map(|user| ["-l".into(), user.clone()]);
-        let port = port.iter().flat_map(|port| ["-p".into(), port.to_string()]);
-        let mut words = self.command.clone();
-        let place = if self.is_openssh() { 1 } else { words.len() };
-        words.splice(place..place, user.chain(port));
-        let mut command = Command::new(&words[0]);
-        command.args(&words[1..]);
+        let own = Vec::from_iter(user.chain(port.iter().flat_map(|port| ["-p".into(), port.to_string()])));
+        let mut command = Command::new(&self.command[0]);
+        if self.is_openssh() {
+            command.args(&own);
+        }
+        command.args(&self.command[1..]).args(&own);
         command
     }
 

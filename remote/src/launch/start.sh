@@ -14,8 +14,7 @@
       0 | "$(id -u)") is_strew /proc/self/fd/3 && say ready && exec /proc/self/fd/3 $role ;;
     esac
   fi
-  say missing "$(uname -sm)"
-  [ "$may_ship" = true ] && read -r size || exit 0
+  [ "$may_ship" = true ] || { say missing "$(uname -sm)" && exit 0; }
 
   trap 'rm -rf "$folder"' EXIT
   trap 'exit 1' HUP INT TERM PIPE
@@ -32,6 +31,8 @@
   # Without a name, it cannot be left behind.
   exec 3<"$folder/strew" 4>"$folder/strew"
   rm -rf "$folder"
+  say missing "$(uname -sm)"
+  read -r size || exit 0
   said=$({ head -c "$size" | gzip -d >&4; } 2>&1) || fail "it cannot take a copy of strew: $said"
   exec 4>&-
   said=$(/proc/self/fd/3 --version 2>&1 </dev/null) || fail "this binary does not run there; use the portable one: $said"

@@ -6,9 +6,9 @@
 mod window;
 
 use std::{
-    collections::{HashMap, hash_map::Entry},
+    collections::{HashMap, HashSet, hash_map::Entry},
     io,
-    net::{Ipv4Addr, Ipv6Addr, SocketAddr},
+    net::{Ipv4Addr, SocketAddr},
     sync::{Arc, Mutex},
     time::{Duration, Instant},
 };
@@ -16,7 +16,6 @@ use std::{
 use anyhow::{Context, Result, bail};
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
-use socket2::{Domain, Socket, Type};
 use strew_protocol::{frame, lock};
 use strew_transport::{frames::FrameReader, quic::PACKET_BYTES_MAX, session::canonical};
 use tokio::{
@@ -27,12 +26,16 @@ use tokio::{
 };
 
 use self::window::Window;
-use crate::{Network, launch::Role, network};
+use crate::{
+    Network,
+    launch::Role,
+    network::{self, bind},
+    probe::Echo,
+};
 
 const FRAME_BYTES_MAX: usize = 64 << 10;
 /// What is read or written at once.
 const BATCH_BYTES: usize = 256 << 10;
-const SOCKET_BUFFER_BYTES: usize = 4 << 20;
 /// Packets that wait for the line. More are dropped, and so are those that have waited too long: QUIC then slows down.
 const QUEUED_PACKETS_MAX: usize = 4096;
 const QUEUE_TIME_MAX: Duration = Duration::from_millis(250);
@@ -51,6 +54,7 @@ struct Start {
 pub(crate) struct Listening {
     pub hosts: Vec<String>,
     pub port: u16,
+    pub echo: Echo,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -84,6 +88,8 @@ struct Shared {
     tracker: SocketAddr,
     /// By the server that each stands for.
     entrances: Mutex<HashMap<SocketAddr, Arc<UdpSocket>>>,
+    /// Those that have come in at an entrance. Nothing goes out of one to any other client.
+    flows: Mutex<HashSet<Flow>>,
     /// The tracker's packets pass those of blocks, or a slow line would look like a dead node.
     urgent: mpsc::Sender<Packet>,
     bulk: mpsc::Sender<(Instant, Packet)>,
@@ -97,8 +103,7 @@ pub async fn relay(role: Role) -> Result<()> {
     let mut reader =
         FrameReader::new(BufReader::with_capacity(BATCH_BYTES, tokio::io::stdin()), FRAME_BYTES_MAX);
     let Start { tracker, network } = reader.next().await.context("only `strew send` runs this")?;
-    let entrance =
-        bind((Ipv6Addr::UNSPECIFIED, 0).into()).or_else(|_| bind((Ipv4Addr::UNSPECIFIED, 0).into()))?;
+    let entrance = network::bind_any()?;
     let hosts = match network {
         Some(network) => Vec::from_iter(network.own_address()),
         None => Vec::from_iter(role.called_address().into_iter().chain(network::own_addresses())),
@@ -106,6 +111,7 @@ pub async fn relay(role: Role) -> Result<()> {
     let listening = Listening {
         hosts: hosts.iter().map(ToString::to_string).collect(),
         port: entrance.local_addr()?.port(),
+        echo: Echo::start()?,
     };
     let mut writer = tokio::io::stdout();
     greet(&mut writer, &listening).await?;
@@ -141,6 +147,7 @@ impl Tunnel {
         let shared = Arc::new(Shared {
             tracker,
             entrances: Mutex::default(),
+            flows: Mutex::default(),
             urgent: urgent_tx,
             bulk: bulk_tx,
             taken_here: watch::Sender::new(0),
@@ -196,6 +203,9 @@ impl Shared {
             // An error only tells of a packet that was refused.
             let Ok((len, from)) = socket.recv_from(&mut buffer).await else { continue };
             let packet = Packet { flow: flow_of(from), is_to_server, bytes: ByteBuf::from(&buffer[..len]) };
+            if is_to_server && lock(&self.flows).len() < FLOWS_MAX {
+                lock(&self.flows).insert(packet.flow);
+            }
             if packet.flow.server == self.tracker {
                 let _ = self.urgent.try_send(packet);
             } else {
@@ -222,7 +232,7 @@ impl Shared {
             self.taken_here.send_modify(|taken| *taken += bytes.len() as u64);
             if !is_to_server {
                 let entrance = lock(&self.entrances).get(&flow.server).cloned();
-                if let Some(entrance) = entrance {
+                if let Some(entrance) = entrance.filter(|_| lock(&self.flows).contains(&flow)) {
                     let _ = entrance.send_to(&bytes, flow.client).await;
                 }
                 continue;
@@ -298,16 +308,4 @@ async fn connect(server: SocketAddr) -> io::Result<Arc<UdpSocket>> {
     socket.connect(server).await?;
     socket.writable().await?;
     Ok(socket.into())
-}
-
-fn bind(address: SocketAddr) -> io::Result<UdpSocket> {
-    let socket = Socket::new(Domain::for_address(address), Type::DGRAM, None)?;
-    if address.is_ipv6() {
-        socket.set_only_v6(false)?;
-    }
-    socket.set_recv_buffer_size(SOCKET_BUFFER_BYTES)?;
-    socket.set_send_buffer_size(SOCKET_BUFFER_BYTES)?;
-    socket.set_nonblocking(true)?;
-    socket.bind(&address.into())?;
-    UdpSocket::from_std(socket.into())
 }

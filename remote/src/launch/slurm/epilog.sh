@@ -1,5 +1,5 @@
 # Slurm runs this after a guest has ended. It clears away what one that was killed could not; see guest/workspace.rs.
-for folder in "${STREW_GUEST_DEST%/*}" "$STREW_GUEST_DEST" "$STREW_GUEST_DEST/.."; do
+for folder in "${STREW_GUEST_DEST%/*}" "$STREW_GUEST_DEST" "$(dirname "$(realpath -m "$STREW_GUEST_DEST")")"; do
   workspace=$folder/$STREW_GUEST_WORKSPACE
   [ -O "$workspace" ] && [ ! -L "$workspace" ] && [ -e "$workspace/claim-$STREW_GUEST_TOKEN/$SLURMD_NODENAME" ] || continue
   made=("$workspace"/made-*)

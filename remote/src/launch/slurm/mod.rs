@@ -206,9 +206,17 @@ impl Slurm {
         command.args(component.het_group.map(|group| format!("--het-group={group}")));
         command.args(OPTIONS);
         command.arg(format!("--nodes={}", nodes.len())).arg(format!("--ntasks={}", nodes.len()));
-        command.arg(format!("--nodelist={}", name::fold(nodes)));
+        command.arg(format!("--nodelist={}", node_list(nodes)));
         command
     }
+}
+
+/// Before version 23, Slurm takes no text after a range.
+fn node_list(nodes: &BTreeSet<Name>) -> String {
+    let (numbered, others): (Vec<_>, Vec<_>) =
+        nodes.iter().partition(|node| node.as_str().ends_with(|c: char| c.is_ascii_digit()));
+    let ranges = Some(name::fold(numbered)).filter(|ranges| !ranges.is_empty());
+    Vec::from_iter(ranges.into_iter().chain(others.into_iter().map(Name::to_string))).join(",")
 }
 
 /// The switch or the block next to the node. `address` is like `core.leaf3.cn17`, and `pattern` like `switch.switch.node`.
@@ -221,6 +229,14 @@ pub fn zone(address: &str, pattern: &str) -> Option<Name> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn only_names_that_end_in_a_number_are_folded() {
+        assert_eq!(
+            node_list(&name::expand_list("gpu[1-2]-ib,cn[01-03]").unwrap()),
+            "cn[01-03],gpu1-ib,gpu2-ib"
+        );
+    }
 
     #[test]
     fn the_zone_is_the_nearest_switch() {

@@ -23,6 +23,8 @@ use crate::{
 
 /// srun sends the binary to each node itself. It is given up on if it is slower than this, in bytes per second.
 const SHIPPING_RATE_MIN: f64 = 250e3;
+/// A site's prolog may check each node before the job's first step.
+const LAUNCH_TIMEOUT: Duration = Duration::from_secs(600);
 /// srun names the nodes that have failed one after another.
 const BLAME_TIME: Duration = Duration::from_millis(200);
 
@@ -64,7 +66,7 @@ impl Step {
         ships: bool,
     ) -> Result<BTreeMap<Name, Greeting>, Failures> {
         let Process { input, output, errors, .. } = &mut self.process;
-        let mut greetings = self.tasks.greetings(output, errors, nodes, LOGIN_TIMEOUT).await?;
+        let mut greetings = self.tasks.greetings(output, errors, nodes, LAUNCH_TIMEOUT).await?;
         let missing = greetings.iter().filter(|(_, greeting)| **greeting == Greeting::Missing);
         let missing = BTreeSet::from_iter(missing.map(|(node, _)| node.clone()));
         if !ships || missing.is_empty() {

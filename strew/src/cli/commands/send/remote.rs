@@ -86,6 +86,7 @@ pub async fn run(args: args::Send, json: bool) -> Result<Outcome> {
         source: (!opened.plan.spooled).then_some((args.source.clone(), args.walk_options()?)),
         source_name: opened.last_name(&args.source).ok().map(|name| name.to_string()),
         alters_source: args.chmod.is_some() || args.follow_links,
+        filters_source: !args.include.is_empty() || !args.exclude.is_empty(),
     };
     let Opened { input, plan, pinned } = opened;
     let commit = pinned.map(|pinned| pinned.commit);
@@ -103,7 +104,9 @@ pub async fn run(args: args::Send, json: bool) -> Result<Outcome> {
     };
     let result = work.await;
     tokio::select! {
-        () = guests.close() => {}
+        has_finished = guests.close() => if !has_finished {
+            output::note("warning: some hosts have not finished deleting the folder .strew-get-* beside the dest");
+        },
         _ = stop_signal(None)? => {}
     }
     result?;
@@ -126,7 +129,7 @@ async fn deliver(
     };
     if let Some(relay) = guests.relay().filter(|_| !args.remote.relay) {
         output::note(&format!(
-            "UDP from {relay} does not reach this machine, so the content goes through that host."
+            "No UDP passes between {relay} and this machine, so the content goes through that host."
         ));
     }
     let sent = super::send_by(detours, config, input, timeout).await?;
