@@ -351,6 +351,7 @@ impl Guests {
             seal,
             read_bytes: seal.map_or(sent.read_bytes, |seal| seal.size),
             version: None,
+            would_gain_by_tcp: false,
             ..sent
         }
     }

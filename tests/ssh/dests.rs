@@ -7,7 +7,10 @@ use std::{
     process::Command,
 };
 
-use rustix::process::{Signal, geteuid};
+use rustix::{
+    fs::{XattrFlags, getxattr, setxattr},
+    process::{Signal, geteuid},
+};
 use serde_json::Value;
 
 use crate::{
@@ -281,6 +284,38 @@ fn hosts_with_a_shared_home_each_fill_their_own_disk() {
     send(&cluster, "tree --ssh a,b --dest mount --update").wait().ok();
     assert_eq!(names(&cluster.path("a")), ["data"]);
     assert_eq!(names(&cluster.path("home/mount")), [".keep", "data"]);
+}
+
+#[test]
+fn acls_are_those_that_scp_would_give() {
+    const ACCESS: &str = "system.posix_acl_access";
+    // The owner, one more user, the group, the mask and the others, as Linux stores them.
+    let acl_for = |user: u32| {
+        let entries =
+            [(1_u16, 7_u16, u32::MAX), (2, 4, user), (4, 5, u32::MAX), (16, 5, u32::MAX), (32, 5, u32::MAX)];
+        let entries = entries.map(|(tag, rights, id)| {
+            [&tag.to_le_bytes()[..], &rights.to_le_bytes(), &id.to_le_bytes()].concat()
+        });
+        [2_u32.to_le_bytes().to_vec(), entries.concat()].concat()
+    };
+    let cluster = hosts("sh");
+    for path in ["tree/old", "tree/new", "tree/sub/new", "a/tree/old", "a/tree/sub/own"] {
+        cluster.file(path, 10);
+    }
+    for (path, name, user) in
+        [("old", ACCESS, 11), ("", "system.posix_acl_default", 22), ("sub", "system.posix_acl_default", 33)]
+    {
+        if setxattr(cluster.path("a/tree").join(path), name, &acl_for(user), XattrFlags::empty()).is_err() {
+            return skip("a file system with ACLs");
+        }
+    }
+    send(&cluster, "tree --ssh a --update").wait().ok();
+    let named_user = |path: &str| {
+        let mut acl = [0; 44];
+        getxattr(cluster.path("a/tree").join(path), ACCESS, &mut acl).unwrap();
+        acl[16]
+    };
+    assert_eq!(["old", "new", "sub/new"].map(named_user), [11, 22, 33]);
 }
 
 #[test]

@@ -74,7 +74,7 @@ impl Store {
             None if creates => make_and_enter(&*root, STORE_FOLDER)?,
             None => return Err(io::ErrorKind::NotFound.into()),
         };
-        let store = OpenStore { volume: &*self.volume, root, folder, outdated: None };
+        let store = OpenStore { volume: &*self.volume, root, folder, store: self };
         let file = store.open_format_file()?;
         if !file.try_lock()? {
             let why =

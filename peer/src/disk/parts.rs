@@ -24,7 +24,7 @@ impl OpenStore<'_> {
             false => (forebears.into_iter().max_by_key(|&name| self.disk_bytes(name)), Vec::new()),
         };
         // A tree may be able to borrow all of the files that it updates.
-        let lender = self.outdated.filter(|outdated| outdated.is_tree());
+        let lender = self.store.outdated.as_ref().filter(|outdated| outdated.is_tree());
         let bytes_at_hand = || {
             let in_parts: u64 = old_trees.iter().chain(&old_file).map(|&name| self.disk_bytes(name)).sum();
             in_parts + lender.map_or(0, |lender| disk_bytes(&*lender.root, b"."))
@@ -32,7 +32,7 @@ impl OpenStore<'_> {
         self.check_room(&create, bytes_at_hand)?;
         let mut files =
             self.make_part(&create, old_file).map_err(|error| self.failed_with_size(&error, create.size))?;
-        files.lender = self.outdated.cloned().map(Lender::new);
+        files.lender = self.store.outdated.clone().map(Lender::new);
         let open = |name: &CopyName| ContentFiles::open(&*self.folder, &name.content()).ok();
         Ok(Done::Created { files: Arc::new(files), old_trees: old_trees.iter().filter_map(open).collect() })
     }
@@ -83,7 +83,8 @@ impl OpenStore<'_> {
             return Ok(());
         };
         let root = self.volume.path().display();
-        Err(DiskError::NoRoom(format!("{root} has {lack}; make room there, or use `strew rm`")))
+        let or_remove = if self.store.is_permanent { ", or use `strew rm`" } else { "" };
+        Err(DiskError::NoRoom(format!("{root} has {lack}; make room there{or_remove}")))
     }
 
     fn disk_bytes(&self, name: CopyName) -> u64 {

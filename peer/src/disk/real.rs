@@ -117,7 +117,7 @@ fn make_public(folder: &fs::File) -> io::Result<()> {
 }
 
 fn has_default_acl(folder: &fs::File) -> bool {
-    sys::fgetxattr(folder, DEFAULT_ACL, &mut [0_u8; 0][..]).is_ok_and(|len| len > 0)
+    sys::fgetxattr_query(folder, DEFAULT_ACL).is_ok()
 }
 
 fn open_with(folder: &fs::File, path: &[u8], flags: OFlags) -> io::Result<fs::File> {

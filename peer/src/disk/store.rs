@@ -59,7 +59,7 @@ pub(super) struct OpenStore<'a> {
     pub volume: &'a dyn Volume,
     pub root: File,
     pub folder: File,
-    pub outdated: Option<&'a Arc<ContentFiles>>,
+    pub store: &'a Store,
 }
 
 impl Place {
@@ -144,8 +144,12 @@ impl Store {
             let root = self.volume.open()?;
             let folder = root.open(STORE_FOLDER.as_bytes(), Access::Folder)?;
             let is_claimed = folder.stat(FORMAT_FILE)?.is_same_file(&claim.stat);
-            let outdated = self.outdated.as_ref();
-            io::Result::Ok(is_claimed.then_some(OpenStore { volume: &*self.volume, root, folder, outdated }))
+            io::Result::Ok(is_claimed.then_some(OpenStore {
+                volume: &*self.volume,
+                root,
+                folder,
+                store: self,
+            }))
         };
         match open() {
             Ok(store) => store.ok_or(DiskError::Moved),

@@ -10,10 +10,13 @@ use std::{
 };
 
 use rustix::{
+    buffer::spare_capacity,
     fs::{XattrFlags, lgetxattr, lsetxattr},
     process::getegid,
 };
 
+/// As in Linux.
+const ACL_BYTES_MAX: usize = 64 << 10;
 const SETGID: u32 = 0o2000;
 const ACCESS_ACL: &str = "system.posix_acl_access";
 const DEFAULT_ACL: &str = "system.posix_acl_default";
@@ -73,7 +76,7 @@ pub fn copy(old: &Path, new: &Path) {
 }
 
 fn read_acl(path: &Path, name: &str) -> Option<Vec<u8>> {
-    let mut acl = vec![0; lgetxattr(path, name, &mut [0_u8; 0][..]).ok()?];
-    lgetxattr(path, name, &mut acl[..]).ok()?;
+    let mut acl = Vec::with_capacity(ACL_BYTES_MAX);
+    lgetxattr(path, name, spare_capacity(&mut acl)).ok()?;
     Some(acl)
 }
