@@ -338,7 +338,7 @@ impl Guests {
             if let Some((position, own)) = fetched.get(name) {
                 target.seconds = own.seconds;
                 target.summary = own.summary;
-                limits.extend(sent.limits.get(position).map(|limit| (targets.len(), limit.clone())));
+                limits.extend(sent.limits.get(position).map(|limit| (targets.len(), *limit)));
             } else if matches!(host.state, Some(FromGuest::Same | FromGuest::IsSource)) {
                 target.summary.reused_bytes = job.size.unwrap_or(0);
             }

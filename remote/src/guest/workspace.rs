@@ -1,7 +1,7 @@
 //! The hidden folder that a guest fetches into. It lies on the dest's own file system, so that a rename ends the job.
 //!
-//! Hosts that share that file system find the same folder, and leave the work to the first of them. Slurm's epilog
-//! (`launch/slurm/epilog.sh`) relies on these names in it:
+//! Hosts that share that file system find the same folder, and leave the work to the first of them. The script
+//! `launch/slurm/sweep.sh` relies on these names in it:
 //!
 //! | Name | Says |
 //! |---|---|

@@ -109,6 +109,11 @@ impl Output {
 }
 
 impl Errors {
+    /// For when the process has ended. Cancel-safe.
+    pub async fn late_line(&mut self) -> Option<String> {
+        timeout(LAST_WORDS_TIMEOUT, self.lines.recv()).await.ok()?
+    }
+
     /// Why the process has ended.
     pub async fn last_words(&mut self) -> String {
         let _ = timeout(LAST_WORDS_TIMEOUT, async { while self.lines.recv().await.is_some() {} }).await;

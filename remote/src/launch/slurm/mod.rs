@@ -54,7 +54,6 @@ const KEPT_VARIABLES: [&str; 7] = [
 const LAUNCHES_MAX: usize = 8;
 
 pub struct Slurm {
-    job: String,
     /// A heterogeneous job has several, and each needs a step of its own.
     components: Vec<Component>,
     /// Each is taken by its host.
@@ -62,7 +61,9 @@ pub struct Slurm {
     pub(super) readers: Readers,
 }
 
+#[derive(Clone)]
 struct Component {
+    job_id: String,
     het_group: Option<usize>,
     nodes: BTreeSet<Name>,
 }
@@ -82,13 +83,13 @@ impl Slurm {
             })?;
             let nodes = name::expand_list(&list).with_context(|| format!("cannot read {source}"))?;
             ensure!(!nodes.is_empty(), "{source} is empty");
-            Ok(Component { het_group, nodes })
+            Ok(Component { job_id: job.clone(), het_group, nodes })
         };
         let components = match variable("SLURM_HET_SIZE").and_then(|size| size.parse().ok()) {
             Some(size) => (0..size).map(Some).map(component).collect::<Result<_>>()?,
             None => vec![component(None)?],
         };
-        let mut slurm = Self { job, components, lines: OnceCell::new(), readers: Readers::default() };
+        let mut slurm = Self { components, lines: OnceCell::new(), readers: Readers::default() };
         let mut seen = BTreeSet::new();
         for component in &mut slurm.components {
             component.nodes.retain(|node| seen.insert(node.clone()));
@@ -120,7 +121,7 @@ impl Slurm {
             if nodes.is_empty() {
                 return results;
             }
-            let mut step = match Process::spawn(self.guest_command(component, &nodes, job, may_ship)) {
+            let mut step = match Process::spawn(component.guest_command(&nodes, may_ship)) {
                 Ok(process) => Step::new(process),
                 Err(error) => {
                     results.extend(nodes.into_iter().map(|node| (node, Err(format!("{error:#}")))));
@@ -146,7 +147,8 @@ impl Slurm {
                     ready.push(node);
                 }
             }
-            let (lines, reader) = step.into_lines(ready);
+            let (component, job) = (component.clone(), job.clone());
+            let (lines, reader) = step.into_lines(ready, move |killed| component.sweep_command(killed, &job));
             results.extend(lines.into_iter().map(|(node, line)| (node, Ok(line))));
             self.readers.spawn(reader);
             may_ship = true;
@@ -158,8 +160,7 @@ impl Slurm {
 
     pub(super) async fn start_relay(&self, name: &Name, known: &Path) -> Result<Process> {
         let component = self.components.iter().find(|component| component.nodes.contains(name));
-        let mut command =
-            self.srun(component.expect("it is a node of the job"), &BTreeSet::from([name.clone()]));
+        let mut command = component.expect("it is a node of the job").srun(&BTreeSet::from([name.clone()]));
         // Otherwise Slurm holds back what does not end in a line end.
         command.arg("--unbuffered");
         command.args(["/bin/sh", "-c", &script::text(Role { is_slurm: true, is_relay: true }, known, true)]);
@@ -168,32 +169,29 @@ impl Slurm {
             timeout(LOGIN_TIMEOUT, process.greeting()).await.context("its job step does not start")??;
         process.until_ready(greeting).await
     }
+}
 
-    fn guest_command(
-        &self,
-        component: &Component,
-        nodes: &BTreeSet<Name>,
-        job: &Job,
-        may_ship: bool,
-    ) -> Command {
-        let mut command = self.srun(component, nodes);
-        command.arg("--label");
-        // What an update has fetched is meant to stay.
-        if !job.update {
-            // Slurm takes only a program's path for an epilog, and a shipped binary has none. bash takes the code from here.
-            command.arg("--task-epilog=/bin/bash");
-            command.env("BASH_ENV", r#"$(eval "$STREW_GUEST_EPILOG" >/dev/null 2>&1)"#);
-            command.env("STREW_GUEST_EPILOG", include_str!("epilog.sh"));
-            command.env("STREW_GUEST_DEST", &job.path);
-            command.env("STREW_GUEST_WORKSPACE", workspace::passing_name(job.token));
-            command.env("STREW_GUEST_TOKEN", job.token.to_string());
-        }
+impl Component {
+    fn guest_command(&self, nodes: &BTreeSet<Name>, may_ship: bool) -> Command {
         let role = Role { is_slurm: true, is_relay: false };
-        command.args(["/bin/sh", "-c", &script::text(role, &own_binary(), may_ship)]);
+        let mut command = self.srun(nodes);
+        command.args(["--label", "/bin/sh", "-c", &script::text(role, &own_binary(), may_ship)]);
         command
     }
 
-    fn srun(&self, component: &Component, nodes: &BTreeSet<Name>) -> Command {
+    /// Cleans up after guests that have been killed outright, as by `scancel JOB.STEP`. The end of a job warns them first.
+    /// A task epilog could do this, but would add a second to every send.
+    fn sweep_command(&self, nodes: &BTreeSet<Name>, job: &Job) -> Option<Command> {
+        let mut command = self.srun(nodes);
+        command.env("STREW_GUEST_DEST", &job.path);
+        command.env("STREW_GUEST_WORKSPACE", workspace::passing_name(job.token));
+        command.env("STREW_GUEST_TOKEN", job.token.to_string());
+        command.args(["/bin/sh", "-c", include_str!("sweep.sh")]);
+        // What an update has fetched is meant to stay.
+        (!job.update).then_some(command)
+    }
+
+    fn srun(&self, nodes: &BTreeSet<Name>) -> Command {
         let mut command = Command::new("srun");
         for name in env::vars_os().filter_map(|(name, _)| name.into_string().ok()) {
             if (name.starts_with("SLURM") || name.starts_with("SRUN_"))
@@ -202,8 +200,8 @@ impl Slurm {
                 command.env_remove(name);
             }
         }
-        command.env("SLURM_JOB_ID", &self.job);
-        command.args(component.het_group.map(|group| format!("--het-group={group}")));
+        command.env("SLURM_JOB_ID", &self.job_id);
+        command.args(self.het_group.map(|group| format!("--het-group={group}")));
         command.args(OPTIONS);
         command.arg(format!("--nodes={}", nodes.len())).arg(format!("--ntasks={}", nodes.len()));
         command.arg(format!("--nodelist={}", node_list(nodes)));

@@ -8,6 +8,8 @@ use std::{
 use strew_protocol::name::{self, Name};
 use tokio::{
     io::AsyncWriteExt,
+    process::Command,
+    task::JoinSet,
     time::{self, Instant},
 };
 
@@ -27,6 +29,8 @@ const SHIPPING_RATE_MIN: f64 = 250e3;
 const LAUNCH_TIMEOUT: Duration = Duration::from_secs(600);
 /// srun names the nodes that have failed one after another.
 const BLAME_TIME: Duration = Duration::from_millis(200);
+
+const LAUNCH_FAILURE: &str = "failed on node ";
 
 pub struct Step {
     process: Process,
@@ -88,8 +92,12 @@ impl Step {
         Ok(greetings)
     }
 
-    /// The lines work for as long as the future runs.
-    pub fn into_lines(self, nodes: Vec<Name>) -> (Vec<(Name, Line)>, impl Future<Output = ()>) {
+    /// The lines work for as long as the future runs. `sweep` gives a command that cleans up after killed guests.
+    pub fn into_lines(
+        self,
+        nodes: Vec<Name>,
+        sweep: impl Fn(&BTreeSet<Name>) -> Option<Command>,
+    ) -> (Vec<(Name, Line)>, impl Future<Output = ()>) {
         let Self { process: Process { mut child, input, mut output, mut errors }, mut tasks } = self;
         let orders = write_orders(input);
         let mut lines = Vec::new();
@@ -100,28 +108,45 @@ impl Step {
             lines.push((node, line));
         }
         let reader = async move {
-            loop {
-                match tasks.next(&mut output, &mut errors).await {
-                    Event::Greeting(..) => {}
+            let mut sweeps = JoinSet::new();
+            let mut is_over = false;
+            while !is_over {
+                let (nodes, why) = match tasks.next(&mut output, &mut errors).await {
+                    Event::Greeting(..) => continue,
                     Event::Answer(node, answer) => {
+                        let has_left = answer == FromGuest::Left;
                         if let Some(answers) = listeners.get(&node) {
                             answers.add(answer);
                         }
-                    }
-                    Event::Failure(nodes, why) => {
-                        for answers in nodes.iter().filter_map(|node| listeners.remove(node)) {
-                            answers.add(FromGuest::Failed(why.clone()));
+                        if has_left {
+                            listeners.remove(&node);
                         }
+                        continue;
                     }
+                    Event::Failure(nodes, why) => (nodes, why),
                     Event::End(why) => {
-                        for answers in listeners.into_values() {
-                            answers.add(FromGuest::Failed(why.clone()));
-                        }
-                        let _ = child.wait().await;
-                        return;
+                        is_over = true;
+                        (listeners.keys().cloned().collect(), why)
                     }
+                };
+                let killed =
+                    BTreeMap::from_iter(nodes.iter().filter_map(|node| listeners.remove_entry(node)));
+                for answers in killed.values() {
+                    answers.add(FromGuest::Failed(why.clone()));
+                }
+                let nodes = BTreeSet::from_iter(killed.keys().cloned());
+                if !nodes.is_empty()
+                    && let Some(Ok(mut process)) = sweep(&nodes).map(Process::spawn)
+                {
+                    // The lines stay open meanwhile, so that the sender waits for this.
+                    sweeps.spawn(async move {
+                        let _ = process.child.wait().await;
+                        drop((process, killed));
+                    });
                 }
             }
+            sweeps.join_all().await;
+            let _ = child.wait().await;
         };
         (lines, reader)
     }
@@ -157,19 +182,27 @@ impl Tasks {
                 Err(_) => break format!("its task does not start. {}", errors.so_far().unwrap_or_default()),
             }
         };
+        // srun kills the other tasks when one does not start, and those nodes are not to blame.
+        if failures.values().any(|why| why.contains(LAUNCH_FAILURE)) {
+            failures.retain(|_, why| why.contains(LAUNCH_FAILURE));
+        }
         let silent = nodes.iter().filter(|node| !greetings.contains_key(node));
         Err(if failures.is_empty() { blame(silent, why.trim()) } else { failures })
     }
 
     /// Cancel-safe.
     async fn next(&mut self, output: &mut Output, errors: &mut Errors) -> Event {
+        let failure = |line: String| failed_nodes(&line).map(|nodes| Event::Failure(nodes, line));
         loop {
             let event = tokio::select! {
                 biased;
-                Some(line) = errors.lines.recv() => failed_nodes(&line).map(|nodes| Event::Failure(nodes, line)),
+                Some(line) = errors.lines.recv() => failure(line),
                 line = output.line() => match line {
                     Some(line) => self.read(&line),
-                    None => Some(Event::End(errors.last_words().await)),
+                    None => match errors.late_line().await {
+                        Some(line) => failure(line),
+                        None => Some(Event::End(errors.last_words().await)),
+                    },
                 },
             };
             if let Some(event) = event {
@@ -210,7 +243,7 @@ fn blame<'a>(nodes: impl IntoIterator<Item = &'a Name>, why: &str) -> Failures {
 /// The nodes on which a line of srun's says that the task has failed, or has not started.
 fn failed_nodes(line: &str) -> Option<BTreeSet<Name>> {
     let error = line.strip_prefix("srun: error: ")?;
-    let list = match error.split_once("failed on node ").or_else(|| error.split_once("Node failure on ")) {
+    let list = match error.split_once(LAUNCH_FAILURE).or_else(|| error.split_once("Node failure on ")) {
         Some((_, rest)) => rest.split(':').next()?,
         None => error.split_once(": task")?.0,
     };
