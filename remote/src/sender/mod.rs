@@ -1,20 +1,22 @@
 //! The sender's side: a tracker inside this process, and the talk with each guest.
 
+mod host;
+mod relay;
+
 use std::{
     cell::RefCell,
     collections::{BTreeMap, BTreeSet},
-    net::{Ipv4Addr, SocketAddr},
+    net::Ipv4Addr,
     path::PathBuf,
     time::Duration,
 };
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result};
 use futures_util::future::join_all;
 use strew_client::internal::Scratch;
 use strew_peer::origin::{self, Detours, Input, State, WalkOptions};
 use strew_protocol::{
     control::{Change, Summary, Target, TargetState},
-    hash::Id,
     keys::Role,
     manifest::Seal,
     name::Name,
@@ -25,7 +27,6 @@ use strew_protocol::{
 use strew_transport::{
     endpoint::Listen,
     keys::{Authority, Key},
-    session::PATIENCE,
 };
 use tokio::{
     sync::OnceCell,
@@ -33,18 +34,17 @@ use tokio::{
 };
 use tracing::info;
 
+use self::{
+    host::{Briefing, Host},
+    relay::Relay,
+};
 use crate::{
     Network,
-    launch::{self, Launcher, Line, Process},
-    messages::{DEST, FromGuest, Inode, Job, Route, ToGuest},
-    network,
-    probe::Echo,
-    tunnel::Tunnel,
+    launch::{self, Launcher, Line},
+    messages::{DEST, FromGuest, Inode, Job, ToGuest},
 };
 
 const KEY_LIFETIME: Duration = Duration::from_secs(30 * 86_400);
-/// So many hosts get their turn to be the relay.
-const RELAYS_MAX: usize = 3;
 const PROGRESS_INTERVAL: Duration = Duration::from_millis(200);
 
 pub struct Config {
@@ -81,28 +81,6 @@ pub struct Preparation<'a> {
     pub waiting: &'a BTreeSet<Name>,
     pub hosts: usize,
     pub is_shipping: bool,
-}
-
-/// What all hosts are prepared with.
-struct Briefing {
-    config: Config,
-    job: Job,
-    /// On this machine.
-    tracker: SocketAddr,
-    source_id: OnceCell<Id>,
-}
-
-#[derive(Default)]
-struct Host {
-    line: Option<Line>,
-    /// What it has last said, or why it has failed. `None` while it is being prepared.
-    state: Option<FromGuest>,
-}
-
-struct Relay {
-    host: Name,
-    tunnel: Tunnel,
-    child: tokio::process::Child,
 }
 
 impl Guests {
@@ -179,65 +157,6 @@ impl Guests {
             self.briefing.source_id().await?;
         }
         Ok(())
-    }
-
-    /// The hosts that cannot reach this machine meet at one of them.
-    async fn relay_the_rest(&mut self) {
-        let stranded = self.hosts.iter().filter_map(|(name, host)| match host.state {
-            Some(FromGuest::Unreachable { process }) => Some((name.clone(), process)),
-            _ => None,
-        });
-        let candidates = Vec::from_iter(stranded.take(RELAYS_MAX));
-        let mut cause = String::new();
-        for (tried, (name, process)) in (1..).zip(&candidates) {
-            cause = match self.relay_through(name, *process, tried == candidates.len()).await {
-                Ok(relay) => {
-                    self.relay = Some(relay);
-                    format!("nor {name}, which passes the content on")
-                }
-                Err(error) => format!("and {name} cannot pass the content on: {error:#}"),
-            };
-            if self.relay.is_some() {
-                break;
-            }
-        }
-        for host in self.hosts.values_mut().filter(|host| host.is_stranded()) {
-            let why = format!("it cannot reach the sender over UDP, {cause}; open UDP between the hosts");
-            host.state = Some(FromGuest::Failed(why));
-        }
-    }
-
-    async fn relay_through(&mut self, name: &Name, process: u32, is_last_try: bool) -> Result<Relay> {
-        let Briefing { config, tracker, .. } = &self.briefing;
-        let Process { child, input, output, .. } = config.launcher.start_relay(name, process).await?;
-        let opening = Tunnel::open(output.reader, input, *tracker, config.network.clone());
-        let (tunnel, listening) = timeout(PATIENCE, opening).await.context("it does not answer")??;
-        let route = Route {
-            tries_caller: false,
-            hosts: listening.hosts,
-            port: listening.port,
-            echo: Some(listening.echo),
-            is_relayed: true,
-        };
-        // A host behind a firewall of its own would still reach itself, so it joins only after another has.
-        let (own, others): (Vec<_>, Vec<_>) = self
-            .hosts
-            .iter_mut()
-            .filter(|(_, host)| host.is_stranded())
-            .partition(|(other, _)| *other == name);
-        let join = async |(_, host): (_, &mut Host)| {
-            let result = host.join(&route).await;
-            host.settle(result);
-            matches!(host.state, Some(FromGuest::Joined { .. }))
-        };
-        let mut joined = join_all(others.into_iter().map(join)).await;
-        if joined.is_empty() || joined.contains(&true) || is_last_try {
-            joined.extend(join_all(own.into_iter().map(join)).await);
-        }
-        if !joined.contains(&true) {
-            bail!("no UDP reaches it");
-        }
-        Ok(Relay { host: name.clone(), tunnel, child })
     }
 
     fn joined(&self) -> impl Iterator<Item = &Name> {
@@ -370,63 +289,6 @@ impl Guests {
             Some(FromGuest::Failed(why)) => TargetState::Failed(why.clone()),
             _ => TargetState::Failed("the host gave no result".into()),
         }
-    }
-}
-
-impl Briefing {
-    /// The source is read for this only if some host has something at the dest that may be the same.
-    async fn source_id(&self) -> Result<Option<Id>> {
-        let Some((path, options)) = self.config.source.clone() else { return Ok(None) };
-        let hash =
-            async || anyhow::Ok(tokio::task::spawn_blocking(move || origin::id_of(&path, &options)).await??);
-        Ok(Some(*self.source_id.get_or_try_init(hash).await?))
-    }
-
-    fn direct_route(&self) -> Result<Route> {
-        let Config { advertise, network, relay, .. } = &self.config;
-        let hosts = match (advertise, network) {
-            _ if *relay => Vec::new(),
-            (Some((host, _)), _) => vec![host.clone()],
-            (None, Some(network)) => Vec::from_iter(network.own_address().map(|address| address.to_string())),
-            (None, None) => Vec::from_iter(network::own_addresses().iter().map(ToString::to_string)),
-        };
-        // Whoever names a port may have opened only that one.
-        let is_probed = advertise.as_ref().is_none_or(|(_, port)| *port == 0);
-        Ok(Route {
-            tries_caller: !relay && advertise.is_none() && network.is_none(),
-            hosts,
-            port: self.tracker.port(),
-            echo: is_probed.then(Echo::start).transpose().context("cannot open a socket")?,
-            is_relayed: false,
-        })
-    }
-}
-
-impl Host {
-    async fn prepare(&mut self, name: &Name, briefing: &Briefing, route: &Route) -> Result<FromGuest> {
-        let line = self.line.insert(briefing.config.launcher.start_guest(name, &briefing.job).await?);
-        line.send(ToGuest::Job(briefing.job.clone()));
-        loop {
-            match line.receive().await? {
-                FromGuest::Occupied => line.send(ToGuest::Id(briefing.source_id().await?)),
-                FromGuest::Ready => return self.join(route).await,
-                answer => return Ok(answer),
-            }
-        }
-    }
-
-    async fn join(&mut self, route: &Route) -> Result<FromGuest> {
-        let line = self.line.as_mut().expect("the guest has been started");
-        line.send(ToGuest::Join(route.clone()));
-        line.receive().await
-    }
-
-    fn settle(&mut self, result: Result<FromGuest>) {
-        self.state = Some(result.unwrap_or_else(|error| FromGuest::Failed(format!("{error:#}"))));
-    }
-
-    fn is_stranded(&self) -> bool {
-        matches!(self.state, Some(FromGuest::Unreachable { .. }))
     }
 }
 
