@@ -60,13 +60,24 @@ impl Dest {
             bail!("{shown} exists and is not a file; {}", self.advise_inside(job));
         }
         // The shell has often made this of `~/`, which was meant as the place to put the directory in.
-        let home = env::home_dir().and_then(|home| home.canonicalize().ok());
-        if home.is_some() && self.path.canonicalize().ok() == home {
-            bail!("{shown} is your home folder, and is never replaced; {}", self.advise_inside(job));
+        if job.update {
+            self.check_not_home(job)?;
         }
         let found = self.path.symlink_metadata();
         if found.is_ok_and(|found| !(found.is_file() || found.is_dir() || found.is_symlink())) {
             bail!("{shown} exists and is not a file; name another path");
+        }
+        Ok(())
+    }
+
+    pub fn check_not_home(&self, job: &Job) -> Result<()> {
+        let home = env::home_dir().and_then(|home| home.canonicalize().ok());
+        if home.is_some() && self.path.canonicalize().ok() == home {
+            bail!(
+                "{} is your home folder, and is never replaced; {}",
+                self.shown().display(),
+                self.advise_inside(job)
+            );
         }
         Ok(())
     }

@@ -67,6 +67,7 @@ impl Occupant {
             (false, false) if job.update => return Ok(()),
             (false, false) => ("something else", format!("{update}, or name another path")),
         };
+        dest.check_not_home(job)?;
         if is_folder && dest.link.is_none() && holds_own_folder(&dest.path) {
             bail!("{shown} holds your home or working folder, and is never replaced; {gently}");
         }
