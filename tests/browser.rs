@@ -1,6 +1,6 @@
 //! Headless Chromium, driven over WebDriver.
 
-use std::{path::Path, process::Command};
+use std::{fs, path::Path, process::Command};
 
 use reqwest::{Method, blocking::Client};
 use serde_json::{Value, json};
@@ -14,7 +14,7 @@ pub struct Browser {
     session: String,
     _driver: Process,
     /// Chromium's sockets need a short path.
-    _folder: tempfile::TempDir,
+    folder: tempfile::TempDir,
 }
 
 pub fn client() -> Client {
@@ -57,13 +57,14 @@ impl Browser {
         let (driver, port) = start_driver(cluster, &driver, folder.path());
         let mut flags = Vec::from_iter(FLAGS.split_whitespace());
         flags.extend(rustix::process::geteuid().is_root().then_some("--no-sandbox"));
-        let wishes = json!({ "goog:chromeOptions": { "binary": chromium, "args": flags }, "goog:loggingPrefs": { "browser": "ALL" } });
+        let options = json!({ "binary": chromium, "args": flags, "prefs": { "download.default_directory": folder.path() } });
+        let wishes = json!({ "goog:chromeOptions": options, "goog:loggingPrefs": { "browser": "ALL" } });
         let url = format!("http://127.0.0.1:{port}/session");
         let made = call(Method::POST, &url, json!({ "capabilities": { "alwaysMatch": wishes } })).unwrap();
         Some(Self {
             session: format!("{url}/{}", made["sessionId"].as_str().unwrap()),
             _driver: driver,
-            _folder: folder,
+            folder,
         })
     }
 
@@ -92,6 +93,49 @@ impl Browser {
         wait_until(&format!("{css} shows {text}"), || self.text(css).contains(text));
     }
 
+    /// The text of each element that the selector finds.
+    pub fn texts(&self, css: &str) -> Vec<String> {
+        let texts =
+            self.eval(&format!("[...document.querySelectorAll({css:?})].map(found => found.textContent)"));
+        serde_json::from_value(texts).unwrap_or_default()
+    }
+
+    /// The cells under a heading of the table with this id.
+    pub fn cells(&self, table: &str, heading: &str) -> Vec<String> {
+        self.texts(&format!("#{table} td[data-heading='{heading}']"))
+    }
+
+    #[track_caller]
+    pub fn await_cells(&self, table: &str, heading: &str, cells: &[&str]) {
+        wait_until(&format!("{heading} in {table} is {cells:?}"), || self.cells(table, heading) == cells);
+    }
+
+    /// The figures that have this name.
+    pub fn stats(&self, name: &str) -> Vec<String> {
+        let all = self.texts(".stats dt, .stats dd");
+        all.chunks(2).filter(|pair| pair[0] == name).map(|pair| pair[1].clone()).collect()
+    }
+
+    /// Whether all of the element lies within the window.
+    pub fn shows(&self, css: &str) -> bool {
+        let fits = "box.height > 0 && box.top >= 0 && box.bottom <= innerHeight && box.left >= 0 && box.right <= innerWidth";
+        self.eval(&format!("(box => {fits})(document.querySelector({css:?}).getBoundingClientRect())"))
+            == true
+    }
+
+    pub fn resize(&self, width: u32, height: u32) {
+        let size = json!({ "width": width, "height": height, "deviceScaleFactor": 1, "mobile": false });
+        self.post("goog/cdp/execute", json!({ "cmd": "Emulation.setDeviceMetricsOverride", "params": size }))
+            .unwrap();
+    }
+
+    /// Waits for the file.
+    pub fn download(&self, name: &str) -> Vec<u8> {
+        let path = self.folder.path().join(name);
+        wait_until(name, || path.exists());
+        fs::read(path).unwrap()
+    }
+
     /// A live page may replace an element between finding it and using it.
     #[track_caller]
     fn act(&self, xpath: &str, action: &str, body: Value) {
@@ -106,12 +150,19 @@ impl Browser {
     /// The first link or button with this text.
     #[track_caller]
     pub fn click(&self, text: &str) {
-        self.act(&format!("(//a | //button)[normalize-space() = '{text}']"), "click", json!({}));
+        self.click_at(&format!("(//a | //button)[normalize-space() = '{text}']"));
     }
 
-    /// A line break presses Enter.
+    #[track_caller]
+    pub fn click_at(&self, xpath: &str) {
+        self.act(xpath, "click", json!({}));
+    }
+
+    /// Types over what is there. A line break presses Enter.
     #[track_caller]
     pub fn fill(&self, name: &str, text: &str) {
+        let select_all = "\u{e009}a\u{e000}";
+        let text = format!("{select_all}{text}");
         self.act(&format!("//input[@name = '{name}']"), "value", json!({ "text": text }));
     }
 
@@ -124,6 +175,11 @@ impl Browser {
             .iter()
             .filter(|entry| entry["level"] == "SEVERE" || entry["level"] == "WARNING");
         serious.map(|entry| entry["message"].to_string()).collect()
+    }
+
+    /// The browser itself logs each request that fails.
+    pub fn errors_but_failed_requests(&self) -> Vec<String> {
+        self.errors().into_iter().filter(|error| !error.contains("Failed to load resource")).collect()
     }
 }
 

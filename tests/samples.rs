@@ -199,6 +199,10 @@ pub fn reports(proof: Signature) -> Vec<(Report, &'static str)> {
             "peer admin",
         ),
         (Report::Staged { broadcast }, "peer admin"),
+        (
+            Report::Rates(strew_protocol::control::Rates { max_upload: Some(3), max_download: None }),
+            "peer admin",
+        ),
     ]
 }
 

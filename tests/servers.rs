@@ -4,29 +4,36 @@ use std::{env, fs, net::TcpStream, process::Command};
 
 use serde_json::json;
 
-use crate::cluster::{Cluster, free_ports, program, skip, snapshot, wait_until};
+use crate::cluster::{Cluster, Process, free_ports, program, skip, snapshot, wait_until};
 
-#[test]
-fn nginx_serves_one_copy_for_all_nodes() {
-    let Some(nginx) = program("nginx") else { return skip("nginx") };
-    let (cluster, [port]) = (Cluster::new(3), free_ports());
-    let bytes = cluster.file("www/a b.bin", 60 << 20);
+/// Serves from the cluster's folder with these directives, and returns its port. `None` means that the test is skipped.
+pub fn start_nginx(cluster: &Cluster, directives: &str) -> Option<(Process, u16)> {
+    let Some(nginx) = program("nginx") else {
+        skip("nginx");
+        return None;
+    };
+    let [port] = free_ports();
     let temporary = ["client_body", "proxy", "fastcgi", "uwsgi", "scgi"]
         .map(|kind| format!("{kind}_temp_path {kind};"))
         .concat();
     let config = format!(
         "daemon off; master_process off; pid nginx.pid; error_log stderr; events {{}}
         http {{ {temporary} log_format sent '$body_bytes_sent'; access_log access.log sent; gzip on; gzip_types *;
-        server {{ listen 127.0.0.1:{port}; root www; location /latest {{ return 302 /a%20b.bin; }} }} }}"
+        server {{ listen 127.0.0.1:{port}; {directives} }} }}"
     );
     fs::write(cluster.path("nginx.conf"), config).unwrap();
-    let _nginx = cluster.start(Command::new(nginx).arg("-p").arg(cluster.path("")).args([
-        "-c",
-        "nginx.conf",
-        "-e",
-        "stderr",
-    ]));
+    let flags = ["-c", "nginx.conf", "-e", "stderr"];
+    let process = cluster.start(Command::new(nginx).arg("-p").arg(cluster.path("")).args(flags));
     wait_until("nginx listens", || TcpStream::connect(("127.0.0.1", port)).is_ok());
+    Some((process, port))
+}
+
+#[test]
+fn nginx_serves_one_copy_for_all_nodes() {
+    let cluster = Cluster::new(3);
+    let directives = "root www; location /latest { return 302 /a%20b.bin; }";
+    let Some((_nginx, port)) = start_nginx(&cluster, directives) else { return };
+    let bytes = cluster.file("www/a b.bin", 60 << 20);
 
     let report = cluster.json(&format!("send http://127.0.0.1:{port}/a%20b.bin --to all"));
     assert_eq!(report["id"], blake3::hash(&bytes).to_string());

@@ -1,5 +1,10 @@
 //! The web UI in a browser, its guards, and the metrics.
 
+mod broadcasts;
+mod jobs;
+mod logs;
+mod pages;
+
 use std::{fs, process::Command};
 
 use rustix::process::Signal;
@@ -11,10 +16,12 @@ use crate::{
     deploy::{script, with_workers, worker_line},
 };
 
-const MASTER_TABS: [&str; 9] = [
+const MASTER_TABS: [&str; 11] = [
     "broadcasts",
     "peers",
     "storage",
+    "mirror",
+    "history",
     "workers",
     "applications",
     "executors",
@@ -109,29 +116,6 @@ fn a_broadcast_is_watched_to_its_end() {
     wait_until("the order is reversed", || names() == json!(["slow", "n3", "n2", "n1"]));
     browser.fill("nodes-filter", "max-download");
     wait_until("it is filtered", || names() == json!(["slow"]));
-    assert_eq!(browser.errors(), [""; 0]);
-}
-
-#[test]
-fn a_log_is_paged_and_its_application_killed() {
-    let cluster = with_workers(Cluster::empty(), 1);
-    let Some(browser) = Browser::new(&cluster) else { return };
-    let app = start_app(&cluster, "seq 100000 139999", "");
-    browser.open(&url(&cluster, "tracker"));
-    ["Applications", &app, "stdout"].into_iter().for_each(|text| browser.click(text));
-    let total = 40_000 * 7 + "ready\n".len();
-    let mut whole = String::new();
-    for start in [total - (100 << 10), total - (200 << 10), 0] {
-        browser.await_text(".pager", &format!("Bytes {start} to {} ", total - whole.len()));
-        whole.insert_str(0, &browser.text("pre"));
-        browser.click(if start > 0 { "Earlier" } else { "Applications" });
-    }
-    assert!(whole == (100_000..140_000).map(|line| format!("{line}\n")).collect::<String>() + "ready\n");
-
-    browser.click("Kill");
-    browser.fill("token", &(token(&cluster, "tracker") + "\n"));
-    browser.await_text("#finished", "KILLED");
-    assert_eq!(column(&cluster.json("apps"), "state"), json!(["KILLED"]));
     assert_eq!(browser.errors(), [""; 0]);
 }
 
@@ -234,6 +218,7 @@ fn off_loopback_nothing_is_shown_without_the_token() {
     browser.open(&format!("{ui}workers"));
     browser.fill("token", "wrong\n");
     browser.await_text("main", "That is not the token");
+    let after_wrong_token = browser.eval("location.href");
     browser.fill("token", &(token(&cluster, "tracker") + "\n"));
     browser.await_text("#workers", secret);
     assert!(browser.errors().iter().all(|error| error.contains("401")));
@@ -245,6 +230,12 @@ fn off_loopback_nothing_is_shown_without_the_token() {
         browser.eval("fetch('applications/x/kill', { method: 'POST' }).then(response => response.status)"),
         403
     );
+
+    browser.click("Sign out");
+    browser.await_text("main", "needs its token");
+    browser.open(after_wrong_token.as_str().unwrap());
+    browser.fill("token", &(token(&cluster, "tracker") + "\n"));
+    browser.await_text("h1", "Broadcasts");
 }
 
 #[test]
@@ -345,6 +336,10 @@ fn the_demo_has_a_broadcast_to_watch() {
     let demo = cluster.spawn("demo file --peers 2 --stay");
     let page = demo.await_log("spread at ");
     wait_until("it is listed", || data(&page).to_string().contains("demo/slow.bin"));
+    let token = fs::read_to_string(demo.await_log("ask for the token in ")).unwrap();
+    let kill = page.replace("broadcasts", "applications/1/kill");
+    let (status, text) = request("POST", &kill, &[("authorization", &format!("Bearer {}", token.trim()))]);
+    assert!(status == 404 && text.contains("there is no application"), "{text}");
     demo.signal(Signal::INT);
     demo.wait().ok();
 }

@@ -227,7 +227,7 @@ impl SendPath {
         plan.check().map_err(Error::usage)?;
         let tell = |state: &State| {
             show(Progress {
-                bytes: state.average_bytes(),
+                bytes: state.average_bytes(|summary| summary.held_bytes),
                 total: state.seal.map(|seal| seal.size).or(plan.size),
             })
         };

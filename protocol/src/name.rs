@@ -194,6 +194,14 @@ impl Range {
         Ok(Self { numbers: first..=last, step, width: from.trim().len() })
     }
 
+    fn has(&self, digits: &str) -> bool {
+        digits.parse().is_ok_and(|number: u64| {
+            self.numbers.contains(&number)
+                && (number - self.numbers.start()).is_multiple_of(self.step as u64)
+                && digits.len() == self.width.max(number.to_string().len())
+        })
+    }
+
     fn count(&self) -> usize {
         self.numbers.size_hint().0.div_ceil(self.step)
     }
@@ -242,6 +250,17 @@ pub fn fold<'a>(names: impl IntoIterator<Item = &'a Name>) -> String {
         }
     };
     groups.into_iter().map(fold_group).collect::<Vec<_>>().join(",")
+}
+
+/// Whether a folded list has this name. It expands nothing, and reads only the first range of an item.
+pub fn is_in_fold(list: &str, name: &str) -> bool {
+    let has_name = |item: &str| {
+        let (prefix, rest) = item.split_once('[')?;
+        let (ranges, suffix) = rest.split_once(']')?;
+        let digits = name.strip_prefix(prefix)?.strip_suffix(suffix)?;
+        Some(ranges.split(',').flat_map(Range::parse).any(|range| range.has(digits)))
+    };
+    split_list(list).any(|item| has_name(item).unwrap_or(item == name))
 }
 
 fn ranges(numbers: &[&str]) -> String {

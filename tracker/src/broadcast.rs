@@ -22,6 +22,7 @@ use crate::{
     outbox::{Outbox, SessionId},
     picture::{Picture, Polls},
     trace::{Throughput, Trace},
+    views::Interruption,
     watch::{FailedLinks, Watch},
 };
 
@@ -39,6 +40,8 @@ pub struct Broadcast {
     pub sender: Option<Sender>,
     pub members: BTreeMap<NodeId, Member>,
     pub throughput: Throughput,
+    /// What has cut it short, for all of its nodes or for some.
+    pub interruption: Option<Interruption>,
     /// The origin's, for as long as no member gets anywhere.
     pub origin_links: FailedLinks,
     /// When a node with a damaged copy last became a source, if one ever has.
@@ -73,6 +76,7 @@ pub struct Sender {
     pub record: SendRecord,
     pub session: Option<SessionId>,
     pub lease_until: Seconds,
+    pub silent_since: Option<Seconds>,
     pub seal: Option<Seal>,
     /// How much of its input the origin has read.
     pub read_bytes: u64,
@@ -126,7 +130,7 @@ impl Member {
         Target { state: self.watch.shown(&self.target.state), ..self.target }
     }
 
-    /// In bytes per second.
+    /// How fast what it holds has grown in its last report, in bytes per second.
     pub fn rate(&self, now: Seconds) -> f64 {
         if self.target.state == TargetState::Fetching { self.trace.rate(now) } else { 0.0 }
     }
@@ -141,6 +145,7 @@ impl Broadcast {
             sender: None,
             members: BTreeMap::new(),
             throughput: Throughput::default(),
+            interruption: None,
             origin_links: FailedLinks::default(),
             damaged_source_added_at: None,
             unsettled: 0,
@@ -167,6 +172,7 @@ impl Broadcast {
             record,
             session: None,
             lease_until: now + ORIGIN_LEASE,
+            silent_since: Some(now),
             seal: None,
             read_bytes: 0,
             copies: 0,
@@ -187,7 +193,9 @@ impl Broadcast {
         let targets = sender.record.targets.iter().map(|(_, name)| name.clone()).collect();
         out.send(session, Order::Registered { spec: self.hold.spec.clone(), targets });
         sender.changed.extend(sender.record.targets.iter().map(|&(id, _)| id));
-        (sender.session, sender.copies) = (Some(session), 0);
+        sender.session = Some(session);
+        sender.silent_since = None;
+        sender.copies = 0;
         sender.news.ask(now);
         if !(self.hold.spec.plan.spooled && self.hold.version.is_some()) {
             self.add_origin();
@@ -198,10 +206,21 @@ impl Broadcast {
     /// Its links stay for as long as nobody else holds the content.
     pub fn lose_origin(&mut self, now: Seconds) {
         if let Some(sender) = &mut self.sender {
-            (sender.session, sender.lease_until) = (None, now + ORIGIN_LEASE);
+            sender.session = None;
+            sender.lease_until = now + ORIGIN_LEASE;
+            sender.silent_since.get_or_insert(now);
         }
         if self.hold.version.is_some() {
             self.dismiss_origin(now);
+        }
+    }
+
+    /// The sender has had its time. With a version, the nodes go on without it.
+    pub fn note_sender_lost(&mut self) {
+        if let Some(since) = self.sender.as_ref().and_then(|sender| sender.silent_since)
+            && self.hold.version.is_none()
+        {
+            self.interruption = Some(Interruption::SenderLost { since });
         }
     }
 
@@ -308,6 +327,7 @@ impl Broadcast {
         let Some(member) = self.members.get_mut(&id) else { return };
         let before = std::mem::replace(&mut member.target.summary, summary);
         member.trace.gain(summary.held_bytes.saturating_sub(before.held_bytes), now);
+        member.trace.reports.add(summary, now);
         let fetched_bytes = summary.fetched_bytes.saturating_sub(before.fetched_bytes);
         node.fetched_bytes = node.fetched_bytes.saturating_add(fetched_bytes);
         let blocks = summary.held_bytes / self.hold.spec.plan.block_size.bytes() as u64;
@@ -415,10 +435,10 @@ impl Broadcast {
     }
 
     pub fn review(&mut self, now: Seconds) {
-        // The first reports come a second after the start.
-        if now - self.started > 1.1 {
-            self.throughput
-                .add(now - self.started, self.members.values().map(|member| member.rate(now)).sum());
+        // A rate takes two reports, and nodes report each second.
+        if now - self.started > 2.2 {
+            let rate = self.fetching().map(|(_, member)| member.trace.reports.pace(now).fetched).sum();
+            self.throughput.add(now - self.started, rate);
         }
         self.recovery_step.ask(now);
         let is_late = |target: &Target| {

@@ -7,9 +7,7 @@ use std::collections::{BTreeMap, VecDeque};
 
 use serde::{Deserialize, Serialize};
 use strew_protocol::{
-    Seconds,
-    control::Order,
-    frame,
+    Seconds, frame,
     history::{Annotation, Entry, Event, Verdict, VersionNote},
     keys::Author,
     printable,
@@ -161,19 +159,25 @@ impl History {
         Some(&stored.entry).filter(|entry| entry.verdict == Verdict::Cancelled)
     }
 
-    pub fn page(&self, before: u64, count_max: u64, is_wanted: impl Fn(&Entry) -> bool) -> Order {
+    /// The newest first, and whether there are older ones.
+    pub fn page(
+        &self,
+        before: u64,
+        count_max: u64,
+        is_wanted: impl Fn(&Entry) -> bool,
+    ) -> (Vec<Entry>, bool) {
         let end = self.entries.partition_point(|(stored, _)| stored.entry.number < before);
         let mut entries = Vec::new();
         let mut page_bytes = 0;
         for (stored, bytes) in self.entries.range(..end).rev().filter(|(stored, _)| is_wanted(&stored.entry))
         {
             if entries.len() as u64 >= count_max || page_bytes >= PAGE_BYTES {
-                return Order::History { entries, has_older: true };
+                return (entries, true);
             }
             entries.push(stored.entry.clone());
             page_bytes += bytes;
         }
-        Order::History { entries, has_older: false }
+        (entries, false)
     }
 
     /// Each text is cut to a length, and freed of what would disturb a terminal.

@@ -9,7 +9,7 @@ use std::{
 use serde::{Deserialize, Serialize};
 use strew_protocol::{
     Invalid, Seconds,
-    control::{Holding, Join, LABELS_MAX, Trouble, Version, Work, v1},
+    control::{Holding, Join, LABELS_MAX, Rates, Trouble, Version, Work, v1},
     dest::Dest,
     gauges::Vitals,
     invalid,
@@ -69,6 +69,10 @@ pub struct Node {
     pub retry_delay: Seconds,
     pub accused_at: Seconds,
     pub vitals: Option<Vitals>,
+    /// The limits that it has said are in force.
+    pub rates: Option<Rates>,
+    /// It is only shown. A node may be silent for a few seconds before its session ends.
+    pub silent_since: Option<Seconds>,
     /// The long disk work that it has said that it is doing.
     pub work: BTreeSet<Work>,
     /// It answers `Order::Measure`.
@@ -79,7 +83,8 @@ pub struct Node {
     pub rack: Option<NodeId>,
     /// In all broadcasts.
     pub fetched_bytes: u64,
-    has_joined: bool,
+    /// Since this tracker started.
+    pub has_joined: bool,
     left_at: Seconds,
     instance: u64,
     /// The process whose session this one took. If that returns, both are alive.
@@ -124,6 +129,8 @@ impl Node {
             retry_delay: 0.0,
             accused_at: Seconds::MIN,
             vitals: None,
+            rates: None,
+            silent_since: Some(now),
             work: BTreeSet::new(),
             measures: false,
             speeds: Speeds::default(),
@@ -297,6 +304,7 @@ impl Membership {
                 speeds,
                 rack,
                 fetched_bytes,
+                silent_since: None,
                 has_joined: true,
                 ..Node::absent(record, now)
             },
@@ -310,6 +318,7 @@ impl Membership {
             self.nodes.remove(&id);
         } else if node.session.take().is_some() {
             node.left_at = now;
+            node.silent_since.get_or_insert(now);
             node.backlog = Backlog::default();
             node.troubles.clear();
             self.alive -= 1;

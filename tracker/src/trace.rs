@@ -1,8 +1,12 @@
 //! What the tracker notes of a broadcast's progress, mostly to show it.
 
-use strew_protocol::{Seconds, gauges::BlockMap, spec::NodeId};
+use std::collections::VecDeque;
+
+use strew_protocol::{Seconds, control::Summary, gauges::BlockMap, spec::NodeId};
 
 const SAMPLES_MAX: usize = 240;
+/// Blocks are counted when they are whole, so a rate over fewer reports would jump past a limit.
+const REPORTS_KEPT: usize = 7;
 /// A node reports each second, so an older rate no longer holds.
 const RATE_LIFETIME: Seconds = 3.0;
 
@@ -15,8 +19,24 @@ pub struct Trace {
     pub joined_at: Option<Seconds>,
     /// When it last held more than before.
     pub gained_at: Seconds,
-    reported_at: Seconds,
+    pub reported_at: Seconds,
     rate: f64,
+    pub reports: Reports,
+}
+
+/// A member's last reports, the oldest first.
+#[derive(Default)]
+pub struct Reports(VecDeque<(Seconds, Summary)>);
+
+/// How fast a member has lately been, in bytes per second.
+#[derive(Debug, Clone, Copy, Default, PartialEq)]
+pub struct Pace {
+    /// As the bytes have crossed the network.
+    pub fetched: f64,
+    /// The content that they have become, which is more if they were compressed.
+    pub arrived: f64,
+    /// That and what it has reused, if it keeps finding bytes to reuse.
+    pub with_reuse: Option<f64>,
 }
 
 /// Bytes per second over all members. The longer it runs, the coarser it gets.
@@ -30,7 +50,10 @@ pub struct Throughput {
 impl Trace {
     pub fn join(&mut self, now: Seconds) {
         self.joined_at.get_or_insert(now);
-        (self.gained_at, self.reported_at) = (now, now);
+        self.gained_at = now;
+        self.reported_at = now;
+        // A node that joins again may have gone on counting, or may start from nothing.
+        self.reports = Reports::default();
     }
 
     pub fn gain(&mut self, bytes: u64, now: Seconds) {
@@ -43,6 +66,34 @@ impl Trace {
 
     pub fn rate(&self, now: Seconds) -> f64 {
         if now - self.reported_at < RATE_LIFETIME { self.rate } else { 0.0 }
+    }
+}
+
+impl Reports {
+    pub fn add(&mut self, summary: Summary, now: Seconds) {
+        if self.0.len() == REPORTS_KEPT {
+            self.0.pop_front();
+        }
+        self.0.push_back((now, summary));
+    }
+
+    pub fn pace(&self, now: Seconds) -> Pace {
+        let Some(&(last_at, last)) = self.0.back().filter(|&&(at, _)| now - at < RATE_LIFETIME) else {
+            return Pace::default();
+        };
+        let rate_since = |position: usize, count: fn(Summary) -> u64| {
+            let (at, earlier) = self.0[position];
+            count(last).saturating_sub(count(earlier)) as f64 / (last_at - at).max(1.0)
+        };
+        let reused_bytes = |position: usize| self.0[position].1.reused_bytes;
+        let reusing_since = self.0.len().checked_sub(3).filter(|&start| {
+            reused_bytes(start) < reused_bytes(start + 1) && reused_bytes(start + 1) < last.reused_bytes
+        });
+        Pace {
+            fetched: rate_since(0, |summary| summary.fetched_bytes),
+            arrived: rate_since(0, |summary| summary.held_bytes.saturating_sub(summary.reused_bytes)),
+            with_reuse: reusing_since.map(|start| rate_since(start, |summary| summary.held_bytes)),
+        }
     }
 }
 
@@ -64,6 +115,29 @@ impl Throughput {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    /// Each report is what is held, fetched and reused, a second after the one before.
+    fn pace_after(counts: &[(u64, u64, u64)]) -> Pace {
+        let mut reports = Reports::default();
+        for (second, &(held_bytes, fetched_bytes, reused_bytes)) in (1..).zip(counts) {
+            reports.add(
+                Summary { held_bytes, fetched_bytes, reused_bytes, ..Summary::default() },
+                second.into(),
+            );
+        }
+        reports.pace(counts.len() as f64)
+    }
+
+    #[test]
+    fn reused_bytes_are_no_part_of_a_rate() {
+        let pace = |fetched, arrived, with_reuse| Pace { fetched, arrived, with_reuse };
+        // The first report may hold all that was fetched under an earlier tracker.
+        assert_eq!(pace_after(&[(9000, 9000, 0)]), pace(0.0, 0.0, None));
+        assert_eq!(pace_after(&[(0, 0, 0), (9010, 10, 9000), (9020, 20, 9000)]), pace(10.0, 10.0, None));
+        // Compressed blocks, and then differences.
+        assert_eq!(pace_after(&[(0, 0, 0), (30, 10, 0), (60, 20, 0)]), pace(10.0, 30.0, None));
+        assert_eq!(pace_after(&[(0, 0, 0), (500, 10, 490), (1000, 20, 980)]), pace(10.0, 10.0, Some(500.0)));
+    }
 
     #[test]
     fn a_long_broadcast_keeps_its_whole_span_in_few_samples() {

@@ -7,13 +7,18 @@ use std::{
 
 use strew_protocol::{
     Seconds,
-    control::{Hold, Limit, PeerInfo, Target},
+    control::{Activity, Hold, Limit, PeerInfo, Rates, Target, Trouble, rack_numbers},
     gauges::{BlockMap, Vitals},
     name::Name,
     spec::{BroadcastId, NodeId},
 };
 
-use crate::{broadcast::Broadcast, membership::Membership};
+use crate::{
+    broadcast::Broadcast,
+    membership::{Membership, Node},
+    queries,
+};
+pub use crate::{trace::Pace, tracker::is_ended_by_removal};
 
 /// Ended broadcasts that are remembered, and the nodes in all of them together.
 const ENDED_MAX: usize = 50;
@@ -31,6 +36,31 @@ pub struct Overview {
     pub nodes: usize,
     pub delivered: usize,
     pub held_bytes: u64,
+    pub sender_silent_since: Option<Seconds>,
+    pub interruption: Option<Interruption>,
+}
+
+/// What has cut a broadcast short.
+#[derive(Clone)]
+pub enum Interruption {
+    /// By whom, and what that has left.
+    Cancelled(String),
+    /// Why a send that was `--together` has failed.
+    CalledOff(String),
+    Removed,
+    /// By a later send.
+    Overtaken,
+    SenderLost {
+        since: Seconds,
+    },
+}
+
+/// Since when the tracker has not heard from a node.
+#[derive(Clone, Copy)]
+pub enum Silence {
+    Since(Seconds),
+    /// The node is on record, and has not joined this tracker.
+    SinceStart,
 }
 
 pub struct BroadcastView {
@@ -44,12 +74,18 @@ pub struct NodeView {
     /// `None` for a temporary peer that has left.
     pub name: Option<Name>,
     pub zone: Option<Name>,
+    pub rack: Option<usize>,
+    pub silence: Option<Silence>,
     pub target: Target,
     pub map: BlockMap,
-    pub rate: f64,
+    pub pace: Pace,
     /// From the broadcast's start.
     pub joined_after: Seconds,
+    pub reported_after: Seconds,
     pub stalled_for: Seconds,
+    /// What it does meanwhile. `None` if it waits for the sender, for other nodes or for its turn.
+    pub activity: Option<Activity>,
+    pub has_silent_source: bool,
     pub max_download: Option<u64>,
     pub limit: Option<Limit>,
     pub sources: Vec<Source>,
@@ -68,7 +104,10 @@ pub struct PeerView {
     pub info: PeerInfo,
     /// The number of the one that it has been found in.
     pub rack: Option<usize>,
+    pub silence: Option<Silence>,
     pub vitals: Option<Vitals>,
+    pub rates: Rates,
+    pub troubles: Vec<Trouble>,
     /// Both are sums over the broadcasts in which it has leechers.
     pub leechers: usize,
     pub max_degree: u64,
@@ -97,10 +136,20 @@ impl Past {
     }
 }
 
+impl Silence {
+    pub(crate) fn of(node: &Node) -> Option<Self> {
+        node.silent_since.map(|since| if node.has_joined { Self::Since(since) } else { Self::SinceStart })
+    }
+}
+
 impl Overview {
     pub fn id(&self) -> BroadcastId {
         self.hold.spec.broadcast
     }
+}
+
+pub fn is_delivered(target: &Target) -> bool {
+    target.state.is_done() && !is_ended_by_removal(&target.state)
 }
 
 pub(crate) fn overview(broadcast: &Broadcast, now: Seconds) -> Overview {
@@ -110,7 +159,6 @@ pub(crate) fn overview(broadcast: &Broadcast, now: Seconds) -> Overview {
     let most = || targets().map(|target| target.summary.held_bytes).chain(read).max();
     let size =
         hold.version.map(|version| version.seal.size).or(hold.spec.plan.size).or_else(most).unwrap_or(0);
-    let is_delivered = |target: &Target| target.state.is_done();
     let held =
         |target: &Target| if is_delivered(target) { size } else { target.summary.held_bytes.min(size) };
     Overview {
@@ -122,6 +170,8 @@ pub(crate) fn overview(broadcast: &Broadcast, now: Seconds) -> Overview {
         nodes: broadcast.members.len(),
         delivered: targets().filter(|target| is_delivered(target)).count(),
         held_bytes: targets().map(held).fold(0, u64::saturating_add),
+        sender_silent_since: broadcast.sender.as_ref().and_then(|sender| sender.silent_since),
+        interruption: broadcast.interruption.clone(),
     }
 }
 
@@ -132,16 +182,26 @@ pub(crate) fn view(broadcast: &Broadcast, nodes: &Membership, now: Seconds) -> B
         None if *id == broadcast.hold.spec.origin.node() => Source::Origin,
         None => Source::Holder,
     };
+    // Each node that catches up ends a broadcast, and numbering the racks takes a pass over the whole cluster.
+    let has_racks = broadcast.members.len() > 1 && nodes.racks().are_known();
+    let racks = if has_racks { queries::racks(nodes) } else { Vec::new() };
+    let racks = rack_numbers(&racks);
+    let is_silent = |&id: &NodeId| nodes.get(id).is_some_and(|node| node.silent_since.is_some());
     let views = broadcast.members.iter().map(|(&id, member)| {
         let (node, trace) = (nodes.get(id), &member.trace);
         NodeView {
             name: node.map(|node| node.name().clone()),
             zone: node.and_then(|node| node.record.profile.zone.clone()),
+            rack: node.and_then(|node| racks.get(node.name()).copied()),
+            silence: node.and_then(Silence::of),
             target: member.target.clone(),
-            map: if member.target.state.is_done() { BlockMap::FULL } else { trace.map },
-            rate: member.rate(now),
+            map: if is_delivered(&member.target) { BlockMap::FULL } else { trace.map },
+            pace: trace.reports.pace(now),
             joined_after: trace.joined_at.map_or(0.0, |at| at - broadcast.started),
+            reported_after: trace.reported_at - broadcast.started,
             stalled_for: now - trace.gained_at,
+            activity: member.watch.activity(),
+            has_silent_source: trace.sources.iter().any(is_silent),
             max_download: node.and_then(|node| node.vitals?.max_download),
             limit: member.limit,
             sources: trace.sources.iter().map(source).collect(),

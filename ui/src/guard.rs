@@ -37,12 +37,20 @@ impl Guard {
 
     /// On loopback, a foreign Host is a site that has pointed its own name at this machine, or a proxy.
     pub fn may_look(&self, headers: &HeaderMap) -> bool {
+        self.is_loopback && values(headers, header::HOST).next().is_some_and(is_local)
+            || self.is_signed_in(headers)
+            || self.may_act(headers)
+    }
+
+    pub fn is_signed_in(&self, headers: &HeaderMap) -> bool {
         let cookies = values(headers, header::COOKIE).flat_map(|all| all.split(';'));
         let mut ours =
             cookies.filter_map(|cookie| cookie.trim().strip_prefix(&self.cookie_name)?.strip_prefix('='));
-        self.is_loopback && values(headers, header::HOST).next().is_some_and(is_local)
-            || ours.any(|value| blake3::Hash::from_hex(value).is_ok_and(|pass| pass == self.pass))
-            || self.may_act(headers)
+        ours.any(|value| blake3::Hash::from_hex(value).is_ok_and(|pass| pass == self.pass))
+    }
+
+    pub fn expired_cookie(&self, base: &str) -> String {
+        format!("{}=; Path={base}; Max-Age=0", self.cookie_name)
     }
 
     pub fn cookie(&self, base: &str) -> String {

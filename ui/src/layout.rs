@@ -11,7 +11,13 @@ pub fn assets() -> Tab {
         .file("icon.svg", include_str!("../assets/icon.svg"))
 }
 
-pub fn page(site: &Site, current: Option<&Tab>, request: &Request, content: Markup) -> Markup {
+pub fn page(
+    site: &Site,
+    current: Option<&Tab>,
+    request: &Request,
+    is_signed_in: bool,
+    content: Markup,
+) -> Markup {
     let title = format!("{} · {}", current.map_or("strew", |tab| &tab.title), site.title);
     let body = html! {
         a.skip href={ (request.link(&[])) "#main" } { "Skip to the content" }
@@ -24,6 +30,7 @@ pub fn page(site: &Site, current: Option<&Tab>, request: &Request, content: Mark
                 }
             }
             button #pause type="button" aria-pressed="false" { "Pause" }
+            form #leave method="post" action="strew/logout" hidden[!is_signed_in] { button { "Sign out" } }
         }
         p #notice role="status" {}
         main #main tabindex="-1" { (content) }
@@ -57,7 +64,7 @@ pub fn login(site: &Site, next: &str, remark: &str) -> Markup {
 fn token_field() -> Markup {
     html! {
         label.field { "Token" input type="password" name="token" required autocomplete="off"; }
-        p.muted { "It is in " code { "webui.token" } " in the daemon's data folder, or in its " code { "--webui-token-file" } "." }
+        p.muted { "It is in " code { "webui.token" } " in the daemon's data folder, or in its " code { "--webui-token-file" } ". " code { "strew demo" } " prints the path." }
     }
 }
 

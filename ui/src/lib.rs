@@ -39,7 +39,9 @@ impl Ui {
 
     /// Serves the tab from now on, after those that are attached already.
     pub fn attach(&self, tab: Tab) -> Result<(), AttachError> {
-        let (mut tabs, name) = (self.tabs.write().unwrap_or_else(PoisonError::into_inner), tab.name.as_str());
+        let mut tabs = self.tabs.write().unwrap_or_else(PoisonError::into_inner);
+        let name = tab.name.as_str();
+        tabs.retain(|other| !(other.gives_way && other.name == name));
         let is_taken = RESERVED.contains(&name) || tabs.iter().any(|other| other.name == name);
         if is_taken || name.is_empty() || !name.chars().all(|c| c.is_ascii_alphanumeric() || "-_".contains(c))
         {
@@ -57,5 +59,19 @@ impl Ui {
 
     fn tabs(&self) -> Vec<Arc<Tab>> {
         self.tabs.read().unwrap_or_else(PoisonError::into_inner).clone()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_tab_that_gives_way_loses_its_name() {
+        let ui = Ui { url: String::new(), tabs: Arc::default() };
+        ui.attach(server::giving_way(Tab::new("history", "Built in"))).unwrap();
+        ui.attach(Tab::new("history", "From outside")).unwrap();
+        assert!(ui.attach(Tab::new("history", "Another")).is_err());
+        assert_eq!(Vec::from_iter(ui.tabs().iter().map(|tab| tab.title.clone())), ["From outside"]);
     }
 }

@@ -95,6 +95,11 @@ async fn answer(State(site): State<Arc<Site>>, http: extract::Request) -> Respon
     let request = Request { path: format!("./{path}"), parameters: Vec::new(), query };
     match (http.method().clone(), &segments[..]) {
         (Method::POST, [only]) if only == "login" => site.sign_in(http).await,
+        (Method::POST, [first, second]) if *first == site.assets.name && second == "logout" => {
+            site.sign_out()
+        }
+        // A wrong token leaves a browser at this address.
+        (Method::GET | Method::HEAD, [only]) if only == "login" => Redirect::to(&site.base).into_response(),
         (Method::POST, _) => site.act(&segments, &request, http.into_parts().0.headers).await,
         (Method::GET | Method::HEAD, [first, second, name])
             if first == "static" && *second == site.assets.name =>
@@ -102,7 +107,7 @@ async fn answer(State(site): State<Arc<Site>>, http: extract::Request) -> Respon
             file(&site.assets, name).unwrap_or_else(|| plain(nothing()))
         }
         (Method::GET | Method::HEAD, _) if site.guard.may_look(http.headers()) => {
-            site.show(&segments, &request).await
+            site.show(&segments, &request, site.guard.is_signed_in(http.headers())).await
         }
         (Method::GET | Method::HEAD, _) => {
             site.challenge(&request.link(&[]), "From this address, the UI needs its token.")
@@ -136,6 +141,11 @@ impl Site {
         ([(header::SET_COOKIE, self.guard.cookie(&self.base))], onward).into_response()
     }
 
+    fn sign_out(&self) -> Response {
+        let cookie = self.guard.expired_cookie(&self.base);
+        ([(header::SET_COOKIE, cookie)], Redirect::to(&self.base)).into_response()
+    }
+
     async fn act(&self, segments: &[String], request: &Request, headers: HeaderMap) -> Response {
         let find = || {
             let (name, rest) = segments.split_first()?;
@@ -157,7 +167,7 @@ impl Site {
         result.map_or_else(plain, |_| "done\n".into_response())
     }
 
-    async fn show(&self, segments: &[String], request: &Request) -> Response {
+    async fn show(&self, segments: &[String], request: &Request, is_signed_in: bool) -> Response {
         let Some((name, rest)) = segments.split_first() else {
             let first = self.ui.tabs().into_iter().find(|tab| tab.is_in_menu());
             return first.map_or_else(
@@ -193,16 +203,23 @@ impl Site {
                 .await
                 .map_or_else(plain, |text| ([(header::CONTENT_TYPE, PLAIN)], text).into_response());
         }
+        if let Some(opening) = tab.as_ref().and_then(|tab| tab.open_stream(rest, request)) {
+            return in_time(opening)
+                .await
+                .map_or_else(plain, |body| ([(header::CONTENT_TYPE, PLAIN)], body).into_response());
+        }
         let loaded =
             in_time(call(Kind::Page, rest, false).unwrap_or_else(|| Box::pin(async { Err(nothing()) })))
                 .await;
         let (status, content) = match loaded {
             Ok(bytes) => (StatusCode::OK, PreEscaped(String::from_utf8_lossy(&bytes).into_owned())),
-            Err(Problem { status, text }) => {
-                (status, html! { h1 { (status.canonical_reason().unwrap_or_default()) } p.empty { (text) } })
-            }
+            Err(Problem { status, text }) => (
+                status,
+                html! { h1 { (status.canonical_reason().unwrap_or_default()) } p.empty #problem { (text) } },
+            ),
         };
-        (status, Html(layout::page(self, tab.as_deref(), request, content).into_string())).into_response()
+        let page = layout::page(self, tab.as_deref(), request, is_signed_in, content);
+        (status, Html(page.into_string())).into_response()
     }
 }
 

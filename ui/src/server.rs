@@ -7,7 +7,8 @@ use std::{
     time::Duration,
 };
 
-use axum::Router;
+use axum::{Router, body::Body};
+use futures_util::Stream;
 use hyper_util::{
     rt::{TokioIo, TokioTimer},
     service::TowerToHyperService,
@@ -15,7 +16,7 @@ use hyper_util::{
 use tokio::{runtime, sync::Semaphore, time};
 
 use crate::{
-    Problem, Ui,
+    Problem, Request, Tab, Ui,
     guard::Guard,
     layout,
     routes::{self, Site},
@@ -53,6 +54,31 @@ impl Probes {
     {
         Self { metrics: Arc::new(move || Box::pin(metrics())), ready: Arc::new(move || Box::pin(ready())) }
     }
+}
+
+/// As [`Tab::text`], for more than should be in memory at once. An error among the parts cuts the response off, so
+/// that no client takes it for whole.
+pub fn with_stream<L, S>(
+    mut tab: Tab,
+    route: &str,
+    open: impl Fn(Request) -> L + Send + Sync + 'static,
+) -> Tab
+where
+    L: Future<Output = Result<S, Problem>> + Send + 'static,
+    S: Stream<Item = Result<Vec<u8>, Problem>> + Send + 'static,
+{
+    let open = move |request| -> Pending<Body> {
+        let opening = open(request);
+        Box::pin(async { opening.await.map(Body::from_stream) })
+    };
+    tab.streams.push((route.into(), Box::new(open)));
+    tab
+}
+
+/// For a built-in tab that version 0.1 did not have: a program may be using its name for a tab of its own.
+pub fn giving_way(mut tab: Tab) -> Tab {
+    tab.gives_way = true;
+    tab
 }
 
 /// The UI starts with the tabs that `prepare` attaches, and lasts as long as the process.

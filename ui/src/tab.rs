@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, fs, io, path::Path, pin::Pin, sync::Arc};
 
-use axum::body::Bytes;
+use axum::body::{Body, Bytes};
 use serde::Serialize;
 
 use crate::{Problem, Request};
@@ -18,7 +18,13 @@ pub struct Tab {
     pub(crate) title: String,
     pub(crate) files: BTreeMap<String, Bytes>,
     routes: Vec<Route>,
+    /// Routes for plain text that is sent while it is read.
+    pub(crate) streams: Vec<(String, Opener)>,
+    /// A tab that is attached later may take its name.
+    pub(crate) gives_way: bool,
 }
+
+type Opener = Box<dyn Fn(Request) -> Pending<Body> + Send + Sync>;
 
 struct Route {
     pattern: String,
@@ -37,7 +43,14 @@ pub(crate) enum Kind {
 impl Tab {
     /// `title` is what the menu shows.
     pub fn new(name: impl Into<String>, title: impl Into<String>) -> Self {
-        Self { name: name.into(), title: title.into(), files: BTreeMap::new(), routes: Vec::new() }
+        Self {
+            name: name.into(),
+            title: title.into(),
+            files: BTreeMap::new(),
+            routes: Vec::new(),
+            streams: Vec::new(),
+            gives_way: false,
+        }
     }
 
     /// Adds a page. What `load` gives is served as JSON at the page's path plus `/json`, and `render` turns it
@@ -139,25 +152,27 @@ impl Tab {
         request: &Request,
         wants_json: bool,
     ) -> Option<Pending<Vec<u8>>> {
-        self.routes.iter().filter(|route| route.kind == kind).find_map(|route| {
-            Some((route.handler)(
-                Request { parameters: route.parameters(segments)?, ..request.clone() },
-                wants_json,
-            ))
-        })
+        self.routes
+            .iter()
+            .filter(|route| route.kind == kind)
+            .find_map(|route| Some((route.handler)(fit(&route.pattern, segments, request)?, wants_json)))
+    }
+
+    pub(crate) fn open_stream(&self, segments: &[String], request: &Request) -> Option<Pending<Body>> {
+        self.streams.iter().find_map(|(pattern, open)| Some(open(fit(pattern, segments, request)?)))
     }
 }
 
-impl Route {
-    fn parameters(&self, segments: &[String]) -> Option<Vec<(String, String)>> {
-        let (parts, mut found) = (Vec::from_iter(self.pattern.split_terminator('/')), Vec::new());
-        for (part, segment) in parts.iter().zip(segments) {
-            match part.strip_prefix('{').and_then(|name| name.strip_suffix('}')) {
-                Some(name) => found.push((name.to_owned(), segment.clone())),
-                None if part == segment => {}
-                None => return None,
-            }
+/// The request with the parameters of this route, if the path's segments fit that.
+fn fit(pattern: &str, segments: &[String], request: &Request) -> Option<Request> {
+    let parts = Vec::from_iter(pattern.split_terminator('/'));
+    let mut parameters = Vec::new();
+    for (part, segment) in parts.iter().zip(segments) {
+        match part.strip_prefix('{').and_then(|name| name.strip_suffix('}')) {
+            Some(name) => parameters.push((name.to_owned(), segment.clone())),
+            None if part == segment => {}
+            None => return None,
         }
-        (parts.len() == segments.len()).then_some(found)
     }
+    (parts.len() == segments.len()).then(|| Request { parameters, ..request.clone() })
 }

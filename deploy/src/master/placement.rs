@@ -2,13 +2,17 @@
 
 use std::{cmp::Reverse, collections::BTreeMap};
 
-use strew_protocol::{Invalid, Seconds, invalid, name::Name};
+use strew_protocol::{
+    Invalid, Seconds, invalid,
+    name::{self, Name},
+};
 
 use super::{Master, workers::Member};
 use crate::app::{Part, Request, Resources};
 
 /// A new bundle goes to at least this many workers, so that it outlives one of them.
 const BUNDLE_COPIES: usize = 3;
+const NAMES_SHOWN_MAX: usize = 16;
 
 /// Finds room for up to `count` processes, and returns how many each worker takes. Those with the most
 /// free cores come first. Spreading gives each one in turn; packing fills each.
@@ -85,6 +89,21 @@ fn free_of(member: &Member, bookings: &Bookings) -> Resources {
     member.record.offer.resources().less(used).unwrap_or_default()
 }
 
+/// The end of a sentence that names the workers which would suit a request, and take nothing now.
+fn closed_workers(workers: &BTreeMap<Name, Member>, request: &Request) -> String {
+    let clause = |state: &str, is_so: fn(&Member) -> bool| {
+        let members = workers.values().filter(|member| is_so(member) && member.suits(request));
+        match &Vec::from_iter(members.map(Member::name))[..] {
+            [] => String::new(),
+            [only] => format!("; {only} is {state}"),
+            names if names.len() > NAMES_SHOWN_MAX => format!("; {} workers are {state}", names.len()),
+            names => format!("; {} are {state}", name::fold(names.iter().copied())),
+        }
+    };
+    clause("drained", |member| member.record.is_drained && member.session.is_some())
+        + &clause("out of touch", |member| member.session.is_none())
+}
+
 impl Master {
     pub(super) fn bookings(&self) -> Bookings {
         let mut bookings = Bookings::new();
@@ -123,6 +142,7 @@ impl Master {
                 (_, true) => format!("room for the driver ({needs})"),
                 _ => format!("room for {short} more of {} executors ({needs} each)", request.executors),
             });
+            let waits_for = waits_for.map(|wanted| wanted + &closed_workers(&self.workers, request));
             if request.gang && short > 0 {
                 seats.clear();
             }

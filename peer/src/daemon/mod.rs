@@ -203,7 +203,7 @@ impl Daemon {
             worker: plug::Socket::default(),
             mirror: plug::Socket::default(),
             monitor,
-            vitals: VitalsMeter::new(config.max_download),
+            vitals: VitalsMeter::new(own_rates),
             _lock: folder_lock,
         })
     }
@@ -349,7 +349,8 @@ impl Daemon {
     fn set_rates(&mut self, ordered: Rates) {
         let rates = ordered.within(self.own_rates);
         self.host.limits.set(rates);
-        self.vitals.set_max_download(rates.max_download);
+        self.vitals.set_rates(rates);
+        self.tracker.send(&Report::Rates(rates));
     }
 
     fn tracker_address(&self) -> IpAddr {

@@ -7,7 +7,7 @@ use std::{
 };
 
 use strew_protocol::{
-    control::{Profile, Report, Summary},
+    control::{Profile, Rates, Report, Summary},
     dest::Dest,
     gauges::Vitals,
     spec::BroadcastId,
@@ -38,6 +38,8 @@ pub struct Status {
     /// Why it is not joined to the tracker.
     pub lost: Option<String>,
     pub vitals: Vitals,
+    /// The limits that are in force.
+    pub rates: Rates,
     pub transfers: Vec<TransferStatus>,
 }
 
@@ -53,6 +55,7 @@ pub struct TransferStatus {
 /// The last vitals, and the totals that their rates were taken from.
 pub(super) struct VitalsMeter {
     vitals: Vitals,
+    rates: Rates,
     sent_bytes: u64,
     received_bytes: u64,
     at: Instant,
@@ -89,14 +92,15 @@ impl Monitor {
 }
 
 impl VitalsMeter {
-    pub fn new(max_download: Option<u64>) -> Self {
-        let vitals = Vitals { max_download, ..Vitals::default() };
-        Self { vitals, sent_bytes: 0, received_bytes: 0, at: Instant::now(), is_reported: false }
+    pub fn new(rates: Rates) -> Self {
+        let vitals = Vitals { max_download: rates.max_download, ..Vitals::default() };
+        Self { vitals, rates, sent_bytes: 0, received_bytes: 0, at: Instant::now(), is_reported: false }
     }
 
-    pub fn set_max_download(&mut self, rate: Option<u64>) {
-        self.is_reported &= self.vitals.max_download == rate;
-        self.vitals.max_download = rate;
+    pub fn set_rates(&mut self, rates: Rates) {
+        self.is_reported &= self.vitals.max_download == rates.max_download;
+        self.vitals.max_download = rates.max_download;
+        self.rates = rates;
     }
 
     /// A tracker knows nothing of a node that has just joined.
@@ -123,6 +127,7 @@ impl Daemon {
             address: self.endpoint.address(),
             lost: self.node.lost().map(String::from),
             vitals: self.vitals.vitals,
+            rates: self.vitals.rates,
             transfers: self.transfers.running.iter().map(transfer).collect(),
         }
     }
@@ -151,8 +156,14 @@ impl Daemon {
             free_bytes: usage.free_bytes,
             ..last.vitals
         };
-        self.vitals =
-            VitalsMeter { vitals, sent_bytes, received_bytes, at: Instant::now(), is_reported: true };
+        self.vitals = VitalsMeter {
+            vitals,
+            rates: last.rates,
+            sent_bytes,
+            received_bytes,
+            at: Instant::now(),
+            is_reported: true,
+        };
         self.tracker.send(&Report::Vitals(vitals));
     }
 }

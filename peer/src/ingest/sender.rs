@@ -89,11 +89,11 @@ pub enum SenderError {
 }
 
 impl State {
-    /// What the targets that are not out of the race hold, on average.
-    pub fn average_bytes(&self) -> u64 {
+    /// The average of one count, over the targets that are not out of the race.
+    pub fn average_bytes(&self, count: fn(&Summary) -> u64) -> u64 {
         let running =
             || self.targets.iter().filter(|(_, target)| target.state.is_at_work() || target.state.is_done());
-        running().map(|(_, target)| target.summary.held_bytes).fold(0, u64::saturating_add)
+        running().map(|(_, target)| count(&target.summary)).fold(0, u64::saturating_add)
             / running().count().max(1) as u64
     }
 }

@@ -47,7 +47,7 @@ impl Report {
             }
             Self::Object(_) | Self::Mirror(_) if !features.has(Feature::Mirror) => None,
             _ if !features.has(Feature::Operating) && self.operating_use().is_some() => None,
-            Self::Annotate(_) | Self::Described(_) | Self::Staged { .. }
+            Self::Annotate(_) | Self::Described(_) | Self::Staged { .. } | Self::Rates(_)
                 if !features.has(Feature::Operating) =>
             {
                 None

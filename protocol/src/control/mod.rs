@@ -219,6 +219,8 @@ pub enum Report {
     Staged {
         broadcast: BroadcastId,
     },
+    /// Answers `SetRates`: the limits that are now in force, with the node's own flags as a ceiling.
+    Rates(Rates),
 }
 
 /// Content that a program or a node asks for.

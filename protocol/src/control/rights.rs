@@ -45,6 +45,7 @@ impl Report {
             | Self::Troubles(_)
             | Self::Described(_)
             | Self::Staged { .. }
+            | Self::Rates(_)
             | Self::Find { .. } => is_for_nodes,
             Self::Object(_) | Self::Mirror(_) | Self::Plugin(_) => role != Role::Publisher,
             Self::Hello(_)

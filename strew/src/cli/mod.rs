@@ -23,7 +23,7 @@ use tracing::level_filters::LevelFilter;
 use tracing_appender::non_blocking::{NonBlockingBuilder, WorkerGuard};
 use tracing_subscriber::fmt::writer::{BoxMakeWriter, MakeWriterExt};
 
-pub use self::commands::deploy::apps::worker_json;
+pub use self::commands::{deploy::apps::worker_json, history::entry_json};
 use self::{
     args::{Cli, Command},
     web::Web,

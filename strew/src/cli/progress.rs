@@ -25,12 +25,18 @@ impl Progress {
         Self { bar, started: Instant::now(), printed: Instant::now() }
     }
 
-    pub fn show(&mut self, bytes: u64, size: Option<u64>, remark: &str) {
+    /// Of the `bytes` that are there, the rate counts only those that are not `reused_bytes`.
+    pub fn show(&mut self, bytes: u64, reused_bytes: u64, size: Option<u64>, remark: &str) {
         let amount = match size {
             Some(size) => format!("{} of {}", units::size(bytes), units::size(size)),
             None => units::size(bytes),
         };
-        let text = format!("{amount}, {}{remark}", units::rate(bytes, self.started.elapsed().as_secs_f64()));
+        let reused = match reused_bytes {
+            0 => String::new(),
+            _ => format!(" ({} reused)", units::size(reused_bytes)),
+        };
+        let rate = units::rate(bytes.saturating_sub(reused_bytes), self.started.elapsed().as_secs_f64());
+        let text = format!("{amount}{reused}, {rate}{remark}");
         self.show_share(size.map_or(0.0, |size| bytes as f64 / size as f64), text);
     }
 

@@ -16,7 +16,7 @@ use tracing::{info, warn};
 use super::{args, variables};
 use crate::tabs::{self, OwnLog, Setting, Subject};
 
-const TOKEN_FILE: &str = "webui.token";
+pub const TOKEN_FILE: &str = "webui.token";
 const TOKEN_CHARS_MIN: usize = 16;
 const PORTS_TRIED: u16 = 100;
 

@@ -1,4 +1,4 @@
-//! The master's `/workers`, `/applications` and `/executors`.
+//! The master's `/applications` and `/executors`.
 
 use std::collections::BTreeMap;
 
@@ -6,7 +6,7 @@ use maud::{Markup, html};
 use serde_json::{Value, json};
 use strew_deploy::{
     app::{Part, Run, RunState},
-    messages::{Answer, AppInfo, Ask, WorkerInfo},
+    messages::{Answer, AppInfo, Ask},
 };
 use strew_protocol::units;
 use strew_ui::{Problem, Request, Tab};
@@ -18,25 +18,21 @@ use super::{
     unexpected, with,
 };
 
-const RUN_COLUMNS: [Column; 10] = [
+const RUN_COLUMNS: [Column; 7] = [
     ("Process", "process", Plain),
     ("Attempt", "attempt", Plain),
-    ("State", "state", State),
-    ("Worker", "worker", Plain),
-    ("Address", "address", Plain),
-    ("Cores", "cores", Plain),
-    ("Memory", "memory_bytes", Bytes),
-    ("Cached blocks", "cached_blocks", Plain),
-    ("Disk used", "disk_bytes", Bytes),
+    ("State", "status", State),
+    ("Worker", "worker", Prose),
+    ("Books", "needs", Prose),
     ("Logs", "run", With(logs::links)),
+    ("Remark", "remark", Prose),
 ];
 
-pub fn tabs(master: &Leader) -> [Tab; 3] {
+pub fn tabs(master: &Leader) -> [Tab; 2] {
     let kill = |master: Leader, request: Request| async move {
         master.ask(Ask::Kill(app_name(&request))).await.map(drop)
     };
     [
-        Tab::new("workers", "Workers").page("", with(master, load_workers), render_workers),
         Tab::new("applications", "Applications")
             .page("", with(master, load_apps), render_apps)
             .page("{app}", with(master, load_app), render_app)
@@ -50,13 +46,6 @@ fn app_name(request: &Request) -> String {
 }
 
 impl Leader {
-    pub(super) async fn workers(&self) -> Result<(bool, Vec<WorkerInfo>), Problem> {
-        let Answer::Workers { is_recovering, workers } = self.ask(Ask::Workers).await? else {
-            return Err(unexpected());
-        };
-        Ok((is_recovering, workers))
-    }
-
     pub(super) async fn apps(&self) -> Result<Vec<AppInfo>, Problem> {
         if let Answer::Apps(apps) = self.ask(Ask::Apps).await? { Ok(apps) } else { Err(unexpected()) }
     }
@@ -69,18 +58,23 @@ impl Leader {
         }
     }
 
-    /// The cache and the disk are those of each run's node.
+    /// `cached_blocks` and `disk_bytes` are those of each run's node, so they are only in the JSON.
     async fn run_rows(&self, apps: &[AppInfo]) -> Result<Value, Problem> {
         let peers = self.look(|tracker, _| tracker.peer_views()).await?;
         let vitals: BTreeMap<_, _> =
             peers.into_iter().filter_map(|peer| Some((peer.info.profile.name, peer.vitals?))).collect();
+        let silent_nodes = self.silent_nodes().await?;
         let row = |app: &AppInfo, Run { id, worker, address, state, .. }: &Run| {
             let needs = app
                 .driver
                 .as_ref()
                 .filter(|_| id.part == Part::Driver)
                 .map_or(app.needs, |&(_, needs)| needs);
+            let silent = silent_nodes.get(worker).filter(|_| state.is_active());
+            let remark = silent.map(|silent| format!("its worker is {}", silent.remark()));
             json!({
+                "status": silent.map_or(state.name(id.part).into(), |silent| silent.state()),
+                "remark": remark.as_deref().or(state.cause()), "needs": needs.to_string(),
                 "app": id.app.to_string(), "name": app.name, "run": id.folder(), "process": id.part.to_string(), "attempt": id.attempt,
                 "state": state.name(id.part), "error": state.cause(), "worker": worker, "address": address,
                 "cores": needs.cores, "memory_bytes": (needs.memory > 0).then_some(needs.memory),
@@ -88,45 +82,6 @@ impl Leader {
             })
         };
         Ok(apps.iter().flat_map(|app| app.runs.iter().map(|run| row(app, run))).collect())
-    }
-}
-
-async fn load_workers(master: Leader, _: Request) -> Result<Value, Problem> {
-    let (is_recovering, mut workers) = master.workers().await?;
-    workers.sort_by(|a, b| parts::natural(a.name.as_str()).cmp(&parts::natural(b.name.as_str())));
-    let workers: Value = workers.iter().map(crate::cli::worker_json).collect();
-    Ok(json!({ "state": if is_recovering { "RECOVERING" } else { "ALIVE" }, "workers": workers }))
-}
-
-fn render_workers(data: &Value, request: &Request) -> Markup {
-    let workers = items(&data["workers"]);
-    let alive = || workers.iter().filter(|worker| worker["state"] == "ALIVE");
-    let sum = |field: &str| alive().map(|worker| number(&worker[field])).fold(0, u64::saturating_add);
-    let table = Table {
-        id: "workers",
-        title: "Workers",
-        empty: "No worker has registered. Start one on each node: `strew worker --tracker HOST --key peer.pem --data-dir DIR`",
-        columns: &[
-            ("Name", "name", Plain),
-            ("State", "state", State),
-            ("Address", "address", Plain),
-            ("Processes", "processes", Plain),
-            ("Cores", "cores_used", CountOf("cores")),
-            ("Memory", "memory_used_bytes", BytesOf("memory_bytes")),
-            ("GPUs", "gpus_used", CountOf("gpus")),
-        ],
-    };
-    html! {
-        h1 { "Workers" }
-        div.card { (parts::stats(&[
-            ("Master", text(&data["state"])),
-            ("Workers alive", alive().count().to_string()),
-            ("Cores used", sum("cores_used").to_string()),
-            ("Cores free", sum("cores").saturating_sub(sum("cores_used")).to_string()),
-            ("Memory used", units::size(sum("memory_used_bytes"))),
-            ("Memory free", units::size(sum("memory_bytes").saturating_sub(sum("memory_used_bytes")))),
-        ])) }
-        (table.render(workers, request))
     }
 }
 
@@ -146,7 +101,14 @@ fn app_link(row: &Value) -> Markup {
 
 fn kill_button(row: &Value) -> Markup {
     let app = text(&row["app"]);
-    html! { @if row["has_ended"] != true { button.danger data-post={ "applications/" (app) "/kill" } data-confirm={ "Kill " (app) "?" } { "Kill" } } }
+    html! { @if row["has_ended"] != true { button.danger data-post={ "applications/" (app) "/kill" } data-confirm={ "Kill " (text(&row["name"])) " (" (app) ")?" } { "Kill" } } }
+}
+
+/// Once an application has ended, how many of them run says nothing.
+fn executors(row: &Value) -> Markup {
+    let running = number(&row["running"]);
+    let all = number(&row["executors"]);
+    html! { @if row["has_ended"] == true { (all) } @else { (parts::bar(running as f64 / all as f64, "busy")) (running) " of " (all) } }
 }
 
 async fn load_apps(master: Leader, _: Request) -> Result<Value, Problem> {
@@ -159,11 +121,11 @@ async fn load_apps(master: Leader, _: Request) -> Result<Value, Problem> {
 
 fn render_apps(data: &Value, request: &Request) -> Markup {
     let columns: &[Column] = &[
-        ("Id", "app", With(app_link)),
         ("Name", "name", Prose),
+        ("Id", "app", With(app_link)),
         ("State", "state", State),
-        ("Executors", "running", CountOf("executors")),
-        ("Each with", "each", Plain),
+        ("Executors", "executors", With(executors)),
+        ("Each with", "each", Prose),
         ("Driver", "driver", State),
         ("Time", "seconds", Time),
         ("Remark", "remark", Prose),
@@ -174,12 +136,14 @@ fn render_apps(data: &Value, request: &Request) -> Markup {
         title: "Running",
         empty: "Nothing runs. Try `strew submit -- hostname`",
         columns,
+        key: &["app"],
     };
     let finished = Table {
         id: "finished",
         title: "Finished",
         empty: "The last 200 applications will be listed here.",
         columns,
+        key: &["app"],
     };
     html! { h1 { "Applications" } (running.render(items(&data["running"]), request)) (finished.render(items(&data["finished"]), request)) }
 }
@@ -192,13 +156,17 @@ async fn load_app(master: Leader, request: Request) -> Result<Value, Problem> {
 }
 
 fn render_app(app: &Value, request: &Request) -> Markup {
-    let columns = &[&RUN_COLUMNS[..], &[("Cause", "error", Prose)]].concat();
-    let table = Table { id: "processes", title: "Processes", empty: "None has been started.", columns };
+    let empty = "None has been started.";
+    let table = Table { id: "processes", title: "Processes", empty, columns: &RUN_COLUMNS, key: &["run"] };
+    let executors = match app["has_ended"] == true {
+        true => ("Executors", text(&app["executors"])),
+        false => ("Executors running", format!("{} of {}", app["running"], app["executors"])),
+    };
     html! {
         h1 { (text(&app["name"])) " " span.muted { (text(&app["app"])) } " " (parts::badge(&text(&app["state"]))) }
         div.card {
             (parts::stats(&[
-                ("Executors running", format!("{} of {}", app["running"], app["executors"])),
+                executors,
                 ("Each with", text(&app["each"])),
                 ("Driver", app["driver"].as_str().unwrap_or("none").into()),
                 ("Time", units::time(app["seconds"].as_f64().unwrap_or(0.0))),
@@ -215,8 +183,10 @@ async fn load_executors(master: Leader, _: Request) -> Result<Value, Problem> {
 }
 
 fn render_executors(data: &Value, request: &Request) -> Markup {
-    let columns = &[&[("Application", "app", With(app_link))], &RUN_COLUMNS[..]].concat();
+    let columns =
+        &[&[("Name", "name", Prose), ("Application", "app", With(app_link))], &RUN_COLUMNS[..]].concat();
     let empty = "Nothing runs. Try `strew submit -- hostname`. Those that have ended are on their application's page.";
-    let table = Table { id: "executors", title: "Executors and drivers", empty, columns };
+    let table =
+        Table { id: "executors", title: "Executors and drivers", empty, columns, key: &["app", "run"] };
     html! { h1 { "Executors" } (table.render(items(&data["executors"]), request)) }
 }

@@ -223,10 +223,13 @@ impl Sheet {
             (state.name(), workers.iter().filter(|worker| worker.state == state).count() as f64)
         });
         self.labelled("strew_workers", "Workers that the master knows.", "state", of_workers);
-        let alive = workers.iter().filter(|worker| worker.state == WorkerState::Alive);
-        let (total, used) = alive.fold(<(Resources, Resources)>::default(), |(total, used), worker| {
-            (total.plus(worker.total), used.plus(worker.used))
-        });
+        let mut total = Resources::default();
+        let mut used = Resources::default();
+        for worker in &workers {
+            // What a drained worker runs is in use, and the rest of it is not free.
+            total = total.plus(if worker.state == WorkerState::Alive { worker.total } else { worker.used });
+            used = used.plus(worker.used);
+        }
         self.resources("cluster", total, used);
         Ok(())
     }

@@ -56,10 +56,11 @@ fn render(data: &Value, request: &Request) -> Markup {
             ("Size", "bytes", Bytes),
             ("Nodes", "nodes", Plain),
             ("Fetching", "fetching", Plain),
-            ("Through", "fetched_through", Plain),
+            ("Through", "fetched_through", Prose),
             ("From upstream", "upstream_bytes", Bytes),
             ("From peers", "peer_bytes", Bytes),
         ],
+        key: &["digest", "name"],
     };
     html! {
         h1 { "Mirror" }

@@ -1,8 +1,10 @@
-//! The built-in tabs of the web UI. They use nothing that a tab from outside could not.
+//! The built-in tabs of the web UI.
 
 mod apps;
 mod broadcasts;
 mod cluster;
+mod filter;
+mod history;
 mod logs;
 mod metrics;
 mod mirror;
@@ -10,8 +12,12 @@ mod parts;
 mod process;
 mod status;
 mod table;
+mod workers;
 
-use std::sync::{Arc, Mutex};
+use std::{
+    collections::BTreeMap,
+    sync::{Arc, Mutex},
+};
 
 use strew_deploy::{
     messages::{Answer, Ask, ToMaster},
@@ -20,8 +26,9 @@ use strew_deploy::{
 use strew_peer::daemon::Monitor;
 use strew_protocol::{Seconds, frame, name::Name};
 use strew_tracker::{Tracker, daemon::Handle};
-use strew_ui::{Problem, Request, Ui};
+use strew_ui::{Problem, Request, Ui, server};
 
+use self::parts::Silent;
 pub use self::{logs::OwnLog, metrics::probes, mirror::objects_json, process::Setting};
 
 /// The daemon that a UI shows.
@@ -64,6 +71,12 @@ impl Leader {
         self.0.look(look).await.map_err(unavailable)
     }
 
+    /// The nodes that are out of touch.
+    async fn silent_nodes(&self) -> Result<BTreeMap<Name, Silent>, Problem> {
+        let (silences, now) = self.look(|tracker, now| (tracker.silences(), now)).await?;
+        Ok(silences.into_iter().map(|(name, silence)| (name, Silent::new(silence, now))).collect())
+    }
+
     async fn ask(&self, ask: Ask) -> Result<Answer, Problem> {
         let bytes = self.0.ask(frame::encode(&ToMaster::Command(ask))).await.map_err(unavailable)?;
         match frame::decode(&bytes).map_err(|_| unexpected())? {
@@ -90,8 +103,10 @@ fn with<S: Clone, F>(state: &S, load: fn(S, Request) -> F) -> impl Fn(Request) -
 pub fn attach(ui: &Ui, subject: &Subject, settings: Vec<Setting>, log: OwnLog) {
     let mut tabs = Vec::new();
     tabs.extend(subject.tracker.iter().flat_map(|leader| {
-        [broadcasts::tab(leader), cluster::peers(leader), cluster::storage(leader), mirror::tab(leader)]
+        let newer = [mirror::tab(leader), history::tab(leader)].map(server::giving_way);
+        [broadcasts::tab(leader), cluster::peers(leader), cluster::storage(leader)].into_iter().chain(newer)
     }));
+    tabs.extend(subject.master.iter().map(workers::tab));
     tabs.extend(subject.master.iter().flat_map(apps::tabs));
     tabs.extend(subject.peer.iter().map(|monitor| status::tab(monitor, &subject.board)));
     tabs.extend([logs::tab(subject, log), process::environment(settings), process::threads()]);

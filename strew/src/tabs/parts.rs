@@ -2,6 +2,56 @@
 
 use maud::{Markup, html};
 use serde_json::Value;
+use strew_protocol::{Seconds, control::Rates, name::Name, units};
+use strew_tracker::views::Silence;
+
+/// A node or a sender that is out of touch. Every page says that in the same words.
+#[derive(Clone, Copy)]
+pub struct Silent {
+    silence: Silence,
+    now: Seconds,
+}
+
+impl Silent {
+    pub fn new(silence: Silence, now: Seconds) -> Self {
+        Self { silence, now }
+    }
+
+    pub fn seconds(self) -> Option<u64> {
+        match self.silence {
+            Silence::Since(since) => Some((self.now - since) as u64),
+            Silence::SinceStart => None,
+        }
+    }
+
+    /// For a badge.
+    pub fn state(self) -> String {
+        match self.seconds() {
+            Some(seconds @ ..120) => format!("silent for {seconds} s"),
+            Some(seconds @ ..7200) => format!("silent for {} min", seconds / 60),
+            Some(seconds) => format!("silent for {} h", seconds / 3600),
+            None => "silent so far".into(),
+        }
+    }
+
+    pub fn remark(self) -> String {
+        match self.silence {
+            Silence::Since(since) => format!("out of touch since {}", units::date(since as u64)),
+            Silence::SinceStart => "out of touch since this daemon became the leader".into(),
+        }
+    }
+}
+
+/// A node's zone, or else the rack that it has been found in, as `strew peers` shows that.
+pub fn place(zone: Option<&Name>, rack: Option<usize>) -> Option<String> {
+    zone.map(Name::to_string).or(rack.map(|number| format!("(rack-{number})")))
+}
+
+/// It is empty if there is no limit.
+pub fn limits(Rates { max_upload, max_download }: Rates) -> String {
+    let show = |(limit, direction): (Option<u64>, &str)| Some(format!("{} {direction}", rate(limit? as f64)));
+    Vec::from_iter([(max_upload, "up"), (max_download, "down")].into_iter().filter_map(show)).join(", ")
+}
 
 /// Any value as the text that users see.
 pub fn text(value: &Value) -> String {
@@ -25,17 +75,18 @@ pub fn items(value: &Value) -> &[Value] {
 }
 
 pub fn rate(bytes_per_second: f64) -> String {
-    strew_protocol::units::rate(bytes_per_second as u64, 1.0)
+    units::rate(bytes_per_second as u64, 1.0)
 }
 
 /// The class that colours a state.
 pub fn tone(state: &str) -> &'static str {
     match state {
-        "ALIVE" | "DONE" | "FINISHED" | "EXITED" | "current" => "good",
-        "RUNNING" | "FETCHING" | "SERVING" | "LAUNCHING" | "SUBMITTED" => "busy",
+        "ALIVE" | "DONE" | "FINISHED" | "EXITED" | "current" | "done" => "good",
+        "RUNNING" | "FETCHING" | "SERVING" | "LAUNCHING" | "SUBMITTED" | "under way" => "busy",
         "SLOW" | "AWAY" | "WAITING" | "PARTIAL" | "UNKNOWN" | "RECOVERING" | "RELAUNCHING"
-        | "DECOMMISSIONED" => "slow",
-        "DEAD" | "DOWN" | "FAILED" | "LOST" | "ERROR" | "damaged" => "bad",
+        | "DECOMMISSIONED" | "partial" | "unknown" => "slow",
+        "DEAD" | "DOWN" | "FAILED" | "LOST" | "ERROR" | "damaged" | "failed" => "bad",
+        _ if state.starts_with("silent") => "bad",
         _ => "calm",
     }
 }
@@ -58,7 +109,7 @@ pub fn stats(pairs: &[(&str, String)]) -> Markup {
 }
 
 pub fn card(title: &str, aside: Markup, body: Markup) -> Markup {
-    html! { section.card { div.head { h2 { (title) } (aside) } (body) } }
+    html! { section.card data-id=(title) { div.head { h2 { (title) } (aside) } (body) } }
 }
 
 /// Text between backticks is a command.

@@ -87,6 +87,7 @@ fn render_environment(data: &Value, request: &Request) -> Markup {
         title: "Settings",
         empty: "No flag is set.",
         columns: &[("Flag", "name", Plain), ("Value", "value", Prose)],
+        key: &["name"],
     };
     let [version, host, kernel, machine, pid] =
         ["version", "host", "kernel", "machine", "pid"].map(|field| text(&data[field]));
@@ -131,7 +132,7 @@ fn render_threads(data: &Value, request: &Request) -> Markup {
         ("Waits in", "waits_in", Plain),
     ];
     let (table, tasks) = (
-        Table { id: "threads", title: "Threads", empty: "Mount /proc to see them.", columns },
+        Table { id: "threads", title: "Threads", empty: "Mount /proc to see them.", columns, key: &["id"] },
         &data["tasks"],
     );
     html! {

@@ -45,12 +45,12 @@ pub fn run_row(Shown { id, name, needs, state, started }: &Shown) -> Value {
 }
 
 pub const RUN_COLUMNS: &[Column] = &[
-    ("Application", "app", Plain),
     ("Name", "name", Prose),
+    ("Application", "app", Plain),
     ("Process", "process", Plain),
     ("Attempt", "attempt", Plain),
     ("State", "state", State),
-    ("Books", "needs", Plain),
+    ("Books", "needs", Prose),
     ("Started", "started", Plain),
     ("Logs", "run", With(logs::links)),
     ("Cause", "error", Prose),
@@ -66,7 +66,7 @@ async fn load((monitor, board): Node, _: Request) -> Result<Value, Problem> {
             "broadcast": broadcast.to_string(), "dest": fetches.as_ref().map(ToString::to_string), "bytes": size,
             "state": if fetches.is_some() { "FETCHING" } else { "SERVING" },
             "progress": if fetches.is_some() { size.map(|size| (summary.held_bytes as f64 / size.max(1) as f64).min(1.0)) } else { Some(1.0) },
-            "fetched_bytes": summary.fetched_bytes, "sent_bytes": summary.sent_bytes, "leechers": leechers,
+            "fetched_bytes": summary.fetched_bytes, "reused_bytes": summary.reused_bytes, "sent_bytes": summary.sent_bytes, "leechers": leechers,
         })
     };
     let copy = |CopyStatus { dest, version, seal, state }: &CopyStatus| json!({ "dest": dest.to_string(), "version": version, "id": seal.id.to_string(), "bytes": seal.size, "state": state });
@@ -81,6 +81,7 @@ async fn load((monitor, board): Node, _: Request) -> Result<Value, Problem> {
     Ok(json!({
         "name": status.profile.name, "zone": status.profile.zone, "labels": status.profile.labels, "address": status.address, "problem": status.lost,
         "upload_rate": status.vitals.upload_rate, "download_rate": status.vitals.download_rate,
+        "max_upload": status.rates.max_upload, "max_download": status.rates.max_download, "limits": parts::limits(status.rates),
         "dest_bytes": usage.dest_bytes, "cache_bytes": usage.cache_bytes, "quota_bytes": usage.quota, "free_bytes": usage.free_bytes,
         "transfers": status.transfers.iter().map(transfer).collect::<Value>(), "store": copies.iter().map(copy).collect::<Value>(), "worker": worker,
     }))
@@ -95,6 +96,9 @@ fn render(data: &Value, request: &Request) -> Markup {
         ("Cache", format!("{} of {}", size(&data["cache_bytes"]), size(&data["quota_bytes"]))),
         ("Disk free", size(&data["free_bytes"])),
     ];
+    if data["limits"] != "" {
+        stats.insert(2, ("Limits", text(&data["limits"])));
+    }
     if worker.is_object() {
         stats.push(("Cores", format!("{} of {}", worker["cores_used"], worker["cores"])));
         stats.push((
@@ -113,9 +117,11 @@ fn render(data: &Value, request: &Request) -> Markup {
             ("Progress", "progress", Progress),
             ("Size", "bytes", Bytes),
             ("Fetched", "fetched_bytes", Bytes),
+            ("Reused", "reused_bytes", Bytes),
             ("Passed on", "sent_bytes", Bytes),
             ("Leechers", "leechers", Plain),
         ],
+        key: &["broadcast"],
     };
     let store = Table {
         id: "store",
@@ -128,9 +134,11 @@ fn render(data: &Value, request: &Request) -> Markup {
             ("Size", "bytes", Bytes),
             ("Id", "id", With(parts::short_id)),
         ],
+        key: &["dest", "version", "id"],
     };
     let runs = |id, title, empty| {
-        Table { id, title, empty, columns: RUN_COLUMNS }.render(items(&worker[id]), request)
+        Table { id, title, empty, columns: RUN_COLUMNS, key: &["app", "run"] }
+            .render(items(&worker[id]), request)
     };
     html! {
         h1 {

@@ -5,9 +5,14 @@ use serde_json::Value;
 use strew_protocol::units;
 use strew_ui::Request;
 
-use super::parts::{self, natural, number, text};
+use super::{
+    filter,
+    parts::{self, natural, number, text},
+};
 
 const ROWS_SHOWN: usize = 100;
+/// On a narrow screen, a cell with more gets a line of its own.
+const SHORT_CHARS_MAX: usize = 32;
 
 /// A heading, the field that it sorts by, and how that is shown.
 pub type Column = (&'static str, &'static str, Show);
@@ -28,6 +33,8 @@ pub enum Show {
     BytesOf(&'static str),
     /// Gets the whole row.
     With(fn(&Value) -> Markup),
+    /// The same, and it may wrap.
+    ProseWith(fn(&Value) -> Markup),
 }
 
 pub struct Table<'a> {
@@ -37,6 +44,8 @@ pub struct Table<'a> {
     /// What to do about a table without rows.
     pub empty: &'a str,
     pub columns: &'a [Column],
+    /// The fields that tell a row from all others, so that an open page can follow it when it moves.
+    pub key: &'a [&'a str],
 }
 
 impl Table<'_> {
@@ -60,34 +69,27 @@ impl Table<'_> {
                 thead { tr { @for &(heading, field, _) in self.columns {
                     @let order = (sort.trim_start_matches('-') == field).then_some(if sort == field { "ascending" } else { "descending" });
                     @let next = if sort == field { format!("-{field}") } else { field.into() };
-                    th scope="col" aria-sort=[order] { @if !heading.is_empty() { a href=(request.link(&[(&sort_key, &next), (&page_key, "")])) { (heading) } } }
+                    th scope="col" aria-sort=[order] { @if !heading.is_empty() { a data-stays href=(request.link(&[(&sort_key, &next), (&page_key, "")])) { (heading) } } }
                 } } }
                 tbody { @for row in rows.iter().skip((page - 1) * ROWS_SHOWN).take(ROWS_SHOWN) {
-                    tr { @for &(_, field, show) in self.columns { td.prose[matches!(show, Show::Prose)] { (cell(row, field, show)) } } }
+                    @let key = Vec::from_iter(self.key.iter().map(|field| text(&row[field])));
+                    tr data-id=(key.join(" ")) { @for column in self.columns { (cell(row, column)) } }
                 } }
             } }
             @if rows.is_empty() { p.empty { "No row matches the filter." } }
             @if pages > 1 { p.pager {
                 span.muted { "Page " (page) " of " (pages) ", " (rows.len()) " rows" }
-                @if page > 1 { a href=(turn(page - 1)) { "Previous" } }
-                @if page < pages { a href=(turn(page + 1)) { "Next" } }
+                @if page > 1 { a data-stays href=(turn(page - 1)) { "Previous" } }
+                @if page < pages { a data-stays href=(turn(page + 1)) { "Next" } }
             } }
         };
         parts::card(self.title, search, body)
     }
 
-    /// A row stays if it has each word of the filter in some field that is text.
     fn arrange<'r>(&self, all: &'r [Value], filter: &str, sort: &str) -> Vec<&'r Value> {
-        let filter = filter.to_lowercase();
-        let fields = |row: &'r Value| {
-            row.as_object().into_iter().flat_map(|row| row.values()).filter(|value| !value.is_number())
-        };
-        let matches = |row: &&'r Value| {
-            filter
-                .split_whitespace()
-                .all(|word| fields(row).any(|value| text(value).to_lowercase().contains(word)))
-        };
-        let (mut rows, field) = (Vec::from_iter(all.iter().filter(matches)), sort.trim_start_matches('-'));
+        let mut rows = Vec::from_iter(all);
+        filter::keep_meant(&mut rows, filter, self.columns);
+        let field = sort.trim_start_matches('-');
         if self.columns.iter().any(|column| column.1 == field) {
             // Figures here are never negative, so their bits sort as they do.
             rows.sort_by_cached_key(|row| {
@@ -103,12 +105,22 @@ impl Table<'_> {
     }
 }
 
-fn cell(row: &Value, field: &str, show: Show) -> Markup {
+fn cell(row: &Value, &(heading, field, show): &Column) -> Markup {
+    let chars = text(&row[field]).chars().count();
+    let is_prose = matches!(show, Show::Prose | Show::ProseWith(_));
+    html! {
+        td.prose[is_prose].long[is_prose && chars > SHORT_CHARS_MAX].blank[chars == 0] data-heading=(heading) {
+            (content(row, field, show))
+        }
+    }
+}
+
+fn content(row: &Value, field: &str, show: Show) -> Markup {
     let (value, figure) = (&row[field], row[field].as_f64().unwrap_or(0.0));
     let gauge = |total: &str| parts::bar(figure / number(&row[total]) as f64, "busy");
     html! { @match show {
-        Show::With(show) => (show(row)),
         _ if text(value).is_empty() => span.muted { "–" },
+        Show::With(show) | Show::ProseWith(show) => (show(row)),
         Show::Plain | Show::Prose => (text(value)),
         Show::Bytes => (units::size(number(value))),
         Show::Rate => (parts::rate(figure)),
@@ -128,20 +140,21 @@ mod tests {
     use super::*;
 
     #[test]
-    fn rows_sort_by_value_and_filter_by_words() {
+    fn rows_sort_by_value() {
         let table = Table {
             id: "",
             title: "",
             empty: "",
             columns: &[("", "name", Show::Plain), ("", "size", Show::Bytes)],
+            key: &[],
         };
-        let rows = [("n10", 9.5, "East"), ("n9", 100.0, "east"), ("m", 20.0, "west")]
-            .map(|(name, size, zone)| json!({ "name": name, "size": size, "zone": zone }));
+        let rows = [("n10", 9.5), ("n9", 100.0), ("m", 20.0)]
+            .map(|(name, size)| json!({ "name": name, "size": size }));
         let names = |filter, sort| {
             Vec::from_iter(table.arrange(&rows, filter, sort).iter().map(|row| text(&row["name"])))
         };
         assert_eq!(names("", "name"), ["m", "n9", "n10"]);
         assert_eq!(names("", "-size"), ["n9", "m", "n10"]);
-        assert_eq!(names("EAST n1", "unknown"), ["n10"]);
+        assert_eq!(names("n", "unknown"), ["n10", "n9"]);
     }
 }

@@ -151,14 +151,23 @@ impl Leader<'_> {
     }
 
     fn handle_input(&mut self, session: SessionId, input: Input, now: Seconds) {
-        let Input::Report { actor, report, .. } = input else {
-            self.clients.remove(session);
-            self.backups.remove(session);
-            if let Some(plugin) = &mut self.host.plugin {
-                plugin.end_session(session);
+        match input {
+            Input::Report { actor, report, .. } => self.handle_report(session, actor, report, now),
+            Input::Silence(silence) => {
+                self.tracker.note_silence(session, silence.map(|silence| now - silence.as_secs_f64()))
             }
-            return self.tracker.disconnected(session, now);
-        };
+            Input::Ended => {
+                self.clients.remove(session);
+                self.backups.remove(session);
+                if let Some(plugin) = &mut self.host.plugin {
+                    plugin.end_session(session);
+                }
+                self.tracker.disconnected(session, now);
+            }
+        }
+    }
+
+    fn handle_report(&mut self, session: SessionId, actor: Arc<Actor>, report: Report, now: Seconds) {
         if let Some(read_only) = &self.read_only
             && self.needs_writing(&report, now)
         {

@@ -44,6 +44,8 @@ const UNSENT_BYTES_PAUSE: usize = 1 << 20;
 const UNSENT_BYTES_MAX: usize = 2 * ORDER_BYTES_MAX;
 /// From a frame's first byte to its last.
 const FRAME_PATIENCE: Duration = Duration::from_secs(30);
+/// A client sends a packet every 2 s, so one that is silent for longer is shown as out of touch.
+const SILENCE_SHOWN: Duration = Duration::from_secs(3);
 /// How long a client that has broken a rule gets to read why, before it is cut off.
 const REFUSAL_LINGER: Duration = Duration::from_secs(1);
 
@@ -55,7 +57,13 @@ pub struct Sessions {
 }
 
 pub enum Input {
-    Report { actor: Arc<Actor>, report: Report, _turn: OwnedSemaphorePermit },
+    Report {
+        actor: Arc<Actor>,
+        report: Report,
+        _turn: OwnedSemaphorePermit,
+    },
+    /// No packet has come for this long. `None` says that packets come again.
+    Silence(Option<Duration>),
     Ended,
 }
 
@@ -167,7 +175,7 @@ impl Server {
             error = read => error,
             _ = self.write(orders, queue, &outlet, says_hello) => FrameError::Closed,
             () = self.endpoint.guard(&connection) => FrameError::Closed,
-            error = watch_path(&connection) => error,
+            error = self.watch_path(session, &connection) => error,
         };
         match error {
             FrameError::Closed | FrameError::Io(_) => debug!("{address} has left: {error}"),
@@ -296,26 +304,31 @@ impl Server {
         }
         Ok(())
     }
-}
 
-/// Ends when the client has moved, since other nodes must learn of its new address, and joining again tells them.
-///
-/// It also ends when the client has fallen silent. QUIC's own timer starts anew with the first order that goes
-/// unanswered, and so could take twice as long.
-async fn watch_path(connection: &Connection) -> FrameError {
-    const INTERVAL: Duration = Duration::from_secs(1);
-    let address = canonical(connection.remote_address());
-    let mut packets = 0;
-    // Intervals are counted, so that a pause of this process is not held against the client.
-    let mut silence = Duration::ZERO;
-    while silence < IDLE_TIMEOUT {
-        time::sleep(INTERVAL).await;
-        if canonical(connection.remote_address()).ip() != address.ip() {
-            return Invalid("its address has changed".into()).into();
+    /// Ends when the client has moved, since other nodes must learn of its new address, and joining again tells them.
+    ///
+    /// It also ends when the client has fallen silent. QUIC's own timer starts anew with the first order that goes
+    /// unanswered, and so could take twice as long.
+    async fn watch_path(&self, session: SessionId, connection: &Connection) -> FrameError {
+        const INTERVAL: Duration = Duration::from_secs(1);
+        let address = canonical(connection.remote_address());
+        let mut packets = 0;
+        // Intervals are counted, so that a pause of this process is not held against the client.
+        let mut silence = Duration::ZERO;
+        while silence < IDLE_TIMEOUT {
+            time::sleep(INTERVAL).await;
+            if canonical(connection.remote_address()).ip() != address.ip() {
+                return Invalid("its address has changed".into()).into();
+            }
+            let was_silent = silence >= SILENCE_SHOWN;
+            let packets_now = connection.stats().udp_rx.datagrams;
+            silence = if packets_now == packets { silence + INTERVAL } else { Duration::ZERO };
+            packets = packets_now;
+            let is_silent = silence >= SILENCE_SHOWN;
+            if is_silent != was_silent {
+                let _ = self.inputs.send((session, Input::Silence(is_silent.then_some(silence)))).await;
+            }
         }
-        let packets_now = connection.stats().udp_rx.datagrams;
-        silence = if packets_now == packets { silence + INTERVAL } else { Duration::ZERO };
-        packets = packets_now;
+        FrameError::Io(std::io::ErrorKind::TimedOut.into())
     }
-    FrameError::Io(std::io::ErrorKind::TimedOut.into())
 }

@@ -20,6 +20,7 @@ use super::{Tracker, errands::Happening};
 use crate::{
     Action,
     outbox::{Record, SessionId},
+    views::Interruption,
 };
 
 impl Tracker {
@@ -66,6 +67,7 @@ impl Tracker {
             _ => format!("{by}; nothing has changed"),
         };
         self.out.send(origin, Order::Cancelled(format!("the send to {dest} was cancelled {remark}")));
+        self.interrupt(id, Interruption::Cancelled(remark.clone()));
         self.history.end_send(id, (Verdict::Cancelled, remark), &mut self.out);
         self.unregister(id, now);
         if let Some(version) = version {

@@ -17,9 +17,7 @@ use strew_protocol::{
     spec::{BroadcastId, NodeId},
 };
 
-use super::{
-    Tracker, availability::NO_INTACT_COPY, overtaking::BY_REMOVAL, sends::check_change, staging::Staging,
-};
+use super::{Tracker, availability::NO_INTACT_COPY, sends::check_change, staging::Staging};
 use crate::{
     broadcast::{Broadcast, TARGET_GRACE},
     membership::Node,
@@ -314,7 +312,7 @@ impl Tracker {
         for (broadcast, is_at_work) in
             Vec::from_iter(numbered.map(|b| (b.hold.spec.broadcast, is_at_work(b))))
         {
-            let state = if is_at_work { self.replaced(id, broadcast, BY_REMOVAL) } else { TargetState::Down };
+            let state = if is_at_work { self.ended_by_removal(id, broadcast) } else { TargetState::Down };
             self.with(broadcast, |broadcast| broadcast.drop_node(id, state, now));
         }
         self.windows_to_fill.insert(id);

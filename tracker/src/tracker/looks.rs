@@ -4,16 +4,18 @@ use std::{collections::BTreeMap, sync::Arc};
 
 use strew_protocol::{
     Invalid, Seconds,
-    control::{Hold, VersionInfo, Wanted, rack_numbers},
+    control::{Hold, Rates, VersionInfo, Wanted, rack_numbers},
     dest::Dest,
+    history::{Entry, VersionNote},
     keys::{Actor, Role},
+    name::Name,
     spec::BroadcastId,
 };
 
 use super::{Party, Tracker};
 use crate::{
     SessionId, queries,
-    views::{self, BroadcastView, Overview, PeerView},
+    views::{self, BroadcastView, Overview, PeerView, Silence},
 };
 
 impl Tracker {
@@ -46,8 +48,13 @@ impl Tracker {
         let racks = rack_numbers(&racks);
         let views = self.nodes.named().zip(queries::peers(&self.nodes)).map(|((id, node), info)| {
             let rack = racks.get(node.name()).copied();
+            // A node of version 0.1 tells only this one.
+            let max_download = node.vitals.and_then(|vitals| vitals.max_download);
             let mut view = PeerView {
-                vitals: node.vitals.filter(|_| info.alive),
+                silence: Silence::of(node),
+                vitals: node.vitals.filter(|_| node.silent_since.is_none()),
+                rates: node.rates.unwrap_or(Rates { max_upload: None, max_download }),
+                troubles: node.troubles.clone(),
                 info,
                 rack,
                 leechers: 0,
@@ -64,9 +71,25 @@ impl Tracker {
         views.collect()
     }
 
-    pub fn version_views(&self) -> Vec<VersionInfo> {
+    pub fn silences(&self) -> BTreeMap<Name, Silence> {
+        self.nodes.named().filter_map(|(_, node)| Some((node.name().clone(), Silence::of(node)?))).collect()
+    }
+
+    pub fn version_views(&self) -> Vec<(VersionInfo, VersionNote)> {
         let scope = queries::Scope { under: None, actor: &Actor::with_role(Role::Admin) };
-        queries::versions(&self.versions, &self.nodes, scope)
+        let with_note = |info: VersionInfo| {
+            let mut sends = self.versions.sends(&info.change.dest);
+            let send = sends.find(|(_, version)| version.number == info.number);
+            let note = send.and_then(|(record, _)| self.versions.note(record.broadcast()?)).cloned();
+            drop(sends);
+            (info, note.unwrap_or_default())
+        };
+        queries::versions(&self.versions, &self.nodes, scope).into_iter().map(with_note).collect()
+    }
+
+    /// The newest first, and whether there are older ones.
+    pub fn last_history(&self, count_max: u64) -> (Vec<Entry>, bool) {
+        self.history.page(u64::MAX, count_max, |_| true)
     }
 
     /// The one version of a dest that programs on the nodes of these sessions should use. That is the one that most of

@@ -42,13 +42,13 @@ use strew_protocol::{
     units,
 };
 
-pub use self::conditions::Conditions;
 use self::{
     availability::Unavailable,
     errands::{Errand, Happening, Kind},
     finds::OpenFinds,
     forgetting::Forgetting,
 };
+pub use self::{conditions::Conditions, overtaking::is_ended_by_removal};
 use crate::{
     broadcast::Broadcast,
     broadcasts::Broadcasts,
@@ -58,7 +58,7 @@ use crate::{
     queries::{self, Scope},
     rate_rules::RateRules,
     versions::Versions,
-    views::Past,
+    views::{Interruption, Past},
 };
 
 /// Peers notice a new tracker at their next keep-alive, and have joined by this time.
@@ -280,6 +280,21 @@ impl Tracker {
         }
     }
 
+    /// Notes since when nothing has come over a session, or that something has. It is shown, and decides nothing.
+    pub fn note_silence(&mut self, session: SessionId, since: Option<Seconds>) {
+        let silent_since = match self.sessions.get(&session) {
+            Some(&Party::Node(id)) => self.nodes.get_mut(id).map(|node| &mut node.silent_since),
+            Some(Party::Origin(id)) => {
+                let sender = self.broadcasts.get_mut(id).and_then(|broadcast| broadcast.sender.as_mut());
+                sender.map(|sender| &mut sender.silent_since)
+            }
+            None => None,
+        };
+        if let Some(silent_since) = silent_since {
+            *silent_since = since;
+        }
+    }
+
     /// When [`Self::tick`] has work next. Any other call may move it closer.
     pub fn next_wake(&self) -> Seconds {
         let recovery_end = if self.has_recovered { Seconds::INFINITY } else { self.recovered_at };
@@ -308,6 +323,7 @@ impl Tracker {
                 self.broadcasts.sends().map(|b| (b.hold.spec.broadcast, has_expired(b))).collect();
             for (id, has_expired) in sends {
                 if has_expired {
+                    self.with(id, Broadcast::note_sender_lost);
                     self.unregister(id, now);
                 }
                 self.call_off_if_lost(id, now);
@@ -392,7 +408,8 @@ impl Tracker {
                     Some(dest) => scope.has(dest),
                     None => under.is_none() && role == Role::Admin,
                 };
-                self.out.send(session, self.history.page(before, count_max, is_wanted));
+                let (entries, has_older) = self.history.page(before, count_max, is_wanted);
+                self.out.send(session, Order::History { entries, has_older });
             }
             (_, Report::Values) => {
                 self.out.send(session, Order::Values(queries::values(&self.versions, &self.nodes)))
@@ -508,6 +525,11 @@ impl Tracker {
             Report::Examined { ticket, checkup } => self.examined(node, SessionId(ticket), checkup),
             Report::Described(descriptions) => self.described(node, descriptions),
             Report::Staged { broadcast } => self.staged(node, broadcast, now),
+            Report::Rates(rates) => {
+                if let Some(node) = self.nodes.get_mut(node) {
+                    node.rates = Some(rates);
+                }
+            }
             Report::Object(report) => self.handle_object_report(node, report, now),
             _ => invalid!("this connection is a peer's"),
         }
@@ -555,6 +577,10 @@ impl Tracker {
 
     fn with(&mut self, id: BroadcastId, change: impl FnOnce(&mut Broadcast)) {
         self.broadcasts.get_mut(&id).map(change);
+    }
+
+    fn interrupt(&mut self, id: BroadcastId, interruption: Interruption) {
+        self.with(id, |broadcast| broadcast.interruption = Some(interruption));
     }
 
     fn answer_watchers(&mut self) {

@@ -14,10 +14,14 @@ use strew_protocol::{
 };
 
 use super::{Tracker, errands::Happening};
-use crate::{broadcast::Broadcast, membership::Node, queries, versions::ChangeRecord};
+use crate::{broadcast::Broadcast, membership::Node, queries, versions::ChangeRecord, views::Interruption};
 
 /// How a report names the later change, if that is a removal.
-pub const BY_REMOVAL: &str = "an rm";
+const BY_REMOVAL: &str = "an rm";
+
+pub fn is_ended_by_removal(state: &TargetState) -> bool {
+    state.replaced_by() == Some(BY_REMOVAL)
+}
 
 impl Tracker {
     /// The node has not delivered the broadcast, since the change `by` lies at its dest.
@@ -85,15 +89,21 @@ impl Tracker {
 
     /// Ends a target's part in a send that an `rm` has overtaken. It stays a source for the others.
     pub(super) fn hold_back(&mut self, id: NodeId, broadcast: BroadcastId, now: Seconds) {
-        let state = self.replaced(id, broadcast, BY_REMOVAL);
+        let state = self.ended_by_removal(id, broadcast);
         self.with(broadcast, |broadcast| broadcast.set_state(id, state, now));
+    }
+
+    /// The state of a node whose part in the broadcast an `rm` has ended.
+    pub(super) fn ended_by_removal(&mut self, id: NodeId, broadcast: BroadcastId) -> TargetState {
+        self.interrupt(broadcast, Interruption::Removed);
+        self.replaced(id, broadcast, BY_REMOVAL)
     }
 
     /// Once a broadcast is over, the nodes that were held back have no more use for its content.
     pub(super) fn release_held_back(&mut self, ended: &Broadcast) {
         let broadcast = ended.hold.spec.broadcast;
         for (&id, member) in &ended.members {
-            if matches!(&member.target.state, TargetState::Replaced(by) if by == BY_REMOVAL) {
+            if is_ended_by_removal(&member.target.state) {
                 self.out.send(self.nodes.session(id), Order::Abandon { broadcast });
             }
         }

@@ -21,6 +21,7 @@ use crate::{
     broadcast::{Broadcast, SendRecord},
     outbox::{Record, RecordKey, SessionId},
     versions::CHANGES_KEPT,
+    views::Interruption,
 };
 
 /// Sends under way beyond which a new one is refused.
@@ -82,6 +83,7 @@ impl Tracker {
         self.broadcasts.insert(broadcast);
         // They end only now, so that a `get` which waits for the dest goes on waiting.
         for orphan in orphans {
+            self.with(orphan, Broadcast::note_sender_lost);
             self.unregister(orphan, now);
         }
         self.sessions.insert(session, Party::Origin(id));
@@ -170,6 +172,7 @@ impl Tracker {
         let refusal = format!("--together needs every target, so nothing has changed; {name}: {why}");
         let origin = broadcast.sender.as_ref().and_then(|sender| sender.session);
         self.out.send(origin, Order::Refused(refusal.clone()));
+        self.interrupt(id, Interruption::CalledOff(refusal.clone()));
         self.history.end_send(id, (Verdict::Failed, refusal), &mut self.out);
         self.unregister(id, now);
     }
@@ -268,6 +271,7 @@ impl Tracker {
             skipped.extend(nodes.map(|&node| (node, older.hold.spec.broadcast)));
         }
         for (node, broadcast) in skipped {
+            self.interrupt(broadcast, Interruption::Overtaken);
             self.dismiss(broadcast, node, TargetState::Down, now);
             self.order_abandon(node, broadcast);
             self.windows_to_fill.insert(node);

@@ -35,7 +35,10 @@ use tokio::task::JoinSet;
 
 use super::send;
 use crate::{
-    cli::{Outcome, args, output, stop_signal, units, web::Web},
+    cli::{
+        Outcome, args, output, stop_signal, units,
+        web::{TOKEN_FILE, Web},
+    },
     tabs::Subject,
 };
 
@@ -120,8 +123,9 @@ async fn show(
         let plan = Plan { max_rate: Some(SLOW_RATE), ..input.plan(Strategy::Swarm) };
         let config = config_for("demo/slow.bin".parse()?, plan)?;
         daemons.spawn(async { origin::send(config, input, |_| (), std::future::pending()).await.map(drop) });
-        output::note(&format!("\nWatch a slow broadcast spread at {}broadcasts\n", ui.url()));
+        output::note(&format!("\nWatch a slow broadcast spread at {}broadcasts", ui.url()));
         let folder = folder.display();
+        output::note(&format!("Its buttons ask for the token in {folder}/{TOKEN_FILE}\n"));
         output::note(&format!(
             "The cluster runs until Ctrl-C, and delivers under {folder}/peer*/dest. In another terminal, try:
 

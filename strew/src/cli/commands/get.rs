@@ -249,7 +249,7 @@ async fn follow(
             Reply::Done(Held { about, path }) => (about, Some(path)),
             Reply::Progress { about, held_bytes } => {
                 stall.note_progress(held_bytes, about.seal.size);
-                progress.show(held_bytes, includes.is_empty().then_some(about.seal.size), stall.remark());
+                progress.show(held_bytes, 0, includes.is_empty().then_some(about.seal.size), stall.remark());
                 (about, None)
             }
         };

@@ -27,7 +27,7 @@ pub struct Args {
 
 /// It borrows, since there may be a hundred thousand.
 #[derive(Serialize)]
-struct Object<'a> {
+pub struct Object<'a> {
     number: u64,
     time: String,
     command: &'static str,
@@ -50,7 +50,7 @@ pub async fn run(Args { last, list }: Args, json: bool) -> Result<Outcome> {
     let (entries, has_older) =
         list.reach.converse(async |tracker| fetch(tracker, &list.dest, count).await).await?;
     if json {
-        output::line(&serde_json::to_string(&Vec::from_iter(entries.iter().map(object)))?);
+        output::line(&serde_json::to_string(&Vec::from_iter(entries.iter().map(entry_json)))?);
     } else if entries.is_empty() {
         output::line(&list.dest.map_or("Nothing has been changed yet.".into(), |dest| {
             format!("The history has nothing at or under {dest}.")
@@ -82,7 +82,7 @@ async fn fetch(tracker: &mut Conversation, under: &Option<Dest>, count: u64) -> 
     }
 }
 
-fn object(Entry { number, unix_seconds, author, event, verdict, remark }: &Entry) -> Object<'_> {
+pub fn entry_json(Entry { number, unix_seconds, author, event, verdict, remark }: &Entry) -> Object<'_> {
     Object {
         number: *number,
         time: units::date(*unix_seconds),

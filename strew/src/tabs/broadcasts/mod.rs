@@ -1,5 +1,6 @@
 //! `/broadcasts`: the list, and the page of one.
 
+mod causes;
 mod groups;
 mod model;
 mod pictures;
@@ -18,9 +19,9 @@ use super::{
 };
 
 const NODE_COLUMNS: &[Column] = &[
-    ("Name", "name", Plain),
-    ("Zone", "zone", Plain),
-    ("State", "state", State),
+    ("Name", "name", Prose),
+    ("Zone", "place", Prose),
+    ("State", "status", State),
     ("Progress", "progress", Progress),
     ("Rate", "rate", Rate),
     ("Time", "seconds", Time),
@@ -51,7 +52,7 @@ async fn load_list(leader: Leader, _: Request) -> Result<Value, Problem> {
 fn render_list(data: &Value, request: &Request) -> Markup {
     let link = |row: &Value| html! { a href={ "broadcasts/" (text(&row["id"])) } { (text(&row["dest"])) } };
     let columns: &[Column] = &[
-        ("Dest", "dest", With(link)),
+        ("Dest", "dest", ProseWith(link)),
         ("Version", "version", Plain),
         ("State", "state", State),
         ("Progress", "progress", Progress),
@@ -60,18 +61,21 @@ fn render_list(data: &Value, request: &Request) -> Markup {
         ("Time", "seconds", Time),
         ("Strategy", "strategy", Plain),
         ("Started", "started", Plain),
+        ("Remark", "remark", Prose),
     ];
     let running = Table {
         id: "running",
         title: "Running",
         empty: "Nothing is on its way. Try `strew send FILE --to all`",
         columns,
+        key: &["id"],
     };
     let finished = Table {
         id: "finished",
         title: "Finished",
         empty: "The last 50 broadcasts will be listed here, until this daemon restarts.",
         columns,
+        key: &["id"],
     };
     html! { h1 { "Broadcasts" } (running.render(items(&data["running"]), request)) (finished.render(items(&data["finished"]), request)) }
 }
@@ -95,18 +99,28 @@ fn render(detail: &Detail, request: &Request) -> Markup {
         ("Progress", parts::percent(line.progress)),
         ("Nodes done", format!("{} of {}", line.delivered, line.nodes)),
         ("Size", units::size(line.bytes)),
+        ("Fetched, all nodes", units::size(detail.fetched_bytes)),
+        ("Reused, all nodes", units::size(detail.reused_bytes)),
         (if is_running { "Rate now, all nodes" } else { "Rate, all nodes" }, parts::rate(detail.rate)),
         ("Time", units::time(line.seconds)),
     ];
-    stats.extend(is_running.then(|| {
-        ("Time left", detail.seconds_left.map_or("–".into(), |left| format!("about {}", units::time(left))))
-    }));
+    stats.extend(is_running.then(|| ("Time left", time_left(detail))));
     let aside = |text: &str| html! { span.muted { (text) } };
     let grouping = if detail.groups.len() < detail.nodes.len() { "Nodes are grouped. " } else { "" };
-    let nodes = Table { id: "nodes", title: "Nodes", empty: "Its nodes have left.", columns: NODE_COLUMNS };
+    let nodes = Table {
+        id: "nodes",
+        title: "Nodes",
+        empty: "Its nodes have left.",
+        columns: NODE_COLUMNS,
+        key: &["name"],
+    };
     html! {
         h1 { (line.dest) " " span.muted { @if let Some(version) = line.version { "version " (version) " · " } (line.strategy) } " " (parts::badge(line.state)) }
-        div.card { (parts::stats(&stats)) (parts::bar(line.progress, parts::tone(line.state))) }
+        div.card {
+            (parts::stats(&stats))
+            (parts::bar(line.progress, parts::tone(line.state)))
+            @if let Some(remark) = &line.remark { ul.reasons #remark { li.slow { (remark) } } }
+        }
         div.columns {
             div {
                 (parts::card("Who feeds whom", aside(&format!("{grouping}Point at one to see its links")), pictures::links(detail, request)))
@@ -117,9 +131,19 @@ fn render(detail: &Detail, request: &Request) -> Markup {
                     @if detail.slowest.is_empty() { li.good { (detail.pace) } }
                 } }))
                 (parts::card("Blocks on each node", aside("From the first block to the last"), pictures::blocks(detail)))
-                (parts::card("Throughput", aside("All nodes together"), pictures::throughput(detail)))
+                (parts::card("Throughput", aside("Over the network, all nodes together"), pictures::throughput(detail)))
             }
         }
         (nodes.render(items(&json!(detail.nodes)), request))
+    }
+}
+
+fn time_left(detail: &Detail) -> String {
+    match (detail.seconds_left_with_reuse, detail.seconds_left) {
+        (_, None) => "–".into(),
+        (Some(least), Some(most)) if least < most / 2.0 => {
+            format!("{} to {}", units::time(least), units::time(most))
+        }
+        (_, Some(left)) => format!("about {}", units::time(left)),
     }
 }

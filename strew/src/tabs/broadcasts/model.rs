@@ -1,21 +1,20 @@
-//! What the page of a broadcast says: how far it is, and which nodes are slow and why.
+//! What the page of a broadcast says: how far it is, and which nodes are slow.
 
 use serde::Serialize;
 use strew_protocol::{
-    control::{Limit, TargetState},
+    control::{Summary, TargetState},
     name::{self, Name},
     units,
 };
-use strew_tracker::views::{BroadcastView, NodeView, Overview, Source};
+use strew_tracker::views::{BroadcastView, Interruption, NodeView, Overview, Source, is_ended_by_removal};
 
-use super::groups::{self, Group, Link};
-use crate::tabs::parts::{self, natural};
+use super::{
+    causes::{self, Speeds, held},
+    groups::{self, Group, Link},
+};
+use crate::tabs::parts::{self, Silent, natural};
 
 const SLOWEST_SHOWN: usize = 4;
-/// A node is slow below this share of the median speed, once there has been time to tell.
-const SLOW_SHARE: f64 = 0.75;
-const SETTLING_SECONDS: f64 = 3.0;
-const STALLED_SECONDS: f64 = 8.0;
 
 #[derive(Serialize)]
 pub struct Line {
@@ -30,14 +29,20 @@ pub struct Line {
     pub delivered: usize,
     started: String,
     pub seconds: f64,
+    pub remark: Option<String>,
 }
 
 #[derive(Serialize)]
 pub struct Detail {
     #[serde(rename = "broadcast")]
     pub line: Line,
+    pub fetched_bytes: u64,
+    pub reused_bytes: u64,
+    /// All rates are those on the network.
     pub rate: f64,
+    /// If all that is missing must be fetched.
     pub seconds_left: Option<f64>,
+    pub seconds_left_with_reuse: Option<f64>,
     /// What to say when no node is slow.
     pub pace: String,
     pub slowest: Vec<Slow>,
@@ -59,10 +64,14 @@ pub struct Slow {
 #[derive(Serialize)]
 pub struct Node {
     pub name: String,
-    pub zone: Option<Name>,
+    zone: Option<Name>,
+    /// Its zone, or the rack that it has been found in.
+    pub place: Option<String>,
     /// Its group in the pictures.
     pub group: String,
-    pub state: &'static str,
+    state: &'static str,
+    /// Its state, or for how long it has been silent.
+    pub status: String,
     pub progress: f64,
     rate: f64,
     seconds: f64,
@@ -78,8 +87,11 @@ pub struct Node {
 
 impl Line {
     pub fn new(overview @ Overview { hold, size, nodes, delivered, .. }: &Overview) -> Self {
-        let state = match (overview.has_ended, *delivered) {
-            (false, _) => "RUNNING",
+        let state = match (&overview.interruption, *delivered) {
+            _ if !overview.has_ended => "RUNNING",
+            (Some(Interruption::Cancelled(_)), _) => "CANCELLED",
+            (Some(Interruption::Removed), 0) => "REMOVED",
+            (Some(Interruption::Overtaken), 0) => "REPLACED",
             (_, 0) => "FAILED",
             _ if delivered < nodes => "PARTIAL",
             _ => "DONE",
@@ -100,6 +112,7 @@ impl Line {
             delivered: *delivered,
             started: units::date(overview.started as u64),
             seconds: overview.seconds,
+            remark: causes::of_broadcast(overview),
         }
     }
 }
@@ -107,33 +120,37 @@ impl Line {
 impl Detail {
     pub fn new(view: &BroadcastView) -> Self {
         let overview = &view.overview;
-        let mut speeds =
-            Vec::from_iter(view.nodes.iter().filter(|node| is_well(node)).map(|node| speed(node, overview)));
-        speeds.sort_by(f64::total_cmp);
-        let median = speeds.get(speeds.len() / 2).copied().unwrap_or(0.0);
+        let median = Speeds::median(&view.nodes, overview);
         let mut nodes =
             Vec::from_iter((0..view.nodes.len()).map(|position| Node::new(view, position, median)));
-        nodes.sort_by(|a, b| (&a.zone, natural(&a.name)).cmp(&(&b.zone, natural(&b.name))));
+        nodes.sort_by(|a, b| a.order().cmp(&b.order()));
         let (groups, links) = groups::group(view, &mut nodes);
-        let fetching = || view.nodes.iter().filter(|node| node.target.state == TargetState::Fetching);
-        let left = fetching().map(|node| {
-            overview.size.saturating_sub(held(node, overview)) as f64 / speed(node, overview).max(node.rate)
-        });
-        let is_sized = overview.hold.spec.plan.size.is_some() || overview.hold.version.is_some();
-        let limit = overview.hold.spec.plan.max_rate.filter(|&limit| median > 0.7 * limit as f64);
+        let sum = |count: fn(&Node) -> u64| nodes.iter().map(count).fold(0, u64::saturating_add);
+        let fetched_bytes = sum(|node| node.fetched_bytes);
+        let left = seconds_left(view);
+        let limit = overview.hold.spec.plan.max_rate.filter(|&limit| median.fetched > 0.7 * limit as f64);
         Self {
             line: Line::new(overview),
+            fetched_bytes,
+            reused_bytes: sum(|node| node.reused_bytes),
             rate: match overview.has_ended {
-                true => overview.held_bytes as f64 / overview.seconds.max(1e-3),
-                false => fetching().fold(0.0, |sum, node| sum + node.rate),
+                true => fetched_bytes as f64 / overview.seconds.max(1e-3),
+                false => view
+                    .nodes
+                    .iter()
+                    .filter(|node| is_fetching(node))
+                    .fold(0.0, |sum, node| sum + node.pace.fetched),
             },
-            seconds_left: left.reduce(f64::max).filter(|left| is_sized && !overview.has_ended && *left < 1e8),
+            seconds_left: left.map(|(most, _)| most),
+            seconds_left_with_reuse: left.map(|(_, least)| least),
             pace: match limit {
                 Some(limit) => format!(
                     "No node is behind. The send's --max-rate holds each to {}.",
                     parts::rate(limit as f64)
                 ),
-                None => format!("No node is behind. The median node gets {}.", parts::rate(median)),
+                None => {
+                    format!("No node is behind. The median node fetches {}.", parts::rate(median.fetched))
+                }
             },
             slowest: slowest(view, &nodes),
             has_origin: !view.nodes.iter().any(|node| node.sources.contains(&Source::Holder)),
@@ -146,12 +163,21 @@ impl Detail {
 }
 
 impl Node {
-    fn new(view: &BroadcastView, position: usize, median: f64) -> Self {
-        let (node, overview) = (&view.nodes[position], &view.overview);
-        let (remark, summary) = (explain(node, overview, median), node.target.summary);
-        let state = match node.target.state {
+    fn order(&self) -> impl Ord {
+        (self.place.as_deref().map(natural), natural(&self.name))
+    }
+
+    fn new(view: &BroadcastView, position: usize, median: Speeds) -> Self {
+        let node = &view.nodes[position];
+        let overview = &view.overview;
+        let summary = node.target.summary;
+        let remark = causes::of_node(node, overview, median);
+        let silent = causes::silent(node, overview);
+        let state = match &node.target.state {
+            state if is_ended_by_removal(state) => "REMOVED",
             TargetState::Delivered | TargetState::Replaced(_) => "DONE",
             TargetState::Fetching if overview.has_ended => "STOPPED",
+            TargetState::Fetching if silent.is_some() => "AWAY",
             TargetState::Fetching if remark.is_some() => "SLOW",
             TargetState::Fetching | TargetState::Waiting(_) => "FETCHING",
             TargetState::Away => "AWAY",
@@ -170,15 +196,21 @@ impl Node {
         Self {
             name: node.name.as_ref().map_or("(has left)".into(), Name::to_string),
             zone: node.zone.clone(),
+            place: parts::place(node.zone.as_ref(), node.rack),
             group: String::new(),
             state,
+            status: silent.filter(|_| !overview.has_ended).map_or(state.into(), Silent::state),
             progress: if state == "DONE" {
                 1.0
             } else {
                 held(node, overview) as f64 / overview.size.max(1) as f64
             },
-            rate: if state == "DONE" { speed(node, overview) } else { node.rate },
-            seconds: seconds(node, overview),
+            rate: match state {
+                "DONE" => Speeds::of(node, overview).fetched,
+                "FETCHING" | "SLOW" => node.pace.fetched,
+                _ => 0.0,
+            },
+            seconds: if node.target.state.is_settled() { node.target.seconds } else { overview.seconds },
             fetched_bytes: summary.fetched_bytes,
             reused_bytes: summary.reused_bytes,
             sent_bytes: summary.sent_bytes,
@@ -189,61 +221,39 @@ impl Node {
     }
 }
 
-fn is_well(node: &NodeView) -> bool {
-    matches!(node.target.state, TargetState::Fetching | TargetState::Delivered)
-}
-
-fn held(node: &NodeView, overview: &Overview) -> u64 {
-    if node.target.state.is_done() {
-        overview.size
-    } else {
-        node.target.summary.held_bytes.min(overview.size)
+/// How long the last node will take if it reuses nothing more, and if it goes on reusing as it does now.
+fn seconds_left(view: &BroadcastView) -> Option<(f64, f64)> {
+    let overview = &view.overview;
+    let is_sized = overview.hold.spec.plan.size.is_some() || overview.hold.version.is_some();
+    if !is_sized || overview.has_ended || causes::lacks_sender(overview) {
+        return None;
     }
-}
-
-fn seconds(node: &NodeView, overview: &Overview) -> f64 {
-    if node.target.state.is_settled() { node.target.seconds } else { overview.seconds }
-}
-
-fn speed(node: &NodeView, overview: &Overview) -> f64 {
-    held(node, overview) as f64 / seconds(node, overview).max(1e-3)
-}
-
-/// Why the node is behind the others, if it is. Nodes with one cause get one text.
-fn explain(node: &NodeView, overview: &Overview, median: f64) -> Option<String> {
-    let seconds = seconds(node, overview);
-    let is_behind = seconds > SETTLING_SECONDS && speed(node, overview) < SLOW_SHARE * median;
-    Some(match &node.target.state {
-        TargetState::Failed(why) => why.clone(),
-        TargetState::Replaced(by) => format!("replaced by {by}, which began later"),
-        TargetState::Down => "down; check `strew peer` there".into(),
-        TargetState::Away => "out of touch with the tracker".into(),
-        TargetState::Fetching if overview.has_ended => "the send was stopped".into(),
-        TargetState::Fetching if node.stalled_for > STALLED_SECONDS => {
-            match held(node, overview) < overview.size {
-                true => "no blocks are arriving; check the input, the disk there, and UDP between the nodes"
-                    .into(),
-                false => "has all that there is, and waits for its disk, for input or for other nodes".into(),
+    let mut last = None;
+    for node in view.nodes.iter().filter(|node| is_fetching(node)) {
+        let bytes = overview.size.saturating_sub(held(node, overview)) as f64;
+        let Summary { held_bytes, reused_bytes, .. } = node.target.summary;
+        let rate = match node.pace.arrived {
+            _ if bytes == 0.0 => continue,
+            _ if causes::is_stalled(node, overview) => return None,
+            // It has only just begun, or its blocks come seconds apart.
+            0.0 => {
+                held_bytes.saturating_sub(reused_bytes) as f64
+                    / (node.reported_after - node.joined_after).max(1.0)
             }
+            rate => rate,
+        };
+        if rate == 0.0 {
+            return None;
         }
-        _ if is_behind => explain_limit(node),
-        _ => return None,
-    })
+        let (most, least) = last.unwrap_or((0.0_f64, 0.0_f64));
+        last =
+            Some((most.max(bytes / rate), least.max(bytes / node.pace.with_reuse.unwrap_or(rate).max(rate))));
+    }
+    last
 }
 
-fn explain_limit(node: &NodeView) -> String {
-    match node.limit {
-        Some(Limit::MaxDownload) => {
-            format!("its --max-download holds it to {}", parts::rate(node.max_download.unwrap_or(0) as f64))
-        }
-        Some(Limit::LateStart) => "joined late".into(),
-        Some(Limit::Disk) => "its disk is busy for most of the time".into(),
-        Some(Limit::Downlink) => "its link or its CPU; its sources give others much more".into(),
-        Some(Limit::ZoneLinks) => "its whole zone or rack waits for blocks from outside".into(),
-        Some(Limit::NodeLinks) => "a link or a CPU, of its own or of its sources".into(),
-        Some(Limit::Origin | Limit::FirstHop) => "it gets blocks as fast as the origin sends them".into(),
-        None => "the cause has not been measured".into(),
-    }
+fn is_fetching(node: &NodeView) -> bool {
+    node.target.state == TargetState::Fetching && node.silence.is_none()
 }
 
 /// One entry for each cause, the node with the least progress first.

@@ -10,7 +10,7 @@ use super::model::Detail;
 use crate::tabs::parts;
 
 const WIDTH: f64 = 640.0;
-const LABEL_CHARS_MAX: usize = 14;
+pub const LABEL_CHARS_MAX: usize = 14;
 
 type Point = (f64, f64);
 
@@ -69,7 +69,7 @@ pub fn links(detail: &Detail, request: &Request) -> Markup {
         @for (index, group) in detail.groups.iter().enumerate() {
             @let (centre, outside) = (ray(index, RING), ray(index, RING + disc + 12.0));
             @let about = format!("{}: {}, {}", group.name, units::count(group.nodes, "node"), parts::percent(group.progress));
-            a class=(group.tone) data-key=(index) aria-label=(about) href={ (request.link(&[("nodes-filter", &group.name), ("nodes-page", "")])) "#nodes" } {
+            a class=(group.tone) data-id=(group.name) data-key=(index) data-stays aria-label=(about) href={ (request.link(&[("nodes-filter", &group.filter), ("nodes-page", "")])) "#nodes" } {
                 title { (about) }
                 g transform={ "translate(" (at(centre)) ")" } {
                     circle.disc r=(disc) stroke-width="4" {}

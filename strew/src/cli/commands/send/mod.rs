@@ -136,7 +136,7 @@ fn show(progress: &mut Progress, state: &State, size: Option<u64>) {
     let working = named(TargetState::is_at_work);
     let away = named(|state| *state == TargetState::Away);
     let waits = output::waits(state.targets.iter().map(|(name, target)| (name, &target.state)));
-    let average = state.average_bytes();
+    let average = state.average_bytes(|summary| summary.held_bytes);
     let mut remark = format!(", {done} of {} nodes done", state.targets.len());
     if state.has_lost_tracker {
         remark += ", waiting for the tracker";
@@ -153,5 +153,6 @@ fn show(progress: &mut Progress, state: &State, size: Option<u64>) {
     if !away.is_empty() {
         remark += &format!(", out of touch: {}", name::fold(away));
     }
-    progress.show(average, state.seal.map(|seal| seal.size).or(size), &remark);
+    let reused_bytes = state.average_bytes(|summary| summary.reused_bytes);
+    progress.show(average, reused_bytes, state.seal.map(|seal| seal.size).or(size), &remark);
 }
