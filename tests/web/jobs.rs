@@ -15,9 +15,7 @@ fn a_drained_worker_stays_in_the_totals_and_a_killed_one_has_one_state() {
     cluster.run("drain w1").ok();
     cluster.run(&script(&cluster, "true", "--detach --gang --executors 3")).ok();
     browser.open(&format!("{}workers", url(&cluster, "tracker")));
-    let cores = || {
-        ["Cores", "Used", "Free", "Idle, but drained or silent"].map(|name| browser.stats(name)[0].clone())
-    };
+    let cores = || ["Cores", "Used", "Free", "Unavailable"].map(|name| browser.stats(name)[0].clone());
     assert_eq!(cores(), ["4", "1", "2", "1"]);
     assert_eq!(gauge(&cluster, "tracker", "strew_cluster_cores{state=\"used\"}"), 1.0);
     browser.click("Applications");

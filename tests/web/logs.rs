@@ -63,12 +63,12 @@ fn a_log_is_readable_on_each_page_is_downloaded_whole_and_says_when_it_is_gone()
     let cluster = with_workers(Cluster::empty(), 1);
     let Some(browser) = Browser::new(&cluster) else { return };
     let line = |number: u32| format!("{number} шаг 日本語 🙂{}\n", "я".repeat(number as usize % 7));
-    let coloured = String::from_iter((0..110_000).map(|number| format!("\x1b[1;32m{}\x1b[0m", line(number))));
+    let coloured = String::from_iter((0..120_000).map(|number| format!("\x1b[1;32m{}\x1b[0m", line(number))));
     assert!(coloured.len() > 5_000_000);
     fs::write(cluster.path("output"), &coloured).unwrap();
     let app = start_app(&cluster, "cat $TOP/output", "");
     let written = coloured + "ready\n";
-    let readable = String::from_iter((0..110_000).map(line)) + "ready\n";
+    let readable = String::from_iter((0..120_000).map(line)) + "ready\n";
     let page = log_page(&cluster, "tracker", &app);
     browser.open(&page);
     let turn = |link: &str| {

@@ -22,7 +22,7 @@ use crate::{
     outbox::{Outbox, SessionId},
     picture::{Picture, Polls},
     trace::{Throughput, Trace},
-    views::Interruption,
+    views::{self, Interruption},
     watch::{FailedLinks, Watch},
 };
 
@@ -327,7 +327,7 @@ impl Broadcast {
         let Some(member) = self.members.get_mut(&id) else { return };
         let before = std::mem::replace(&mut member.target.summary, summary);
         member.trace.gain(summary.held_bytes.saturating_sub(before.held_bytes), now);
-        member.trace.reports.add(summary, now);
+        member.trace.reports.add(views::with_downloads(summary, &self.hold), now);
         let fetched_bytes = summary.fetched_bytes.saturating_sub(before.fetched_bytes);
         node.fetched_bytes = node.fetched_bytes.saturating_add(fetched_bytes);
         let blocks = summary.held_bytes / self.hold.spec.plan.block_size.bytes() as u64;

@@ -7,7 +7,7 @@ use std::{
 
 use strew_protocol::{
     Seconds,
-    control::{Activity, Hold, Limit, PeerInfo, Rates, Target, Trouble, rack_numbers},
+    control::{Activity, Hold, Limit, PeerInfo, Rates, Summary, Target, Trouble, rack_numbers},
     gauges::{BlockMap, Vitals},
     name::Name,
     spec::{BroadcastId, NodeId},
@@ -148,6 +148,15 @@ impl Overview {
     }
 }
 
+/// A node counts only what it fetches from other nodes. What it downloads for the mirror crosses the network too.
+pub(crate) fn with_downloads(mut summary: Summary, hold: &Hold) -> Summary {
+    if hold.dest.is_object() {
+        summary.fetched_bytes =
+            summary.fetched_bytes.max(summary.held_bytes.saturating_sub(summary.reused_bytes));
+    }
+    summary
+}
+
 pub fn is_delivered(target: &Target) -> bool {
     target.state.is_done() && !is_ended_by_removal(&target.state)
 }
@@ -194,7 +203,10 @@ pub(crate) fn view(broadcast: &Broadcast, nodes: &Membership, now: Seconds) -> B
             zone: node.and_then(|node| node.record.profile.zone.clone()),
             rack: node.and_then(|node| racks.get(node.name()).copied()),
             silence: node.and_then(Silence::of),
-            target: member.target.clone(),
+            target: Target {
+                summary: with_downloads(member.target.summary, &broadcast.hold),
+                ..member.target.clone()
+            },
             map: if is_delivered(&member.target) { BlockMap::FULL } else { trace.map },
             pace: trace.reports.pace(now),
             joined_after: trace.joined_at.map_or(0.0, |at| at - broadcast.started),

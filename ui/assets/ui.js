@@ -88,12 +88,12 @@ function show(page) {
     if (filter !== focused) filter.value = filter.defaultValue;
   }
   light();
-  if (main.matches(".stale")) say("");
+  if (notice.matches(".stale")) say("");
 }
 
 function say(text, isStale = false) {
   if (notice.textContent !== text) notice.textContent = text;
-  main.classList.toggle("stale", isStale);
+  notice.classList.toggle("stale", isStale);
 }
 
 async function follow() {
@@ -168,7 +168,7 @@ if (main) {
     stay(url.pathname + url.search);
   });
   for (const kind of ["pointerover", "focusin", "focusout"]) main.addEventListener(kind, light);
-  notice.addEventListener("click", () => main.matches(".stale") || say(""));
+  notice.addEventListener("click", () => notice.matches(".stale") || say(""));
   document.getElementById("pause").addEventListener("click", ({ target }) => {
     paused = !paused;
     target.setAttribute("aria-pressed", paused);

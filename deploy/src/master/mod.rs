@@ -197,6 +197,8 @@ impl Master {
     pub fn disconnected(&mut self, session: SessionId) {
         if let Some(member) = self.sessions.remove(&session).and_then(|name| self.workers.get_mut(&name)) {
             member.session.take_if(|own| *own == session);
+            // What waits for room now names this worker.
+            self.is_stirred = true;
         }
     }
 

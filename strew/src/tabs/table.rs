@@ -11,8 +11,8 @@ use super::{
 };
 
 const ROWS_SHOWN: usize = 100;
-/// On a narrow screen, a cell with more gets a line of its own.
-const SHORT_CHARS_MAX: usize = 32;
+/// An address with its port. A longer cell may break within a word, and on a narrow screen gets a line of its own.
+const SHORT_CHARS_MAX: usize = 21;
 
 /// A heading, the field that it sorts by, and how that is shown.
 pub type Column = (&'static str, &'static str, Show);

@@ -93,7 +93,7 @@ fn render(data: &Value, request: &Request) -> Markup {
     }
 }
 
-/// The three parts add up to the whole, which is that of the table's rows.
+/// What a drained or silent worker does not use is unavailable. The three parts add up to the whole, which is that of the table's rows.
 fn totals(workers: &[Value], name: &str, [total, used]: [&str; 2], show: fn(u64) -> String) -> Markup {
     let sum = |part: &dyn Fn(&Value) -> u64| show(workers.iter().map(part).fold(0, u64::saturating_add));
     let idle = |worker: &Value| number(&worker[total]).saturating_sub(number(&worker[used]));
@@ -102,6 +102,6 @@ fn totals(workers: &[Value], name: &str, [total, used]: [&str; 2], show: fn(u64)
         (name, sum(&|worker| number(&worker[total]))),
         ("Used", sum(&|worker| number(&worker[used]))),
         ("Free", sum(&|worker| if is_open(worker) { idle(worker) } else { 0 })),
-        ("Idle, but drained or silent", sum(&|worker| if is_open(worker) { 0 } else { idle(worker) })),
+        ("Unavailable", sum(&|worker| if is_open(worker) { 0 } else { idle(worker) })),
     ])
 }
