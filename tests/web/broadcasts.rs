@@ -121,10 +121,34 @@ fn a_node_or_a_sender_that_has_died_is_out_of_touch_and_nothing_else() {
 
     send.signal(Signal::KILL);
     await_without_advice("The sender is out of touch since 20");
-    assert_eq!(browser.stats("Time left"), ["–"]);
     browser.click_at("//*[@data-id = 'n1']//*[local-name() = 'circle']/following-sibling::*[last()]");
     browser.await_cells("nodes", "Name", &["n1"]);
     assert_eq!(browser.eval("document.querySelector('input[type=search]').value"), "name=n1");
+    assert_eq!(browser.errors(), [""; 0]);
+}
+
+#[test]
+fn a_catch_up_keeps_its_true_rate_through_a_restart_and_keeps_a_node_that_dies() {
+    const LIMIT: f64 = 20.0 * 1024.0;
+    let mut cluster = Cluster::new(1);
+    let Some(browser) = Browser::new(&cluster) else { return };
+    cluster.file("model", 32 * MIB);
+    cluster.run("send model --to all --block-size 16K").ok();
+    cluster.run("limit all --max-download 2MiB/s").ok();
+    cluster.start_peer("late", "");
+    cluster.await_used("late", 2 * MIB);
+    cluster.run("limit all --max-download 20KiB/s").ok();
+    cluster.stop("tracker");
+    cluster.start_tracker("");
+    let page = open_running(&cluster, &browser);
+    wait_until("it has a time left", || data(&page)["seconds_left"].is_number());
+    let detail = data(&page);
+    assert!(figure(&detail["nodes"][0]["fetched_bytes"]) < MIB as f64, "{detail}");
+    assert!(figure(&detail["seconds_left"]) > 4.0 * MIB as f64 / LIMIT / 4.0, "{detail}");
+
+    cluster.stop("late");
+    browser.await_text("h1", "FAILED");
+    browser.await_text(".columns .reasons", "late: out of touch since 20");
     assert_eq!(browser.errors(), [""; 0]);
 }
 

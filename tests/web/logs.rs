@@ -35,7 +35,8 @@ fn a_log_follows_unless_it_is_being_read_and_outlives_its_worker() {
         cluster.file(&format!("go{step}"), 0);
         wait_until("it is written", || data(&page).to_string().contains(&format!("{step}-200")));
         browser.eval("refresh()");
-        assert!(browser.shows(".held .hint") && !browser.text("pre").contains(&format!("{step}-200")));
+        wait_until("it says that it stands still", || browser.shows(".held .hint"));
+        assert!(!browser.text("pre").contains(&format!("{step}-200")));
     };
 
     cluster.file("go1", 0);
@@ -93,10 +94,10 @@ fn a_log_is_readable_on_each_page_is_downloaded_whole_and_says_when_it_is_gone()
     assert_eq!(get(&format!("{page}/text?length=6")).1, "ready\n");
 
     cluster.run(&format!("kill {app}")).ok();
+    browser.click("Follow");
     browser.await_text("h1", "KILLED");
     fs::remove_dir_all(cluster.path("w1/data/work").join(&app)).unwrap();
-    browser.click("Follow");
-    browser.await_text(".log", "This log has been removed");
+    browser.await_text("[data-log]", "This log has been removed");
     assert_eq!(browser.errors(), [""; 0]);
 }
 

@@ -9,7 +9,9 @@ use std::collections::{BTreeMap, BTreeSet};
 use serde::{Deserialize, Serialize};
 use strew_protocol::{
     Seconds,
-    control::{Activity, Change, Complaint, Contact, Hold, Limit, Order, Summary, Target, TargetState, v1},
+    control::{
+        Activity, Change, Complaint, Contact, Hold, Holding, Limit, Order, Summary, Target, TargetState, v1,
+    },
     manifest::Seal,
     name::Name,
     spec::{NodeId, Share, Spec},
@@ -21,7 +23,7 @@ use crate::{
     membership::{Membership, Node},
     outbox::{Outbox, SessionId},
     picture::{Picture, Polls},
-    trace::{Throughput, Trace},
+    trace::{HeadStart, Throughput, Trace},
     views::{self, Interruption},
     watch::{FailedLinks, Watch},
 };
@@ -30,6 +32,7 @@ use crate::{
 pub const TARGET_GRACE: Seconds = 15.0;
 /// How long a broadcast outlives its origin's connection.
 const ORIGIN_LEASE: Seconds = 30.0;
+const LOST_MEMBERS_MAX: usize = 1024;
 const NEWS_INTERVAL: Seconds = 0.1;
 const RETRY_INTERVAL: Seconds = 0.5;
 
@@ -39,6 +42,8 @@ pub struct Broadcast {
     /// Without one, the broadcast serves latecomers from the peers that hold the content.
     pub sender: Option<Sender>,
     pub members: BTreeMap<NodeId, Member>,
+    /// Nodes that were lost while they fetched, and that nothing waits for. They are only shown.
+    pub lost_members: BTreeMap<NodeId, Member>,
     pub throughput: Throughput,
     /// What has cut it short, for all of its nodes or for some.
     pub interruption: Option<Interruption>,
@@ -144,6 +149,7 @@ impl Broadcast {
             started: now,
             sender: None,
             members: BTreeMap::new(),
+            lost_members: BTreeMap::new(),
             throughput: Throughput::default(),
             interruption: None,
             origin_links: FailedLinks::default(),
@@ -237,6 +243,7 @@ impl Broadcast {
     /// Makes a live node a member. The caller tells it so.
     pub fn enlist(&mut self, id: NodeId, node: &Node, delivers: bool, now: Seconds) {
         let holds = node.holds(self.hold.spec.broadcast);
+        self.lost_members.remove(&id);
         let member = self.member(id);
         member.watch.has_stored &= holds;
         // A node that keeps leaving and coming back does not start afresh each time.
@@ -252,7 +259,11 @@ impl Broadcast {
         if self.member(id).trace.joined_at.is_none() {
             self.member(id).fetched_before = node.fetched_bytes;
             // A node that is at work already has joined under an earlier tracker.
-            if node.holdings.contains_key(&self.hold.spec.broadcast) {
+            if let Some(holding) = node.holdings.get(&self.hold.spec.broadcast) {
+                // Only a send remembers when it began.
+                if self.sender.is_none() && matches!(holding, Holding::Fetching | Holding::Getting) {
+                    self.member(id).trace.head_start = HeadStart::Unknown;
+                }
                 self.member(id).trace.joined_at = Some(self.started);
             }
         }
@@ -305,7 +316,10 @@ impl Broadcast {
             }
             Some(_) => {
                 self.set_state(id, TargetState::Down, now);
-                self.members.remove(&id);
+                let member = self.members.remove(&id).expect("it is a member");
+                if state == TargetState::Away && self.lost_members.len() < LOST_MEMBERS_MAX {
+                    self.lost_members.insert(id, member);
+                }
             }
             None => {}
         }
@@ -327,7 +341,10 @@ impl Broadcast {
         let Some(member) = self.members.get_mut(&id) else { return };
         let before = std::mem::replace(&mut member.target.summary, summary);
         member.trace.gain(summary.held_bytes.saturating_sub(before.held_bytes), now);
-        member.trace.reports.add(views::with_downloads(summary, &self.hold), now);
+        if let HeadStart::Unknown = member.trace.head_start {
+            member.trace.head_start = HeadStart::Known(summary);
+        }
+        member.trace.reports.add(views::shown_summary(member, &self.hold), now);
         let fetched_bytes = summary.fetched_bytes.saturating_sub(before.fetched_bytes);
         node.fetched_bytes = node.fetched_bytes.saturating_add(fetched_bytes);
         let blocks = summary.held_bytes / self.hold.spec.plan.block_size.bytes() as u64;

@@ -22,6 +22,17 @@ pub struct Trace {
     pub reported_at: Seconds,
     rate: f64,
     pub reports: Reports,
+    pub head_start: HeadStart,
+}
+
+/// What a member had done under an earlier tracker, before the time that this one counts from.
+#[derive(Default)]
+pub enum HeadStart {
+    #[default]
+    None,
+    /// Its first report will tell.
+    Unknown,
+    Known(Summary),
 }
 
 /// A member's last reports, the oldest first.

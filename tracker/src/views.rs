@@ -14,9 +14,10 @@ use strew_protocol::{
 };
 
 use crate::{
-    broadcast::Broadcast,
+    broadcast::{Broadcast, Member},
     membership::{Membership, Node},
     queries,
+    trace::HeadStart,
 };
 pub use crate::{trace::Pace, tracker::is_ended_by_removal};
 
@@ -123,7 +124,10 @@ pub(crate) struct Past {
 
 impl Past {
     pub fn add(&mut self, broadcast: &Broadcast, nodes: &Membership, now: Seconds) {
-        let mut view = view(broadcast, nodes, now);
+        // Numbering the racks takes a pass over the whole cluster, which is too much for what ends as often as a
+        // node's catching up, a value or an object does.
+        let has_racks = broadcast.members.len() > 1 && !broadcast.hold.dest.is_hidden();
+        let mut view = view(broadcast, nodes, has_racks, now);
         let overview = &mut view.overview;
         overview.has_ended = true;
         *if overview.delivered == overview.nodes { &mut self.counts.0 } else { &mut self.counts.1 } += 1;
@@ -148,13 +152,26 @@ impl Overview {
     }
 }
 
-/// A node counts only what it fetches from other nodes. What it downloads for the mirror crosses the network too.
-pub(crate) fn with_downloads(mut summary: Summary, hold: &Hold) -> Summary {
+/// The member's counts, such that `fetched_bytes` is what has crossed the network in the broadcast's time.
+pub(crate) fn shown_summary(member: &Member, hold: &Hold) -> Summary {
+    let mut summary = member.target.summary;
+    let arrived_bytes = |summary: Summary| summary.held_bytes.saturating_sub(summary.reused_bytes);
+    // A node that has restarted since then counts from nothing.
+    if let HeadStart::Known(first) = member.trace.head_start
+        && first.fetched_bytes <= summary.fetched_bytes
+    {
+        summary.fetched_bytes -= first.fetched_bytes;
+        summary.reused_bytes = summary.reused_bytes.saturating_add(arrived_bytes(first));
+    }
+    // A node does not count what it downloads for the mirror.
     if hold.dest.is_object() {
-        summary.fetched_bytes =
-            summary.fetched_bytes.max(summary.held_bytes.saturating_sub(summary.reused_bytes));
+        summary.fetched_bytes = summary.fetched_bytes.max(arrived_bytes(summary));
     }
     summary
+}
+
+fn shown_members(broadcast: &Broadcast) -> impl Iterator<Item = (&NodeId, &Member)> {
+    broadcast.members.iter().chain(&broadcast.lost_members)
 }
 
 pub fn is_delivered(target: &Target) -> bool {
@@ -164,7 +181,7 @@ pub fn is_delivered(target: &Target) -> bool {
 pub(crate) fn overview(broadcast: &Broadcast, now: Seconds) -> Overview {
     let hold = broadcast.hold.clone();
     let read = broadcast.sender.as_ref().map(|sender| sender.read_bytes);
-    let targets = || broadcast.members.values().map(|member| &member.target);
+    let targets = || shown_members(broadcast).map(|(_, member)| &member.target);
     let most = || targets().map(|target| target.summary.held_bytes).chain(read).max();
     let size =
         hold.version.map(|version| version.seal.size).or(hold.spec.plan.size).or_else(most).unwrap_or(0);
@@ -176,7 +193,7 @@ pub(crate) fn overview(broadcast: &Broadcast, now: Seconds) -> Overview {
         started: broadcast.started,
         seconds: now - broadcast.started,
         has_ended: false,
-        nodes: broadcast.members.len(),
+        nodes: targets().count(),
         delivered: targets().filter(|target| is_delivered(target)).count(),
         held_bytes: targets().map(held).fold(0, u64::saturating_add),
         sender_silent_since: broadcast.sender.as_ref().and_then(|sender| sender.silent_since),
@@ -184,29 +201,29 @@ pub(crate) fn overview(broadcast: &Broadcast, now: Seconds) -> Overview {
     }
 }
 
-pub(crate) fn view(broadcast: &Broadcast, nodes: &Membership, now: Seconds) -> BroadcastView {
-    let positions: BTreeMap<NodeId, usize> = broadcast.members.keys().copied().zip(0..).collect();
+pub(crate) fn view(
+    broadcast: &Broadcast,
+    nodes: &Membership,
+    has_racks: bool,
+    now: Seconds,
+) -> BroadcastView {
+    let positions: BTreeMap<NodeId, usize> = shown_members(broadcast).map(|(&id, _)| id).zip(0..).collect();
     let source = |id: &NodeId| match positions.get(id) {
         Some(&position) => Source::Node(position),
         None if *id == broadcast.hold.spec.origin.node() => Source::Origin,
         None => Source::Holder,
     };
-    // Each node that catches up ends a broadcast, and numbering the racks takes a pass over the whole cluster.
-    let has_racks = broadcast.members.len() > 1 && nodes.racks().are_known();
     let racks = if has_racks { queries::racks(nodes) } else { Vec::new() };
     let racks = rack_numbers(&racks);
     let is_silent = |&id: &NodeId| nodes.get(id).is_some_and(|node| node.silent_since.is_some());
-    let views = broadcast.members.iter().map(|(&id, member)| {
+    let views = shown_members(broadcast).map(|(&id, member)| {
         let (node, trace) = (nodes.get(id), &member.trace);
         NodeView {
             name: node.map(|node| node.name().clone()),
             zone: node.and_then(|node| node.record.profile.zone.clone()),
             rack: node.and_then(|node| racks.get(node.name()).copied()),
             silence: node.and_then(Silence::of),
-            target: Target {
-                summary: with_downloads(member.target.summary, &broadcast.hold),
-                ..member.target.clone()
-            },
+            target: Target { summary: shown_summary(member, &broadcast.hold), ..member.target.clone() },
             map: if is_delivered(&member.target) { BlockMap::FULL } else { trace.map },
             pace: trace.reports.pace(now),
             joined_after: trace.joined_at.map_or(0.0, |at| at - broadcast.started),

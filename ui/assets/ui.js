@@ -25,7 +25,7 @@ function morph(old, fresh) {
     old.nodeValue = fresh.nodeValue;
     return;
   }
-  if (old.matches(".log") && (fresh.matches("[data-still]") || isBeingRead(old))) return;
+  if (old.matches("[data-log]") && (fresh.matches("[data-keeps]") || isBeingRead(old))) return;
   for (const name of old.getAttributeNames()) if (!fresh.hasAttribute(name)) old.removeAttribute(name);
   for (const { name, value } of fresh.attributes) if (old.getAttribute(name) !== value) old.setAttribute(name, value);
 
@@ -39,7 +39,7 @@ function morph(old, fresh) {
     if (kept === next) next = next.nextSibling;
     else old.insertBefore(kept ?? node, next);
   }
-  if (old.matches(".log[data-follows]")) scrollToEnd(old);
+  if (old.matches("[data-log][data-follows]")) scrollToEnd(old);
 }
 
 function scrollToEnd(log) {
@@ -97,7 +97,7 @@ function say(text, isStale = false) {
 }
 
 async function follow() {
-  if (!paused && !document.hidden) await refresh();
+  if (!paused && !document.hidden && !main.querySelector("[data-still]")) await refresh();
   setTimeout(follow, INTERVAL_MS);
 }
 
@@ -176,6 +176,6 @@ if (main) {
   const leave = document.getElementById("leave");
   leave.hidden &&= !sessionStorage.getItem(TOKEN);
   leave.addEventListener("submit", () => sessionStorage.removeItem(TOKEN));
-  main.querySelectorAll(".log[data-follows]").forEach(scrollToEnd);
+  main.querySelectorAll("[data-log][data-follows]").forEach(scrollToEnd);
   setTimeout(follow, INTERVAL_MS);
 }

@@ -27,8 +27,10 @@ use crate::{
 const CONNECTIONS_MAX: usize = 256;
 const HEAD_BYTES_MAX: usize = 64 << 10;
 const HEAD_PATIENCE: Duration = Duration::from_secs(10);
-/// After this long a connection is asked to end, and after as long again it is closed.
+/// After this long a connection is asked to end.
 const CONNECTION_LIFETIME: Duration = Duration::from_secs(60);
+/// Its last response then has this long, which is enough for a log of 64 MiB at 1 Mbit/s.
+const LAST_RESPONSE_TIMEOUT: Duration = Duration::from_secs(600);
 
 pub struct Config {
     pub title: String,
@@ -134,7 +136,7 @@ async fn accept(listener: tokio::net::TcpListener, router: Router) {
             let mut connection = std::pin::pin!(http.serve_connection(TokioIo::new(stream), service));
             if time::timeout(CONNECTION_LIFETIME, connection.as_mut()).await.is_err() {
                 connection.as_mut().graceful_shutdown();
-                let _ = time::timeout(CONNECTION_LIFETIME, connection).await;
+                let _ = time::timeout(LAST_RESPONSE_TIMEOUT, connection).await;
             }
             drop(permit);
         });

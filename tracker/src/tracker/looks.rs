@@ -29,7 +29,7 @@ impl Tracker {
     pub fn view(&self, id: BroadcastId, started: Option<u64>, now: Seconds) -> Option<Arc<BroadcastView>> {
         let fits = |at: Seconds| started.is_none_or(|started| started == (at * 1e3) as u64);
         let running = self.broadcasts.get(&id).filter(|broadcast| fits(broadcast.started));
-        running.map(|broadcast| views::view(broadcast, &self.nodes, now).into()).or_else(|| {
+        running.map(|broadcast| views::view(broadcast, &self.nodes, true, now).into()).or_else(|| {
             self.past
                 .ended
                 .iter()

@@ -29,9 +29,8 @@ impl Speeds {
     }
 
     pub fn median(nodes: &[NodeView], overview: &Overview) -> Self {
-        let well = nodes
-            .iter()
-            .filter(|node| matches!(node.target.state, TargetState::Fetching | TargetState::Delivered));
+        let well =
+            nodes.iter().filter(|node| is_fetching(node) || node.target.state == TargetState::Delivered);
         let all = Vec::from_iter(well.map(|node| Self::of(node, overview)));
         let median = |speed: fn(&Self) -> f64| {
             let mut speeds = Vec::from_iter(all.iter().map(speed));
@@ -40,6 +39,10 @@ impl Speeds {
         };
         Self { held: median(|speeds| speeds.held), fetched: median(|speeds| speeds.fetched) }
     }
+}
+
+pub fn is_fetching(node: &NodeView) -> bool {
+    node.target.state == TargetState::Fetching && node.silence.is_none()
 }
 
 pub fn held(node: &NodeView, overview: &Overview) -> u64 {
@@ -70,6 +73,9 @@ pub fn lacks_sender(overview: &Overview) -> bool {
 pub fn of_broadcast(overview: &Overview) -> Option<String> {
     let out_of_touch =
         |since| Silent::new(Silence::Since(since), overview.started + overview.seconds).remark();
+    let is_send = !overview.hold.dest.is_object();
+    let is_abandoned =
+        is_send && overview.has_ended && overview.hold.version.is_none() && overview.delivered == 0;
     Some(match (&overview.interruption, overview.sender_silent_since) {
         (Some(Interruption::Cancelled(how)), _) => format!("It was cancelled {how}."),
         (Some(Interruption::CalledOff(why)), _) => why.clone(),
@@ -90,7 +96,7 @@ pub fn of_broadcast(overview: &Overview) -> Option<String> {
         (None, Some(since)) => {
             format!("The sender is {}. The nodes finish among themselves.", out_of_touch(since))
         }
-        (None, None) if overview.has_ended && overview.hold.version.is_none() && overview.delivered == 0 => {
+        (None, None) if is_abandoned => {
             "Its command ended before any node had it all, so nothing has changed.".into()
         }
         (None, None) => return None,

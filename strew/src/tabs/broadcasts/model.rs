@@ -6,10 +6,10 @@ use strew_protocol::{
     name::{self, Name},
     units,
 };
-use strew_tracker::views::{BroadcastView, Interruption, NodeView, Overview, Source, is_ended_by_removal};
+use strew_tracker::views::{BroadcastView, Interruption, Overview, Source, is_ended_by_removal};
 
 use super::{
-    causes::{self, Speeds, held},
+    causes::{self, Speeds, held, is_fetching},
     groups::{self, Group, Link},
 };
 use crate::tabs::parts::{self, Silent, natural};
@@ -250,10 +250,6 @@ fn seconds_left(view: &BroadcastView) -> Option<(f64, f64)> {
             Some((most.max(bytes / rate), least.max(bytes / node.pace.with_reuse.unwrap_or(rate).max(rate))));
     }
     last
-}
-
-fn is_fetching(node: &NodeView) -> bool {
-    node.target.state == TargetState::Fetching && node.silence.is_none()
 }
 
 /// One entry for each cause, the node with the least progress first.

@@ -158,10 +158,11 @@ fn render_run(log: &Excerpt, _: &Request) -> Markup {
     }
 }
 
-/// `data-still` tells an open page to keep what it shows, and `data-follows` to scroll with it.
+/// An open page scrolls with a log that `data-follows`, and does not load again at all with `data-still`. With
+/// `data-keeps`, it goes on showing the text that it has.
 fn render(log: &Excerpt) -> Markup {
     let Some(slice) = &log.slice else {
-        return html! { section.card.log data-id="log" data-still { h2 { (log.title) } pre {} } };
+        return html! { section.card data-id="log" data-log data-keeps { h2 { (log.title) } pre.log {} } };
     };
     let Window { offset, length, is_backwards } = log.window;
     let is_start_cut = is_backwards && slice.start > slice.first_kept;
@@ -173,7 +174,7 @@ fn render(log: &Excerpt) -> Markup {
     let has_gap_before = offset.is_some_and(|offset| slice.start > offset.max(slice.first_kept));
     let has_gap_after = slice.end() < slice.total && !is_end_cut;
     let is_all_gone = slice.total > 0 && slice.first_kept == slice.total;
-    html! { section.card.log data-id="log" data-follows[offset.is_none()] data-still[offset.is_some()] {
+    html! { section.card data-id="log" data-log data-follows[offset.is_none()] data-still[offset.is_some()] {
         div.head {
             h2 { (log.title) }
             @if !slice.is_missing { span.pager {
@@ -191,7 +192,7 @@ fn render(log: &Excerpt) -> Markup {
         @if has_gap_before || has_gap_after || is_all_gone { p.muted { "Output is missing here, as the work disk was full or failing." } }
         @if slice.start == slice.first_kept && (1..slice.total).contains(&slice.start) { p.muted { "What came before this has been rolled away." } }
         // A browser drops the first line break.
-        pre tabindex="0" { "\n" (text::readable(&slice.bytes[shown])) }
+        pre.log tabindex="0" { "\n" (text::readable(&slice.bytes[shown])) }
         p.hint { "It stands still while you read. To follow it, scroll to its end and select nothing." }
     } }
 }
