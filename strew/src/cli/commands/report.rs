@@ -169,6 +169,8 @@ impl Report {
         if state.version.is_none() && state.sent_bytes == 0 && size > 0 {
             return vec![String::new(), format!("{} is already this content on {nodes}.", self.dest)];
         }
+        let arrived = done.iter().map(|(_, target)| size.saturating_sub(target.summary.reused_bytes));
+        let arrived_bytes = arrived.fold(0, u64::saturating_add);
         let mut lines = vec![
             String::new(),
             format!(
@@ -180,8 +182,8 @@ impl Report {
             format!("  id       {}", seal.id),
             format!(
                 "  rate     {} to each node, {} in all",
-                units::rate(size, last.seconds),
-                units::rate(size.saturating_mul(done.len() as u64), last.seconds)
+                units::rate(arrived_bytes / done.len() as u64, last.seconds),
+                units::rate(arrived_bytes, last.seconds)
             ),
             format!(
                 "  origin   sent {:.2} copies ({}, blocks of {})",
