@@ -153,6 +153,7 @@ fn show(progress: &mut Progress, state: &State, size: Option<u64>) {
     if !away.is_empty() {
         remark += &format!(", out of touch: {}", name::fold(away));
     }
-    let reused_bytes = state.average_bytes(|summary| summary.reused_bytes);
+    // A node counts a block as reused just before it counts it as held.
+    let reused_bytes = state.average_bytes(|summary| summary.reused_bytes.min(summary.held_bytes));
     progress.show(average, reused_bytes, state.seal.map(|seal| seal.size).or(size), &remark);
 }
