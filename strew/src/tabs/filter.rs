@@ -48,7 +48,9 @@ fn terms(filter: &str) -> Vec<String> {
 fn fit(row: &Value, term: &str, columns: &[Column]) -> Fit {
     let cell = |field: &str| text(&row[field]).to_lowercase();
     let mut cells = columns.iter().filter(|(_, field, _)| row[field].is_string() || row[field].is_object());
-    if let Some((key, value)) = term.split_once(['=', ' ']) {
+    if let Some((key, value)) = term.split_once(['=', ' '])
+        && !key.is_empty()
+    {
         let headed = columns.iter().filter(|(heading, ..)| heading.eq_ignore_ascii_case(key));
         let has_value = |cell: String| cell == value || is_in_fold(&cell, value) || is_in_fold(value, &cell);
         if headed.map(|&(_, field, _)| field).chain([key]).map(cell).any(has_value) {
