@@ -269,6 +269,7 @@ impl Report {
                 | Self::Annotate(_)
                 | Self::Described(_)
                 | Self::Staged { .. }
+                | Self::Rates(_)
         )
     }
 
