@@ -59,4 +59,16 @@ fn peers_shows_the_racks_behind_a_scarce_uplink() {
     let rows = table.lines().skip(1).map(|row| Vec::from_iter(row.split_whitespace()));
     let zones: BTreeMap<_, _> = rows.map(|cells| (cells[0], cells[3])).collect();
     assert_eq!([zones["a1"], zones["b3"]], ["(rack-1)", "(rack-2)"]);
+
+    // No browser can reach the hub.
+    let ui = cluster.daemon("tracker").await_log("web UI at ");
+    let page = cluster.path("page");
+    network.run("hub", &format!("curl -sSf --noproxy '*' -o {} {ui}peers", page.display()));
+    let page = fs::read_to_string(page).unwrap();
+    assert_eq!(
+        ["(rack-1)", "(rack-2)"].map(|rack| page.matches(&format!(">{rack}<")).count()),
+        [3, 3],
+        "{page}"
+    );
+    assert!(page.contains("racks that were found by measuring"), "{page}");
 }

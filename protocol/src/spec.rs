@@ -4,7 +4,7 @@ use std::{fmt, str::FromStr};
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Invalid, invalid, signing::PublicKey};
+use crate::{Invalid, Seconds, invalid, signing::PublicKey};
 
 /// A block's position in its content.
 pub type Block = u32;
@@ -85,6 +85,14 @@ impl Plan {
     /// delay of every hop, which must stay a small part of the whole.
     pub fn breadth(&self) -> usize {
         self.size.map_or(usize::MAX, |size| (self.block_size.count(size) / 20).max(3) as usize)
+    }
+
+    /// How long rate limits alone may keep a node waiting for a whole block. `own_limit` is the node's own.
+    pub fn limited_wait(&self, own_limit: Option<u64>) -> Seconds {
+        // About this many blocks share the rate before the first of them is whole.
+        const BLOCKS_AT_ONCE: f64 = 16.0;
+        let limit = self.max_rate.into_iter().chain(own_limit).min();
+        limit.map_or(0.0, |limit| BLOCKS_AT_ONCE * self.block_size.bytes() as f64 / limit as f64)
     }
 
     pub fn check(&self) -> Result<(), Invalid> {

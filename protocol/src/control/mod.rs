@@ -238,39 +238,58 @@ pub enum Wanted {
 impl Report {
     /// Whether it may cost the tracker time in proportion to the cluster.
     pub fn is_question(&self) -> bool {
-        if let Self::Object(report) = self {
-            return *report == ObjectReport::List;
-        }
-        !matches!(
-            self,
+        match self {
+            Self::Object(report) => *report == ObjectReport::List,
+            Self::Join(..)
+            | Self::Register(..)
+            | Self::Resume { .. }
+            | Self::Seal(..)
+            | Self::Unregister
+            | Self::Peers { .. }
+            | Self::Versions { .. }
+            | Self::Status
+            | Self::Preview(..)
+            | Self::Errand(..)
+            | Self::Revoke(..)
+            | Self::Plugin(..)
+            | Self::Survey
+            | Self::Examine
+            | Self::VersionPage { .. }
+            | Self::SwitchBack(..)
+            | Self::Cancel(..)
+            | Self::Limit(..)
+            | Self::Forget(..)
+            | Self::History { .. }
+            | Self::Backup { .. }
+            | Self::Values => true,
             Self::Progress { .. }
-                | Self::Stored { .. }
-                | Self::Delivered { .. }
-                | Self::Dropped { .. }
-                | Self::Complain { .. }
-                | Self::Removed { .. }
-                | Self::Verified { .. }
-                | Self::Blocks { .. }
-                | Self::Vitals(_)
-                | Self::Publish { .. }
-                | Self::Release { .. }
-                | Self::Examined { .. }
-                | Self::Find { .. }
-                | Self::Hello(_)
-                | Self::StallTimeout(_)
-                | Self::Working(_)
-                | Self::Overtaken { .. }
-                | Self::Measured { .. }
-                | Self::Damaged { .. }
-                | Self::Displaced { .. }
-                | Self::Cancelled { .. }
-                | Self::Troubles(_)
-                | Self::Mirror(_)
-                | Self::Annotate(_)
-                | Self::Described(_)
-                | Self::Staged { .. }
-                | Self::Rates(_)
-        )
+            | Self::Stored { .. }
+            | Self::Delivered { .. }
+            | Self::Dropped { .. }
+            | Self::Complain { .. }
+            | Self::Removed { .. }
+            | Self::Verified { .. }
+            | Self::Find { .. }
+            | Self::Blocks { .. }
+            | Self::Vitals(..)
+            | Self::Publish { .. }
+            | Self::Release { .. }
+            | Self::Examined { .. }
+            | Self::Hello(..)
+            | Self::StallTimeout(..)
+            | Self::Working(..)
+            | Self::Overtaken { .. }
+            | Self::Measured { .. }
+            | Self::Damaged { .. }
+            | Self::Displaced { .. }
+            | Self::Cancelled { .. }
+            | Self::Troubles(..)
+            | Self::Mirror(..)
+            | Self::Annotate(..)
+            | Self::Described(..)
+            | Self::Staged { .. }
+            | Self::Rates(..) => false,
+        }
     }
 
     /// The key that the sender claims to hold. The driver checks the proof before it dispatches.

@@ -19,8 +19,6 @@ use crate::{
 
 /// The most disk work that is remembered of one node.
 const WORK_MAX: usize = 16_384;
-/// Under a rate limit, about this many blocks share the rate before the first of them is whole.
-const BLOCKS_AT_ONCE: f64 = 16.0;
 
 impl Tracker {
     pub(super) fn note_work(&mut self, id: NodeId, work: Vec<Work>) {
@@ -144,10 +142,8 @@ impl Tracker {
         now: Seconds,
     ) -> Option<String> {
         let watch = &broadcast.members.get(&id)?.watch;
-        let plan = broadcast.hold.spec.plan;
         let own_limit = self.nodes.get(id).and_then(|node| node.vitals?.max_download);
-        let rate = plan.max_rate.into_iter().chain(own_limit).min().map_or(f64::INFINITY, |rate| rate as f64);
-        let timeout = timeout.max(BLOCKS_AT_ONCE * plan.block_size.bytes() as f64 / rate);
+        let timeout = timeout.max(broadcast.hold.spec.plan.limited_wait(own_limit));
         self.missing_path(broadcast, id, now)
             .or_else(|| self.stall_failure(watch, id, Some(&broadcast.hold), timeout, now))
     }

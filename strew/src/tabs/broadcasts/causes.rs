@@ -9,8 +9,6 @@ use crate::tabs::parts::{self, Silent};
 const SLOW_SHARE: f64 = 0.75;
 const SETTLING_SECONDS: f64 = 3.0;
 const STALLED_SECONDS: f64 = 8.0;
-/// Under a rate limit, about this many blocks share the rate before the first of them is whole.
-const BLOCKS_AT_ONCE: f64 = 16.0;
 
 /// In bytes per second, since the broadcast's start.
 #[derive(Clone, Copy)]
@@ -59,10 +57,7 @@ pub fn silent(node: &NodeView, overview: &Overview) -> Option<Silent> {
 }
 
 pub fn is_stalled(node: &NodeView, overview: &Overview) -> bool {
-    let plan = overview.hold.spec.plan;
-    let limit = plan.max_rate.into_iter().chain(node.max_download).min();
-    let block_seconds = limit.map_or(0.0, |limit| plan.block_size.bytes() as f64 / limit as f64);
-    node.stalled_for > STALLED_SECONDS.max(BLOCKS_AT_ONCE * block_seconds)
+    node.stalled_for > STALLED_SECONDS.max(overview.hold.spec.plan.limited_wait(node.max_download))
 }
 
 /// Without a version, no node has it all, and none can finish without the sender.
