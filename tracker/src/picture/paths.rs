@@ -15,6 +15,8 @@ const ZONE_CONTRAST: f64 = 2.0;
 const FAST: f64 = 0.2;
 /// A node crawls if it gets less than this part of a healthy node's rate.
 const CRAWL: f64 = 0.75;
+/// The first leecher that is ready has the origin to itself, wherever it is. By this many blocks, that has faded.
+const ORIGIN_EVIDENCE_BLOCKS: u32 = 80;
 
 /// A fast link shows nothing unless one of its ends is behind a full uplink. Then this part of that end's links are far.
 const FAR_PART_MIN: f64 = 0.35;
@@ -98,6 +100,9 @@ impl Picture {
 
     /// The leecher that the origin reaches much faster than all of its leechers in other zones.
     pub fn origin_neighbour(&self) -> Option<NodeId> {
+        if self.most_blocks < ORIGIN_EVIDENCE_BLOCKS {
+            return None;
+        }
         let links = self.links().filter(|(_, link)| link.source() == self.origin && link.busy > 0.0);
         let (nearest, best) = links.clone().max_by(|a, b| a.1.rate().total_cmp(&b.1.rate()))?;
         let others = links.filter(|(id, _)| self.nodes[id].zone != self.nodes[&nearest].zone);
@@ -109,5 +114,37 @@ impl Picture {
 impl Spreads {
     fn ends(&mut self, leecher: NodeId, link: &Link) -> [&mut Spread; 2] {
         [self.uplinks.entry(link.source()).or_default(), self.downlinks.entry(leecher).or_default()]
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::BTreeSet;
+
+    use strew_protocol::control::{LinkMeasurement, Measurement};
+
+    use super::*;
+    use crate::picture::Speeds;
+
+    const ORIGIN: NodeId = NodeId(0);
+    const NEAR: NodeId = NodeId(1);
+    const FAR: NodeId = NodeId(2);
+
+    #[test]
+    fn a_head_start_makes_no_leecher_a_neighbour_of_the_origin() {
+        let mut picture = Picture::new(ORIGIN);
+        picture.add(NEAR, Speeds::default());
+        picture.add(FAR, Speeds::default());
+        let mut held_blocks = 0;
+        let neighbours = [(1, 23), (22, 8), (24, 6), (24, 6)].map(|(near_blocks, far_blocks)| {
+            held_blocks += near_blocks + far_blocks;
+            for (leecher, blocks) in [(NEAR, near_blocks), (FAR, far_blocks)] {
+                let link = LinkMeasurement { source: ORIGIN, blocks, busy_micros: 200_000, backlog: 0 };
+                picture.record(leecher, &Measurement { micros: 200_000, held_blocks, links: vec![link] });
+            }
+            assert!(picture.update(&BTreeSet::new(), |node| Some(node.0 as usize)));
+            picture.origin_neighbour()
+        });
+        assert_eq!(neighbours, [None, None, Some(NEAR), Some(NEAR)]);
     }
 }
