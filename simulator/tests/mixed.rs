@@ -93,6 +93,14 @@ fn racks_without_labels_are_found_and_remembered() {
 }
 
 #[test]
+fn a_sender_that_has_been_found_twice_is_as_fast_as_with_labels() {
+    let labelled = racks(12, 3);
+    let outcomes = run_in_a_row([&unlabelled(labelled.clone()); 3], |_| {}).unwrap();
+    let ratio = outcomes[2].quantile(1.0) / run(&labelled).quantile(1.0);
+    assert!(ratio < 1.02, "{ratio}");
+}
+
+#[test]
 fn racks_are_found_anew_when_hosts_move_and_forgotten_when_their_uplinks_grow() {
     let before = unlabelled(racks(8, 2));
     let mut moved = before.clone();

@@ -19,7 +19,7 @@ use strew_protocol::{
 
 use self::{recovery::Recovery, zones::Zoning};
 use crate::{
-    graph::{Graph, Zone},
+    graph::Graph,
     membership::{Membership, Node},
     outbox::{Outbox, SessionId},
     picture::{Picture, Polls},
@@ -231,8 +231,7 @@ impl Broadcast {
     }
 
     fn add_origin(&mut self) {
-        let label = self.sender.as_ref().and_then(|sender| sender.record.zone.clone());
-        self.graph.add_origin(self.hold.spec.origin.node(), label.map_or(Zone::Outside, Zone::Labelled));
+        self.graph.add_origin(self.hold.spec.origin.node(), self.first_zone_of_origin());
     }
 
     pub fn dismiss_origin(&mut self, now: Seconds) {

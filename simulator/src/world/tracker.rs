@@ -1,6 +1,6 @@
 //! The tracker's host: its sessions, and the records that outlive it.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, net::Ipv4Addr};
 
 use strew_protocol::{
     Seconds,
@@ -143,8 +143,9 @@ impl World<'_> {
         };
         self.tracker.messages += u64::from(self.now >= self.start);
         self.checker.iter_mut().for_each(|checker| checker.reported(host, &report));
-        let role = if host == ORIGIN { Role::Admin } else { Role::Peer };
-        tracker.handle(session, &Actor::with_role(role), report, self.now);
+        let mut actor = Actor::with_role(if host == ORIGIN { Role::Admin } else { Role::Peer });
+        actor.author.address = Some((Ipv4Addr::from_bits(host as u32), 0).into());
+        tracker.handle(session, &actor, report, self.now);
         // As in the daemon, reports that arrive together are handled before the next tick.
         self.tracker.wake_at = self.now;
     }

@@ -1,6 +1,6 @@
 //! The zone of each node in one broadcast: its label, or else the rack that it has been found in.
 
-use std::{cmp::Reverse, collections::BTreeMap};
+use std::{cmp::Reverse, collections::BTreeMap, net::IpAddr};
 
 use strew_protocol::spec::NodeId;
 
@@ -25,6 +25,10 @@ pub struct Zoning {
     test_rounds: Option<u32>,
     /// A peer in the rack of an origin that has no label.
     origin_neighbour: Option<NodeId>,
+    /// The rack in which earlier sends have found its host.
+    origin_rack: Option<NodeId>,
+    /// Its address, until this send has found it a neighbour.
+    unplaced_address: Option<IpAddr>,
 }
 
 impl Broadcast {
@@ -34,6 +38,24 @@ impl Broadcast {
         let is_long = plan.size.is_some_and(|size| plan.block_size.count(size) >= TEST_BLOCKS_MIN);
         if self.graph.is_swarm() && is_long && plan.max_rate.is_none() && self.rack_sizes(nodes).len() > 1 {
             self.zoning.test_rounds = nodes.change_racks(|racks| racks.begin_send()).then_some(0);
+        }
+    }
+
+    /// Has an origin without a label start in the rack where earlier sends from its address have been found.
+    pub fn recall_origin(&mut self, address: IpAddr, nodes: &Membership) {
+        let neighbour = nodes.racks().neighbour_of_sender(address).filter(|id| self.members.contains_key(id));
+        self.zoning.origin_rack = neighbour.and_then(|id| nodes.get(id)?.rack);
+        match self.zoning.origin_rack {
+            Some(_) => self.zoning.origin_neighbour = neighbour,
+            None => self.zoning.unplaced_address = Some(address),
+        }
+    }
+
+    pub(super) fn first_zone_of_origin(&self) -> Zone {
+        match (self.sender.as_ref().and_then(|sender| sender.record.zone.clone()), self.zoning.origin_rack) {
+            (Some(label), _) => Zone::Labelled(label),
+            (None, Some(rack)) => Zone::Found(rack),
+            (None, None) => Zone::Outside,
         }
     }
 
@@ -65,9 +87,14 @@ impl Broadcast {
         if is_unfinished { self.open_questions(nodes) } else { Vec::new() }
     }
 
-    fn place_origin(&mut self, nodes: &Membership) {
+    fn place_origin(&mut self, nodes: &mut Membership) {
         if self.sender.as_ref().is_some_and(|sender| sender.record.zone.is_none()) {
             self.zoning.origin_neighbour = self.picture.origin_neighbour().or(self.zoning.origin_neighbour);
+            if let Some(neighbour) = self.zoning.origin_neighbour
+                && let Some(address) = self.zoning.unplaced_address.take()
+            {
+                nodes.change_racks(|racks| racks.add_sender(address, neighbour));
+            }
             if let Some(neighbour) = self.zoning.origin_neighbour.and_then(|id| nodes.get(id)) {
                 self.graph.move_to(self.hold.spec.origin.node(), self.zone_of(neighbour));
             }

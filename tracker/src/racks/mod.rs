@@ -5,7 +5,7 @@
 
 mod groups;
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, net::IpAddr};
 
 use strew_protocol::spec::NodeId;
 
@@ -24,6 +24,8 @@ const CRAWLING_MIN: usize = 3;
 const EXPLAINED_MIN: f64 = 0.85;
 /// Racks hide the traffic that has shown them. So after this many sends, one starts without them.
 const SENDS_PER_TEST: u32 = 4;
+/// The hosts whose place is kept for their next send.
+const SENDERS_MAX: usize = 256;
 
 /// What one round has shown.
 #[derive(Default)]
@@ -50,6 +52,14 @@ pub struct Racks {
     /// Each rack is known by its lowest node. It is empty while the network counts as flat.
     rack_of: BTreeMap<NodeId, NodeId>,
     sends_since_test: u32,
+    senders: BTreeMap<IpAddr, SenderPlace>,
+}
+
+/// Where a host has been found that sends without a label.
+struct SenderPlace {
+    neighbour: NodeId,
+    /// Two sends have agreed. A send that starts in the wrong rack cannot notice that, so one is too few.
+    is_confirmed: bool,
 }
 
 impl Sightings {
@@ -89,7 +99,23 @@ impl Racks {
             .values_mut()
             .flat_map(BTreeMap::values_mut)
             .for_each(|weight| *weight /= WEIGHT_MAX + 1.0);
+        self.senders.values_mut().for_each(|place| place.is_confirmed = false);
         true
+    }
+
+    /// Notes that one more send has found its sender in this node's rack.
+    pub fn add_sender(&mut self, address: IpAddr, neighbour: NodeId) {
+        let last_rack = self.senders.remove(&address).and_then(|place| self.rack_of(place.neighbour));
+        let is_confirmed = last_rack.is_some() && last_rack == self.rack_of(neighbour);
+        if self.senders.len() == SENDERS_MAX {
+            self.senders.pop_first();
+        }
+        self.senders.insert(address, SenderPlace { neighbour, is_confirmed });
+    }
+
+    /// A node in the rack of the host that sends from this address.
+    pub fn neighbour_of_sender(&self, address: IpAddr) -> Option<NodeId> {
+        self.senders.get(&address).filter(|place| place.is_confirmed).map(|place| place.neighbour)
     }
 
     /// Drops all that is known of these nodes.
@@ -137,5 +163,28 @@ impl Racks {
         let has_shape = self.groups.sizes().count() > 1 && 3 * shared.iter().sum::<usize>() >= rack_of.len();
         let holds = has_shape && (self.are_known() || explains(true) && explains(false));
         self.rack_of = if holds { rack_of } else { BTreeMap::new() };
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_place_of_a_sender_holds_from_two_sends_that_agree_until_the_next_test() {
+        let pair =
+            |source, leecher, is_near| Pair { source: NodeId(source), leecher: NodeId(leecher), is_near };
+        let mut racks = Racks::default();
+        racks.add(&[pair(1, 2, true), pair(3, 4, true), pair(1, 3, false)]);
+        let address = IpAddr::from([10, 0, 0, 1]);
+        let known = [3, 1, 2].map(|neighbour| {
+            racks.add_sender(address, NodeId(neighbour));
+            racks.neighbour_of_sender(address)
+        });
+        assert_eq!(known, [None, None, Some(NodeId(2))]);
+        assert_eq!(racks.neighbour_of_sender([10, 0, 0, 2].into()), None);
+
+        while !racks.begin_send() {}
+        assert_eq!(racks.neighbour_of_sender(address), None);
     }
 }

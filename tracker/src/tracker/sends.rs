@@ -78,6 +78,9 @@ impl Tracker {
         self.out.save(Record::Send(record.clone()));
         let mut broadcast = Broadcast::for_send(record, TargetState::Down, self.rng.random(), now);
         broadcast.consider_rack_test(&mut self.nodes);
+        if let Some(address) = actor.author.address {
+            broadcast.recall_origin(address.ip(), &self.nodes);
+        }
         broadcast.greet_origin(session, now, &mut self.out);
         let hold = broadcast.hold.clone();
         self.broadcasts.insert(broadcast);
