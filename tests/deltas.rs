@@ -168,6 +168,17 @@ fn inserted_removed_and_moved_bytes_are_found_also_from_a_pipe_and_with_other_bl
 }
 
 #[test]
+fn moved_bytes_are_found_in_a_file_of_another_name() {
+    let cluster = Cluster::new(1);
+    let old = cluster.file("old", 8 * MIB);
+    cluster.run("send old --to all").ok();
+    let moved = [&old[MIB + 1..], &noise("new", MIB)[..]].concat();
+    write(&cluster, "new", &moved);
+    assert_fetched_under(&cluster.json("send new --to all --block-size 512K"), 0.3);
+    assert!(cluster.holds("n1", "new", &moved));
+}
+
+#[test]
 fn weights_without_a_base_travel_as_planes() {
     let cluster = Cluster::new(2);
     let bytes = weights("weights", MIB);

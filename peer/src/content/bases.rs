@@ -28,6 +28,8 @@ const MARK_SAMPLE_BYTES: usize = 4 << 10;
 /// A sample of the index holds a few whole chunks. There are two for each block's worth, up to this many in a file.
 const INDEX_SAMPLE_BYTES: usize = 24 << 10;
 const INDEX_SAMPLES_MAX: u64 = 4096;
+/// A file that is only alike in size rarely has anything to give, so its samples are at most one in this many bytes.
+const UNRELATED_SAMPLED_PART: usize = 20;
 /// To find files that have been renamed, one transfer lists this many folders.
 const LISTINGS_MAX: u32 = 256;
 
@@ -54,6 +56,7 @@ pub struct BaseFile {
     path: Vec<u8>,
     pub size: u64,
     pub mark: BaseMark,
+    is_related: bool,
     /// From the offset of the last block that was found here, to where it was found.
     shift: AtomicI64,
     /// That block was unchanged, so the next probably is.
@@ -111,7 +114,7 @@ impl Bases {
         };
         let base_size = files.file_size(&path)?;
         let is_alike = size.is_some_and(|size| size / 2 <= base_size && base_size / 2 <= size);
-        (*is_related || is_alike).then(|| BaseFile::new(files.clone(), path, base_size))
+        (*is_related || is_alike).then(|| BaseFile::new(files.clone(), path, base_size, *is_related))
     }
 
     /// Takes the most similar name at each step, since checkpoints carry their numbers in their names.
@@ -143,12 +146,13 @@ fn common_bytes(one: &[u8], other: &[u8]) -> usize {
 }
 
 impl BaseFile {
-    fn new(files: Arc<ContentFiles>, path: Vec<u8>, size: u64) -> Self {
+    fn new(files: Arc<ContentFiles>, path: Vec<u8>, size: u64, is_related: bool) -> Self {
         let mut file = Self {
             files,
             path,
             size,
             mark: BaseMark([0; 4]),
+            is_related,
             shift: AtomicI64::new(0),
             is_unchanged: AtomicBool::new(false),
             backoff: Mutex::default(),
@@ -201,12 +205,11 @@ impl BaseFile {
         self.is_unchanged.store(is_unchanged, Relaxed);
     }
 
-    /// Any block that has moved whole contains a sample, so one chunk shows where the others lie. The first call reads
-    /// the samples: about 5% of a file of 1 GiB, and at most 96 MiB.
+    /// One chunk of a sample shows where the others lie, and where the next blocks do. The first call reads the
+    /// samples: about 5% of a file of 1 GiB, and at most 96 MiB.
     pub fn index(&self, block_bytes: usize) -> &HashMap<Fingerprint, i64> {
         self.index.get_or_init(|| {
-            let spacing =
-                (block_bytes / 2).max(INDEX_SAMPLE_BYTES).max((self.size / INDEX_SAMPLES_MAX) as usize);
+            let spacing = sample_spacing(self.size, block_bytes, self.is_related);
             let mut index = HashMap::new();
             for start in (0..self.size as i64).step_by(spacing) {
                 let sample = self.window(start, INDEX_SAMPLE_BYTES);
@@ -216,5 +219,27 @@ impl BaseFile {
             }
             index
         })
+    }
+}
+
+/// In a related file, any block that has moved whole contains a sample.
+fn sample_spacing(file_bytes: u64, block_bytes: usize, is_related: bool) -> usize {
+    let least = if is_related { INDEX_SAMPLE_BYTES } else { UNRELATED_SAMPLED_PART * INDEX_SAMPLE_BYTES };
+    (block_bytes / 2).max(least).max((file_bytes / INDEX_SAMPLES_MAX) as usize)
+}
+
+#[cfg(test)]
+mod tests {
+    use strew_protocol::spec::BlockSize;
+
+    use super::*;
+
+    #[test]
+    fn the_index_reads_little_of_an_unrelated_file_of_any_size() {
+        for file_bytes in [1 << 20, 64 << 20, 1 << 30, 1 << 40] {
+            let block_bytes = BlockSize::fitting(Some(file_bytes)).bytes();
+            let read_part = INDEX_SAMPLE_BYTES as f64 / sample_spacing(file_bytes, block_bytes, false) as f64;
+            assert!(read_part <= 0.05, "{file_bytes}: {read_part}");
+        }
     }
 }
